@@ -1,0 +1,47 @@
+"""Active prompt learning as a Gymnasium environment. Importing this package registers its ids."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+
+if TYPE_CHECKING:
+    from apl_gym.bank.bank import Bank as Bank
+    from apl_gym.bank.settings import ViewSettings as ViewSettings
+    from apl_gym.env import ActivePromptEnv as ActivePromptEnv
+    from apl_gym.learners.base import Learner as Learner
+    from apl_gym.settings import PromptSettings as PromptSettings
+    from apl_gym.settings import ResidualSettings as ResidualSettings
+    from apl_gym.settings import RewardSettings as RewardSettings
+    from apl_gym.settings import SelfTrainingSettings as SelfTrainingSettings
+    from apl_gym.state import State as State
+    from apl_gym.state import gradient_embeddings as gradient_embeddings
+
+# Imported on first use, so that `import apl_gym` does not wait for torch.
+_HOMES = {
+    "ActivePromptEnv": "env",
+    "Bank": "bank.bank",
+    "Learner": "learners.base",
+    "PromptSettings": "settings",
+    "ResidualSettings": "settings",
+    "RewardSettings": "settings",
+    "SelfTrainingSettings": "settings",
+    "State": "state",
+    "ViewSettings": "bank.settings",
+    "gradient_embeddings": "state",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'apl_gym' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"apl_gym.{_HOMES[name]}"), name)
+
+
+for _name in ("DTD", "Pets", "EuroSAT", "Flowers102", "Caltech101", "Cars", "Aircraft", "ImageNet", "Demo", "Custom"):
+    gymnasium.register(
+        f"APL-{_name}-v0",
+        entry_point="apl_gym.env:ActivePromptEnv",
+        kwargs={"data": None if _name == "Custom" else _name.lower()},
+    )

@@ -1,0 +1,49 @@
+"""The choice of device and precision, and the fastest matrix product that they offer."""
+
+import platform
+
+import torch
+from torch import Tensor
+
+from apl_gym.errors import InputError
+
+# On x86, torch sends fp32 products to MKL, which runs at half of oneDNN's rate on AMD processors.
+ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """`auto` is the GPU where there is one."""
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f"Unknown device {name!r}. Choose auto, cpu, cuda or cuda:N.")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device={name!r}, but torch finds {torch.cuda.device_count()} CUDA devices. Use device='cpu'.")
+    return device
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """The type of the towers' matrix products. `auto` is bf16 only where the hardware has it: emulated, it is slow."""
+    if precision == "auto":
+        if device.type == "cuda":
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            abilities = torch.cpu.get_capabilities()
+            native = bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
+        return torch.bfloat16 if native else torch.float32
+    if precision not in ("fp32", "bf16"):
+        raise InputError(f"Unknown precision {precision!r}. Choose auto, fp32 or bf16.")
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def dot_rows(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T` for (..., D) and (K, D), through oneDNN where that pays and no gradient is wanted."""
+    needs_gradient = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
+    large = left.numel() * len(right) >= 1 << 22
+    if ONEDNN and large and left.is_cpu and left.dtype == torch.float32 and not needs_gradient:
+        return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.contiguous(), None, "none", [], "")
+    return left @ right.T

@@ -1,0 +1,68 @@
+"""From an action to the samples that get labelled."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import gammaln
+
+from apl_gym.errors import InputError
+
+
+@dataclass(frozen=True)
+class Query:
+    positions: np.ndarray  # distinct rows of the observation
+    ms_indicator: float
+
+
+def row_weights(action: ArrayLike, ids: np.ndarray, pool_size: int) -> np.ndarray:
+    """Check an action, by row or by pool id, and give its weights for the rows `ids`."""
+    try:
+        weights = np.asarray(action, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The action must be an array of numbers: {error}") from None
+    if weights.shape == (pool_size,):
+        weights = weights[ids]
+    elif weights.shape != ids.shape:
+        raise InputError(
+            f"The action has shape {weights.shape}. It must have length {len(ids)} (a weight for each row of the "
+            f"observation) or {pool_size} (a weight for each pool id)."
+        )
+    for fault, wrong in (("NaN or infinite", ~np.isfinite(weights)), ("negative", weights < 0)):
+        if wrong.any():
+            raise InputError(
+                f"The action has {wrong.sum()} {fault} weights, the first for pool id {ids[wrong][0]}. "
+                "Weights must be finite and non-negative."
+            )
+    return weights
+
+
+def normalise(weights: np.ndarray) -> np.ndarray:
+    """Weights as probabilities. All zeros state no preference, and so are uniform."""
+    largest = weights.max()
+    scaled = weights.astype(np.float64) / largest if largest > 0 else np.ones(len(weights))
+    return scaled / scaled.sum()
+
+
+def ms_indicator(counts: np.ndarray, probabilities: np.ndarray) -> float:
+    """Eq. 3: the log-probability of `counts` under multinomial sampling."""
+    drawn = counts > 0
+    hits = counts[drawn]
+    # Top-k can take a row of weight zero; the floor keeps the reward finite.
+    log_probabilities = np.log(np.maximum(probabilities[drawn], np.finfo(np.float64).tiny))
+    return min(0.0, float(gammaln(hits.sum() + 1) - gammaln(hits + 1).sum() + hits @ log_probabilities))
+
+
+def draw_query(weights: np.ndarray, size: int, rng: np.random.Generator, sampling: str = "multinomial") -> Query:
+    """Draw `size` times with replacement, and replace each duplicate by the most probable row not yet picked."""
+    probabilities = normalise(weights)
+    shuffled = rng.permutation(len(weights))  # breaks ties at random
+    ranked = shuffled[np.argsort(-weights[shuffled], kind="stable")]
+    if sampling == "top_k" or np.count_nonzero(weights) == size:
+        # The outcome is certain, so each row counts once, and the indicator follows from the action alone.
+        counts = np.bincount(ranked[:size], minlength=len(weights))
+    else:
+        counts = np.bincount(rng.choice(len(weights), size, p=probabilities), minlength=len(weights))
+    drawn = counts[ranked] > 0
+    positions = np.concatenate([ranked[drawn], ranked[~drawn][: size - drawn.sum()]])
+    return Query(positions, ms_indicator(counts, probabilities))

@@ -1,0 +1,1 @@
+"""Comparisons of agents, and the speed benchmark."""

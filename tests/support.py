@@ -1,0 +1,25 @@
+"""Small made-up data for the tests."""
+
+import numpy as np
+
+from apl_gym.bank.bank import Bank
+
+
+def unit(vectors):
+    return (vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)).astype(np.float32)
+
+
+def made_up_bank(n_classes=4, per_class=30, dim=16, views=2, noise=0.3, seed=0, **changes):
+    """Gaussian clusters, sorted by class as real splits are, with class embeddings that are a little off."""
+    rng = np.random.default_rng(seed)
+    centres = unit(rng.normal(size=(n_classes, dim)))
+    parts = {}
+    for part in ("pool", "val", "test"):
+        labels = np.repeat(np.arange(n_classes), per_class)
+        parts[part] = unit(centres[labels] + noise * rng.normal(size=(len(labels), dim)))
+        parts[f"{part}_labels"] = labels
+    if views:
+        parts["pool_views"] = unit(parts["pool"][:, None] + 0.05 * rng.normal(size=(len(labels), views, dim)))
+    parts["text"] = unit(centres + 0.3 * rng.normal(size=centres.shape))
+    parts["class_names"] = tuple(f"thing {index}" for index in range(n_classes))
+    return Bank(**{"logit_scale": 20.0, "template": "a photo of a {}.", **parts, **changes})
