@@ -1,0 +1,185 @@
+"""Visual descriptions of classes: the shipped, model-written sets and the user's own."""
+
+import difflib
+import json
+import re
+import reprlib
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from apl_gym.errors import InputError, unknown_name
+
+BUILTIN = "builtin"
+FORMAT_VERSION = 1
+SHIPPED_FOLDER = Path(__file__).with_name("described")
+MAX_LISTED_CLASSES = 20
+
+DescriptionSource = str | Path | Mapping[str, str | Sequence[str]]
+_Table = dict[str, tuple[str, ...]]
+
+_EXPECTED_SHAPE = '{"class name": ["description", ...], ...}'
+
+_SUBJECT = re.compile(r"^(?:which|that|it|they)\s+", re.IGNORECASE)
+_ADVERB = r"(?:(?:often|usually|typically|sometimes|mostly|generally|commonly|always|also)\s+)?"
+_VERB = re.compile(
+    _ADVERB + r"(?:is|are|has|have|can|may|might|appears|comes|consists|contains|features|grows|includes|lacks|lives"
+    r"|looks|resembles|seems|shows|stands|wears)\s",
+    re.IGNORECASE,
+)
+_PREPOSITION = r"(?:as|at|by|for|from|in|into|like|near|of|on|to|with)"
+_KIND = r"(?:type|kind|sort|breed|species|member|animal|mammal|bird|insect|dog|cat|plant|vehicle|car|aircraft|tool)"
+# "covered in fur", "in a vase" and "a small dog" say what a thing is; other phrases name something that it has.
+_COMPLEMENT = re.compile(
+    _ADVERB + rf"(?:(?:\w{{3,}}ed|made|found|seen|worn|grown|full|similar)\s+{_PREPOSITION}\s|{_PREPOSITION}\s"
+    rf"|an?\s+(?:[\w,-]+\s+){{0,3}}{_KIND}(?:$|,|\s+(?:{_PREPOSITION}|that|which)\s))",
+    re.IGNORECASE,
+)
+
+
+def shipped_sets() -> tuple[str, ...]:
+    """The names of the description sets that come with the package."""
+    return tuple(sorted(path.stem for path in SHIPPED_FOLDER.glob("*.json")))
+
+
+def class_descriptions(source: DescriptionSource, class_names: Sequence[str]) -> tuple[tuple[str, ...], ...]:
+    """The descriptions of each class, in the order of `class_names`.
+
+    `source` is "builtin" (the shipped set that covers the most of these classes), a shipped set's name, the path of
+    a JSON file of {class name: [descriptions]}, or such a mapping. A single string counts as a list of one. An empty
+    list gives an empty tuple, which stands for the name alone. Names match whatever their letter case, underscores,
+    stray spaces or Unicode normal form. A class without an entry is an `InputError`; spare entries are ignored.
+    """
+    origin, table = _load(source, class_names)
+    missing = [name for name in class_names if _match_key(name) not in table]
+    if missing:
+        raise _missing_classes(origin, missing, class_names, table)
+    return tuple(table[_match_key(name)] for name in class_names)
+
+
+def described_name(name: str, description: str) -> str:
+    """The text "name, which is/has description", without a final full stop.
+
+    A description that brings its own verb ("is striped", "often has spots") keeps it.
+    """
+    phrase = " ".join(description.split()).rstrip(". ")
+    if not phrase:
+        return name
+    if phrase.split()[0].istitle() or phrase.split()[0] == "A":
+        phrase = phrase[0].lower() + phrase[1:]
+    phrase, had_subject = _SUBJECT.subn("", phrase)
+    if had_subject or _VERB.match(phrase):
+        return f"{name}, which {phrase}"
+    return f"{name}, which {'is' if _COMPLEMENT.match(phrase) else 'has'} {phrase}"
+
+
+def _match_key(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def _load(source: DescriptionSource, class_names: Sequence[str]) -> tuple[str, _Table]:
+    """The source as messages call it, and its descriptions by match key."""
+    if isinstance(source, Mapping):
+        origin = "The mapping of descriptions"
+        return origin, _checked_table(source, origin)
+    if not isinstance(source, str | Path):
+        raise InputError(
+            f"Descriptions must be {BUILTIN!r}, a shipped set's name, a JSON file's path or a mapping "
+            f"{_EXPECTED_SHAPE}, not {reprlib.repr(source)}."
+        )
+    if isinstance(source, str):
+        name = _match_key(source)
+        if name == BUILTIN:
+            name = _best_shipped_set(class_names)
+        if name in shipped_sets():
+            return f"The shipped description set {name!r}", _shipped_table(name)
+        if re.fullmatch(r"[\w-]*", source) and not Path(source).is_file():
+            raise unknown_name("description set", source, (BUILTIN, *shipped_sets()))
+    return f"The descriptions file {source}", _read_table(Path(source).expanduser())
+
+
+def _shipped_table(name: str) -> _Table:
+    return _read_table(SHIPPED_FOLDER / f"{name}.json")
+
+
+def _best_shipped_set(class_names: Sequence[str]) -> str:
+    wanted = {_match_key(name) for name in class_names}
+    covered = {name: len(wanted & _shipped_table(name).keys()) for name in shipped_sets()}
+    if not any(covered.values()):
+        raise InputError(
+            f"No shipped description set ({', '.join(shipped_sets())}) covers any of these classes: "
+            f"{_listed([repr(name) for name in class_names])}. Give the path of a JSON file {_EXPECTED_SHAPE}."
+        )
+    return max(covered, key=covered.__getitem__)
+
+
+def _read_table(path: Path) -> _Table:
+    origin = f"The descriptions file {path}"
+    try:
+        content = json.loads(path.read_bytes(), object_pairs_hook=lambda pairs: _without_clashes(pairs, origin))
+    except OSError as error:
+        raise InputError(f"{origin} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{origin} is not Unicode text (byte {error.start}). Save it as UTF-8.") from error
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{origin} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{origin} must hold an object {_EXPECTED_SHAPE}, not {reprlib.repr(content)}.")
+    # The shipped files' form, so that an edited copy of one works too. No class's entry is ever an object.
+    if "format_version" in content and isinstance(content.get("descriptions"), dict):
+        if content["format_version"] != FORMAT_VERSION:
+            raise InputError(
+                f"{origin} has format version {content['format_version']!r}; this apl-gym reads {FORMAT_VERSION}."
+            )
+        content = content["descriptions"]
+    return _checked_table(content, origin)
+
+
+def _without_clashes(entries: Iterable[tuple[object, object]], origin: str) -> dict[str, object]:
+    """Takes pairs, because a dict would already have dropped the first of two equal JSON keys."""
+    by_key: dict[str, tuple[str, object]] = {}
+    for name, entry in entries:
+        if not isinstance(name, str):
+            raise InputError(f"{origin} must have class names as keys, not {name!r}.")
+        key = _match_key(name)
+        if key in by_key:
+            raise InputError(f"{origin} has two entries for one class: {by_key[key][0]!r} and {name!r}. Merge them.")
+        by_key[key] = name, entry
+    return dict(by_key.values())
+
+
+def _checked_table(entries: Mapping[str, object], origin: str) -> _Table:
+    return {
+        _match_key(name): _checked_entry(name, entry, origin)
+        for name, entry in _without_clashes(entries.items(), origin).items()
+    }
+
+
+def _checked_entry(name: str, entry: object, origin: str) -> tuple[str, ...]:
+    texts = [entry] if isinstance(entry, str) else entry
+    if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
+        raise InputError(
+            f"{origin} has {reprlib.repr(entry)} for {name!r}, where a string or a list of strings belongs: "
+            f"{_EXPECTED_SHAPE}."
+        )
+    descriptions = tuple(" ".join(unicodedata.normalize("NFC", text).split()) for text in texts)
+    if "" in descriptions:
+        raise InputError(f"{origin} has a blank description for {name!r}. An empty list, [], means the name alone.")
+    return descriptions
+
+
+def _missing_classes(origin: str, missing: Sequence[str], class_names: Sequence[str], table: _Table) -> InputError:
+    spare_keys = table.keys() - {_match_key(name) for name in class_names}
+    entries = [repr(name) for name in missing]
+    for index, name in enumerate(missing[:MAX_LISTED_CLASSES]):
+        if nearest := difflib.get_close_matches(_match_key(name), spare_keys, n=1):
+            entries[index] += f" (nearest entry: {nearest[0]!r})"
+    return InputError(
+        f"{origin} has no entry for {len(missing)} of {len(class_names)} classes: {_listed(entries)}. "
+        "Every class needs one; an empty list, [], means the name alone."
+    )
+
+
+def _listed(entries: Sequence[str]) -> str:
+    left_out = len(entries) - MAX_LISTED_CLASSES
+    return ", ".join(entries[:MAX_LISTED_CLASSES]) + (f" and {left_out} more" if left_out > 0 else "")
