@@ -5,6 +5,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from apl_gym.bank.mapping import MappedArray
+
+PARTS = ("pool", "val", "test")
+VECTORS = ("pool", "pool_views", "val", "test", "text")
+
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Bank:
@@ -29,3 +34,13 @@ class Bank:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Gymnasium deep-copies an env's keywords; a bank is never changed, so copies can share it.
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: MappedArray.of(value) or value for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            vars(self)[name] = value.open() if isinstance(value, MappedArray) else value
+
+    def __repr__(self) -> str:
+        return f"<Bank {self.name!r}: {len(self.pool):,} in the pool, {len(self.class_names):,} classes>"

@@ -1,0 +1,126 @@
+"""The cache of finished banks. Each is a folder that appears whole or not at all, and never changes."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+from filelock import FileLock, Timeout
+from rich.console import Console
+
+from apl_gym.bank.bank import Bank
+from apl_gym.bank.mapping import open_array
+from apl_gym.errors import AplError
+
+VERSION = 1
+INDEX = "bank.json"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("APL_CACHE") or platformdirs.user_cache_dir("apl-gym")).expanduser().absolute()
+
+
+def banks_folder() -> Path:
+    return cache_folder() / f"banks-v{VERSION}"
+
+
+def key_of(*facts: object) -> str:
+    return hashlib.blake2b(json.dumps(facts).encode(), digest_size=16).hexdigest()
+
+
+def cache_error(error: Exception) -> AplError:
+    return AplError(
+        f"Cannot write to the cache in {cache_folder()}: {error}. Make room there, or set $APL_CACHE to another "
+        "folder. Work that was finished is kept."
+    )
+
+
+@contextlib.contextmanager
+def turn_at(file: Path) -> Iterator[None]:
+    """Hold a lock that the system frees if the process dies."""
+    lock = FileLock(file)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=2)
+        except Timeout:
+            Console(stderr=True).print("Waiting for another process that is making the same embeddings.")
+            lock.acquire()
+    except OSError as error:
+        raise cache_error(error) from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class BankWriter:
+    """Writes a bank's arrays in blocks. Plain writes report a full disk, where a memory map would crash."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.shapes: dict[str, tuple[int, ...]] = {}
+
+    def add(self, name: str, array: np.ndarray) -> None:
+        self.add_blocks(name, len(array), [array])
+
+    def add_blocks(self, name: str, n_rows: int, blocks: Iterable[np.ndarray]) -> None:
+        with (self.folder / f"{name}.npy").open("wb") as file:
+            for block in blocks:
+                if name not in self.shapes:
+                    self.shapes[name] = (n_rows, *block.shape[1:])
+                    header = {"descr": block.dtype.str, "fortran_order": False, "shape": self.shapes[name]}
+                    np.lib.format.write_array_header_1_0(file, header)
+                file.write(np.ascontiguousarray(block).data)
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def cached_bank(key: str, write: Callable[[BankWriter], Mapping[str, Any]]) -> Bank:
+    """The bank under `key`. If there is none, `write` adds its arrays and returns its other fields."""
+    folder = banks_folder() / key
+    if bank := read_bank(folder):
+        return bank
+    with turn_at(folder.with_suffix(".lock")):
+        if bank := read_bank(folder):
+            return bank
+        draft = folder.with_suffix(".draft")
+        try:
+            for leftover in (draft, folder):
+                shutil.rmtree(leftover, ignore_errors=True)
+            draft.mkdir()
+            writer = BankWriter(draft)
+            index = {"version": VERSION, "fields": write(writer), "shapes": writer.shapes}
+            (draft / INDEX).write_text(json.dumps(index), encoding="utf-8")
+            draft.rename(folder)
+        except OSError as error:
+            raise cache_error(error) from error
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        return _read(folder)
+
+
+def read_bank(folder: Path) -> Bank | None:
+    """None if the folder is absent or damaged."""
+    try:
+        return _read(folder)
+    except (OSError, ValueError, EOFError, KeyError):
+        return None
+
+
+def cached_banks() -> Iterator[tuple[Path, Bank]]:
+    for folder in sorted(banks_folder().glob("*/")):
+        if not folder.suffix and (bank := read_bank(folder)):
+            yield folder, bank
+
+
+def _read(folder: Path) -> Bank:
+    index = json.loads((folder / INDEX).read_text(encoding="utf-8"))
+    arrays = {name: open_array(folder / f"{name}.npy") for name in index["shapes"]}
+    return Bank(**index["fields"] | arrays | {"class_names": tuple(index["fields"]["class_names"])})

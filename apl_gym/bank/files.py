@@ -1,0 +1,143 @@
+"""The embedding file: a bank as an .npz without pickles."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import uuid
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from apl_gym.bank import mapping
+from apl_gym.bank.archive import DAMAGE, Archive
+from apl_gym.bank.bank import PARTS, VECTORS, Bank
+from apl_gym.bank.cache import BankWriter, cached_bank, key_of
+from apl_gym.bank.checks import as_text, check_shapes, class_numbers, unit_rows
+from apl_gym.bank.settings import check_template
+from apl_gym.errors import InputError
+
+VERSION = 1
+LABELS = tuple(f"{part}_labels" for part in PARTS)
+LISTS = (*LABELS, "class_names", "pool_names")
+
+
+def save_bank(bank: Bank, path: str | os.PathLike[str]) -> None:
+    """Write an embedding file. One that is already at `path` is replaced only by a complete one."""
+    path = Path(path).expanduser()
+    arrays = {name: np.asarray(value) for name, value in vars(bank).items() if value is not None and name != "name"}
+    if not any(0 in arrays[name] for name in LABELS if name in arrays):
+        arrays["first_label"] = np.array(0)
+    draft = path.parent / f".{uuid.uuid4().hex}.draft"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            np.savez(file, allow_pickle=False, version=VERSION, **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def load_bank(path: str | os.PathLike[str]) -> Bank:
+    """Read and check an embedding file. A large one is unpacked into the cache once, and mapped from there."""
+    path = Path(path).expanduser()
+    try:
+        zipped = zipfile.ZipFile(path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except DAMAGE:
+        raise InputError(f"{path} is not an .npz file, or is cut short. Write it with numpy.savez.") from None
+    try:
+        with zipped:
+            return dataclasses.replace(_load(Archive(zipped)), name=path.stem)
+    except (InputError, UnicodeError) as error:
+        raise InputError(f"Cannot use the embedding file {path}. {error}") from None
+
+
+def _load(archive: Archive) -> Bank:
+    version = _number(archive, "version")
+    if version not in (None, VERSION):
+        raise InputError(f"It has format version {version:g}, and this apl-gym reads version {VERSION}.")
+    shapes = _shapes(archive)
+    check_shapes(shapes)
+    fields = _fields(archive)
+    vectors = [name for name in VECTORS if name in shapes]
+    if max(archive.members[name].file_size for name in vectors) <= mapping.MAP_ABOVE_BYTES:
+        arrays = {name: np.concatenate(list(_unit_blocks(archive, name))) for name in vectors}
+        return Bank(**fields | arrays | _lists(archive, shapes, fields["class_names"]))
+
+    def unpack(writer: BankWriter) -> dict[str, Any]:
+        for name, array in _lists(archive, shapes, fields["class_names"]).items():
+            writer.add(name, array)
+        for name in vectors:
+            writer.add_blocks(name, shapes[name][0], _unit_blocks(archive, name))
+        return fields | {"name": "embedding file"}
+
+    return cached_bank(key_of({name: (m.CRC, m.file_size) for name, m in archive.members.items()}), unpack)
+
+
+def _shapes(archive: Archive) -> dict[str, tuple[int, ...]]:
+    """The shapes of the arrays in use. A column counts as a list, and an empty optional array as absent."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name in archive.members:
+        shape = archive.shape(name) if name in (*VECTORS, *LISTS) else ()
+        if 0 not in shape or name in ("pool", "text", "class_names"):
+            shapes[name] = (math.prod(shape),) if name in LISTS and len(shape) == 2 and 1 in shape else shape
+    return shapes
+
+
+def _fields(archive: Archive) -> dict[str, Any]:
+    fields: dict[str, Any] = {"class_names": tuple(as_text(archive.read("class_names")).ravel().tolist())}
+    if not all(name.strip() for name in fields["class_names"]):
+        raise InputError("One of 'class_names' is empty.")
+    for name in ("backbone", "template", "split"):
+        if name in archive.members and (text := as_text(_single(archive, name)).item()):
+            fields[name] = text
+    try:
+        check_template(fields.get("template", "{}"))
+    except ValueError as error:
+        raise InputError(f"'template' is {fields['template']!r}, but {error}.") from None
+    if (scale := _number(archive, "logit_scale")) is not None:
+        if scale <= 0:
+            raise InputError(f"'logit_scale' must be above 0, not {scale:g}.")
+        fields["logit_scale"] = scale
+    return fields
+
+
+def _lists(archive: Archive, shapes: dict[str, tuple[int, ...]], class_names: tuple[str, ...]) -> dict[str, np.ndarray]:
+    first = _number(archive, "first_label")
+    labels = {name: archive.read(name).ravel() for name in LABELS if name in shapes}
+    lists = class_numbers(labels, class_names, None if first is None else int(first))
+    if "pool_names" in shapes:
+        lists["pool_names"] = as_text(archive.read("pool_names")).ravel()
+    return lists
+
+
+def _unit_blocks(archive: Archive, name: str) -> Iterator[np.ndarray]:
+    row = 0
+    for block in archive.blocks(name):
+        yield unit_rows(block, name, row)
+        row += len(block)
+
+
+def _single(archive: Archive, name: str) -> np.ndarray:
+    if math.prod(shape := archive.shape(name)) != 1:
+        raise InputError(f"{name!r} must be one value, but its shape is {shape}.")
+    return archive.read(name)
+
+
+def _number(archive: Archive, name: str) -> float | None:
+    if name not in archive.members:
+        return None
+    value = _single(archive, name)
+    if value.dtype.kind not in "fiu" or not np.isfinite(value).all():
+        raise InputError(f"{name!r} must be a number, not {value.item()!r}.")
+    return float(value.item())

@@ -1,0 +1,48 @@
+"""Memory-mapped arrays, and references to them that are cheap to pickle."""
+
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from apl_gym.errors import InputError
+
+MAP_ABOVE_BYTES = 64 << 20
+
+
+def open_array(file: Path) -> np.ndarray:
+    return np.load(file, mmap_mode="r" if file.stat().st_size > MAP_ABOVE_BYTES else None)
+
+
+@dataclass(frozen=True)
+class MappedArray:
+    """Where a mapped array lies: the leading `shape` of a `whole` array in a file."""
+
+    file: Path
+    offset: int
+    dtype: np.dtype
+    whole: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, array: object) -> Self | None:
+        if not isinstance(array, np.ndarray):
+            return None
+        whole = array
+        while isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        if not (isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap) and whole.filename):
+            return None
+        leading = (array.ctypes.data, array.strides, array.dtype) == (whole.ctypes.data, whole.strides, whole.dtype)
+        if not leading or whole.mode == "c" or not whole.flags.c_contiguous:
+            return None
+        return cls(Path(whole.filename), whole.offset, whole.dtype, whole.shape, array.shape)
+
+    def open(self) -> np.ndarray:
+        try:
+            whole = np.memmap(self.file, self.dtype, "r", self.offset, self.whole)
+        except (OSError, ValueError) as error:
+            raise InputError(f"This bank was pickled by reference to {self.file}, which is gone: {error}") from None
+        return whole[tuple(map(slice, self.shape))]

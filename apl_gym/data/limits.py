@@ -1,0 +1,14 @@
+"""The largest input that is accepted. Each limit is checked before the work that it guards."""
+
+from apl_gym.errors import InputError
+
+MAX_PIXELS = 150_000_000
+MAX_CLASSES = 50_000
+MAX_EMBEDDING_BYTES = 128 * 10**9
+
+
+def check_class_count(count: int) -> None:
+    if count < 2:
+        raise InputError(f"At least two classes are needed, but there {'is one' if count else 'are none'}.")
+    if count > MAX_CLASSES:
+        raise InputError(f"There are {count:,} classes; the limit is {MAX_CLASSES:,}.")
