@@ -1,0 +1,173 @@
+import json
+import re
+import unicodedata
+from pathlib import Path
+
+import pytest
+
+from apl_gym.data.descriptions import SHIPPED_FOLDER, class_descriptions, described_name, shipped_sets
+from apl_gym.errors import InputError
+
+SPLITS = Path(__file__).parents[2] / "shared" / "data" / "splits"
+CLASS_COUNTS = {
+    "demo": 10,
+    "eurosat": 10,
+}
+SPLIT_FILES = {
+    "eurosat": "split_zhou_EuroSAT.json",
+}
+DESSERTS = {"crème brûlée": ["a burnt sugar crust", "a shallow dish"], "apple pie": ["a lattice top"]}
+
+
+def shipped_file(name):
+    return json.loads((SHIPPED_FOLDER / f"{name}.json").read_bytes())
+
+
+def saved(folder, text, encoding="utf-8"):
+    path = folder / "mine.json"
+    path.write_bytes(text.encode(encoding))
+    return path
+
+
+def test_descriptions_follow_the_class_order_and_spare_entries_are_ignored():
+    source = {"cat": ["whiskers", "fur"], "dog": "a wet nose", "eel": [], "fox": ["red fur"]}
+    assert class_descriptions(source, ["eel", "dog", "cat"]) == ((), ("a wet nose",), ("whiskers", "fur"))
+
+
+@pytest.mark.parametrize(
+    "spelling", ["CRÈME BRÛLÉE", "crème_brûlée", " crème \u00a0brûlée\t", unicodedata.normalize("NFD", "crème brûlée")]
+)
+def test_names_match_however_they_are_typed(spelling):
+    assert class_descriptions({spelling: "a crust"}, ["crème brûlée"]) == (("a crust",),)
+    assert class_descriptions({"crème brûlée": "a crust"}, [spelling]) == (("a crust",),)
+
+
+def test_classes_of_one_name_share_an_entry():
+    assert class_descriptions({"crane": "is tall"}, ["crane", "crane"]) == (("is tall",), ("is tall",))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    path = saved(tmp_path, json.dumps(DESSERTS, indent=2, ensure_ascii=False).replace("\n", newline), encoding)
+    assert class_descriptions(str(path), list(DESSERTS)) == tuple(map(tuple, DESSERTS.values()))
+
+
+def test_a_path_wins_over_a_shipped_set_of_the_same_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("demo").write_text('{"bag": "my own words"}')
+    assert class_descriptions(Path("demo"), ["bag"]) == (("my own words",),)
+    assert class_descriptions("demo", ["bag"]) == (tuple(shipped_file("demo")["descriptions"]["bag"]),)
+
+
+def test_an_edited_copy_of_a_shipped_file_is_read(tmp_path):
+    content = shipped_file("demo")
+    content["descriptions"]["bag"] = ["my own words"]
+    assert class_descriptions(saved(tmp_path, json.dumps(content)), ["bag"]) == (("my own words",),)
+
+
+def test_missing_classes_are_listed_with_near_misses():
+    with pytest.raises(InputError, match=re.escape("2 of 3 classes: 'Leopard' (nearest entry: 'leopards'), 'cart'.")):
+        class_descriptions({"leopards": "spots", "cat": "fur"}, ["Leopard", "cat", "cart"])
+
+
+def test_a_long_list_of_missing_classes_is_cut_short():
+    with pytest.raises(InputError, match=r"1000 of 1000 classes: .*'class 19' and 980 more"):
+        class_descriptions({}, [f"class {index}" for index in range(1000)])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "not valid JSON"),
+        ('{"cat": ["fur"]\n"dog": []}', "not valid JSON.*line 2"),
+        ("[" * 100_000, "not valid JSON"),
+        ('[["fur"]]', "must hold an object"),
+        ('{"cat": null}', "None for 'cat'"),
+        ('{"cat": ["fur", 3]}', r"\['fur', 3\] for 'cat'"),
+        ('{"cat": {"coat": "fur"}}', "a string or a list of strings"),
+        ('{"cat": ["fur", " "]}', "blank description for 'cat'"),
+        ('{"cat": "fur", "cat": "paws"}', "two entries for one class: 'cat' and 'cat'"),
+        ('{"cat": "fur", "Cat_": "paws"}', "two entries for one class: 'cat' and 'Cat_'"),
+        ('{"format_version": 2, "descriptions": {"cat": "fur"}}', "format version 2"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_wrong_file_is_refused_with_its_name_and_the_cause(tmp_path, text, cause):
+    with pytest.raises(InputError, match=rf"mine\.json.*{cause}"):
+        class_descriptions(saved(tmp_path, text), ["cat"])
+
+
+def test_a_file_in_a_legacy_encoding_is_refused(tmp_path):
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        class_descriptions(saved(tmp_path, json.dumps(DESSERTS, ensure_ascii=False), "cp1252"), list(DESSERTS))
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("eurosta", "Did you mean 'eurosat'"),
+        ("absent.json", r"absent\.json cannot be read"),
+        (SHIPPED_FOLDER, "cannot be read"),
+        (["fur"], "must be 'builtin'"),
+        ({0: "fur"}, "class names as keys, not 0"),
+        ({"gizmo": "cogs", "GIZMO": "springs"}, "two entries for one class"),
+        ("builtin", "No shipped description set .* covers any of these classes: 'gizmo'"),
+    ],
+)
+def test_a_wrong_source_is_refused_with_the_cause(source, cause):
+    with pytest.raises(InputError, match=cause):
+        class_descriptions(source, ["gizmo"])
+
+
+def test_builtin_reports_what_the_closest_set_lacks():
+    with pytest.raises(InputError, match="'eurosat' has no entry for 2 of 4 classes: 'bag', 'Glacier'"):
+        class_descriptions("builtin", ["Forest", "River", "bag", "Glacier"])
+
+
+@pytest.mark.parametrize(
+    ("description", "expected"),
+    [
+        ("long whiskers", "cat, which has long whiskers"),
+        ("A long  tail. ", "cat, which has a long tail"),
+        ("V-shaped ears", "cat, which has V-shaped ears"),
+        ("striped fur on the back", "cat, which has striped fur on the back"),
+        ("red on the nose", "cat, which has red on the nose"),
+        ("a small, furry animal with whiskers", "cat, which is a small, furry animal with whiskers"),
+        ("a type of pet", "cat, which is a type of pet"),
+        ("covered in fur", "cat, which is covered in fur"),
+        ("often found on sofas", "cat, which is often found on sofas"),
+        ("in a basket", "cat, which is in a basket"),
+        ("is black", "cat, which is black"),
+        ("Has claws.", "cat, which has claws"),
+        ("usually has stripes", "cat, which usually has stripes"),
+        ("It purrs.", "cat, which purrs"),
+        ("which looks sleepy", "cat, which looks sleepy"),
+        ("island markings", "cat, which has island markings"),
+        ("", "cat"),
+    ],
+)
+def test_described_name(description, expected):
+    assert described_name("cat", description) == expected
+
+
+def test_the_shipped_sets():
+    assert shipped_sets() == tuple(CLASS_COUNTS)
+
+
+@pytest.mark.parametrize(("name", "n_classes"), CLASS_COUNTS.items())
+def test_a_shipped_set_has_five_short_descriptions_for_each_class(name, n_classes):
+    content = shipped_file(name)
+    described = class_descriptions("builtin", list(content["descriptions"]))
+    assert content["provenance"].startswith("Model-written")
+    assert described == tuple(map(tuple, content["descriptions"].values()))
+    assert len({frozenset(texts) for texts in described}) == n_classes
+    assert {len(set(texts)) for texts in described} == {5}
+    assert [text for texts in described for text in texts if not 3 <= len(text.split()) <= 10] == []
+
+
+@pytest.mark.skipif(not SPLITS.is_dir(), reason="CoOp's split files are not in ../shared/data/splits")
+@pytest.mark.parametrize(("name", "split_file"), SPLIT_FILES.items())
+def test_a_shipped_set_has_the_published_split_s_names(name, split_file):
+    names = {label: class_name for _, label, class_name in json.loads((SPLITS / split_file).read_bytes())["train"]}
+    assert list(shipped_file(name)["descriptions"]) == [names[label] for label in sorted(names)]
