@@ -1,1 +1,8 @@
-"""Sampling agents."""
+"""Sampling agents for apl-gym, each a Tianshou policy."""
+
+from apl_agents.agent import Agent
+from apl_agents.collecting import for_tianshou
+from apl_agents.pcb import PCB
+from apl_agents.registry import make, resolve
+
+__all__ = ["PCB", "Agent", "for_tianshou", "make", "resolve"]

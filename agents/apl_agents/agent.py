@@ -1,0 +1,121 @@
+"""The interface that every agent shares."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import ArrayLike
+from tianshou.algorithm.algorithm_base import Policy
+from tianshou.data import Batch
+
+from apl_gym.errors import InputError
+from apl_gym.options import override
+from apl_gym.query import row_weights
+from apl_gym.state import State, Task
+
+Observed = State | Mapping[str, Any]
+
+
+class Agent(Policy):
+    """Chooses which samples to label. A subclass writes `weights`; `observe` and `reset` are optional.
+
+    Attributes:
+        task: the environment's sizes. The environment itself is not kept, since it holds the answers.
+        rng: the source of every random choice.
+        settings: a frozen dataclass, or None where there is nothing to set.
+    """
+
+    self_training: ClassVar[bool] = False
+    """Whether the method is published with self-training."""
+    learns_from_reward: bool = False
+
+    # The environment is often given the same seed, and shuffles its pool with it. Sharing its stream
+    # would tie an agent's draws to that shuffle.
+    _stream: ClassVar[int] = 0xA9E17
+
+    def __init__(self, task: Task | gym.Env, seed: int | None = None, **settings: Any) -> None:
+        task = task_of(task)
+        action_space = gym.spaces.Box(0.0, 1.0, (task.pool_size,), np.float32)
+        super().__init__(action_space, action_scaling=False, action_bound_method=None)
+        self.task = task
+        self.rng = self._generator(seed)
+        defaults = self.default_settings(task)
+        if defaults is None and settings:
+            raise InputError(f"{type(self).__name__} has no settings, but was given: {', '.join(settings)}.")
+        self.settings: Any = None if defaults is None else override(defaults, settings)
+
+    @classmethod
+    def default_settings(cls, task: Task) -> Any:
+        """The frozen dataclass whose fields keywords may change."""
+        return None
+
+    @abstractmethod
+    def weights(self, state: State) -> np.ndarray:
+        """A non-negative weight for each row. Exactly `state.query_size` positive weights select those rows."""
+
+    def observe(self, obs: Observed, action: ArrayLike, reward: float, next_obs: Observed, terminated: bool) -> None:
+        """Learn from one step."""
+
+    def reset(self, seed: int | None = None) -> None:
+        """Begin an episode. A seed restarts the random choices; what was learned stays."""
+        if seed is not None:
+            self.rng = self._generator(seed)
+
+    def compute_action(self, obs: Any, info: Any = None, state: Any = None) -> np.ndarray:
+        """The action for one observation, as a weight for each pool id. `info` and `state` are dropped."""
+        observed = as_state(obs)
+        return self._by_pool_id(self.weights(observed), observed)
+
+    def forward(self, batch: Batch, state: Any = None, **kwargs: Any) -> Batch:
+        """The actions for a `Collector`'s batch. Its `info` holds test accuracy, so only `obs` is read."""
+        return Batch(act=np.stack([self.compute_action(observed) for observed in states_of(batch.obs)]))
+
+    def _by_pool_id(self, weights: ArrayLike, state: State) -> np.ndarray:
+        name, pool_size = type(self).__name__, self.task.pool_size
+        if len(state.indices) == 0:
+            raise InputError("The observation has no unlabelled samples left. Reset the environment.")
+        if state.indices[-1] >= pool_size:
+            raise InputError(f"{name} was made for a pool of {pool_size}, but is shown pool id {state.indices[-1]}.")
+        try:
+            checked = row_weights(weights, state.indices, pool_size)
+        except InputError as error:
+            raise InputError(f"{name}.weights gave a bad action. {error}") from None
+        action = np.zeros(pool_size, np.float32)
+        action[state.indices] = checked / (checked.max() or 1.0)
+        return action
+
+    def _generator(self, seed: int | None) -> np.random.Generator:
+        if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
+            raise InputError(f"The seed must be a non-negative integer or None, not {seed!r}.")
+        return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(self._stream,)))
+
+    @staticmethod
+    def _compile() -> None:
+        """Tianshou would spend seconds here on return estimators, which still compile on first use."""
+
+
+def task_of(source: Task | gym.Env) -> Task:
+    task = source if isinstance(source, Task) else getattr(getattr(source, "unwrapped", None), "task", None)
+    if not isinstance(task, Task):
+        raise InputError(f"An agent needs one apl-gym environment, or its task, not {type(source).__name__}.")
+    return task
+
+
+def as_state(obs: Observed) -> State:
+    if isinstance(obs, State):
+        return obs
+    if not isinstance(obs, Mapping):
+        raise InputError(f"Expected an observation, not {type(obs).__name__}. `env.reset()` returns (obs, info).")
+    try:
+        return State.from_observation(obs)
+    except KeyError as error:
+        raise InputError(f"The observation lacks the key {error}.") from None
+
+
+def states_of(observations: Any) -> np.ndarray:
+    """The observations in a Tianshou batch, which must have come through `for_tianshou`."""
+    if not isinstance(observations, np.ndarray) or observations.dtype != object:
+        raise InputError("Tianshou cannot store rows that shrink. Wrap each env in `apl_agents.for_tianshou(env)`.")
+    return observations

@@ -1,0 +1,77 @@
+"""PSP as an agent: it acts, remembers and learns."""
+
+import math
+import os
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from apl_agents.agent import Agent, Observed, as_state
+from apl_agents.psp import checkpoint
+from apl_agents.psp.actor import Actor
+from apl_agents.psp.networks import Rows
+from apl_agents.psp.replay import Replay
+from apl_agents.psp.sac import VectorisedSAC
+from apl_agents.psp.settings import PSPSettings
+from apl_gym.errors import InputError
+from apl_gym.query import row_weights
+from apl_gym.state import State, Task
+
+
+class PSP(Agent):
+    """Algorithm 1. It learns in `observe`, and goes on from one episode to the next.
+
+    Attributes:
+        algorithm: the critics and the update, as a Tianshou `Algorithm`, for training from a `Collector`'s buffer.
+    """
+
+    self_training = True
+    settings: PSPSettings
+    algorithm: VectorisedSAC
+
+    def __init__(self, task: Task | gym.Env, seed: int | None = None, **settings: Any) -> None:
+        super().__init__(task, seed, **settings)
+        self.learns_from_reward = self.settings.updates_per_round > 0
+        self.actor = Actor(self.task, self.settings, self.rng).to(self.task.device)
+        self.replay = Replay(self.settings)
+        # The algorithm has this agent as a submodule. Registering it in turn would send torch round in circles.
+        object.__setattr__(self, "algorithm", VectorisedSAC(policy=self))
+
+    @classmethod
+    def default_settings(cls, task: Task) -> PSPSettings:
+        return PSPSettings(full_table_rows=None) if task.preset == "paper" else PSPSettings()
+
+    @torch.no_grad()
+    def weights(self, state: State) -> np.ndarray:
+        self._check_sizes(state)
+        scores, _ = self.actor.sample(Rows.of(state, self.task.device), self.rng)
+        return scores.cpu().double().softmax(dim=0).numpy()
+
+    def observe(self, obs: Observed, action: ArrayLike, reward: float, next_obs: Observed, terminated: bool) -> None:
+        if not self.learns_from_reward:
+            return
+        if not math.isfinite(reward):
+            raise InputError(f"The reward is {reward}, which would ruin the networks.")
+        state = as_state(obs)
+        self._check_sizes(state)
+        action = self._by_pool_id(row_weights(action, state.indices, self.task.pool_size), state)
+        self.replay.add(state, action, float(reward), as_state(next_obs), bool(terminated))
+        if len(self.replay) > self.settings.buffer_threshold:
+            for _ in range(self.settings.updates_per_round):
+                self.algorithm.step(*self.replay.sample(self.rng))
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the networks and their optimisers to a safetensors file. The replay is left out."""
+        checkpoint.save(self.algorithm, path)
+
+    def load(self, path: str | os.PathLike) -> None:
+        """Take over the networks and optimisers that `save` wrote. The settings stay this agent's own."""
+        checkpoint.load(self.algorithm, path)
+
+    def _check_sizes(self, state: State) -> None:
+        shown, own = (state.residuals.shape[1], state.features.shape[1]), (self.task.n_classes, self.task.dim)
+        if shown != own:
+            raise InputError(f"This agent's networks take (classes, dimensions) = {own}, but are shown {shown}.")

@@ -1,0 +1,99 @@
+"""PSP's file format: safetensors, with a version and the networks' sizes in its metadata."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from apl_agents.psp.sac import VectorisedSAC
+from apl_gym.errors import InputError
+
+FORMAT, VERSION = "apl-gym psp", 1
+ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
+
+
+def save(algorithm: VectorisedSAC, path: str | os.PathLike) -> None:
+    tensors = dict(_weights(algorithm))
+    for name, network, optimiser in _trained(algorithm):
+        states = optimiser.state_dict()["state"]
+        for place, (key, parameter) in enumerate(network.named_parameters()):
+            unused = {"step": torch.zeros(())} | {moment: torch.zeros_like(parameter) for moment in ADAM_KEYS[1:]}
+            tensors |= {f"adam.{name}.{key}.{part}": value for part, value in states.get(place, unused).items()}
+    metadata = {"format": FORMAT, "version": str(VERSION), "sizes": json.dumps(_sizes(algorithm))}
+    content = safetensors.torch.save({key: value.detach().cpu() for key, value in tensors.items()}, metadata)
+    partial = Path(f"{os.fspath(path)}.partial")  # an interrupted save must not destroy the last one
+    try:
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError as error:
+        if partial.is_file():
+            partial.unlink()
+        raise InputError(f"Cannot save the agent to {path}: {error.strerror}.") from None
+
+
+def load(algorithm: VectorisedSAC, path: str | os.PathLike) -> None:
+    tensors = _read(path, _sizes(algorithm))
+
+    def take(key: str, shape: tuple[int, ...]) -> Tensor:
+        if key not in tensors or tensors[key].shape != shape or not tensors[key].isfinite().all():
+            raise InputError(f"{path} is damaged: {key} is missing, has the wrong shape or is not finite.")
+        return tensors[key]
+
+    # Everything is checked before anything is changed.
+    weights = [(weight, take(key, weight.shape)) for key, weight in _weights(algorithm)]
+    moments = [
+        {
+            place: {part: take(f"adam.{name}.{key}.{part}", () if part == "step" else own.shape) for part in ADAM_KEYS}
+            for place, (key, own) in enumerate(network.named_parameters())
+        }
+        for name, network, _ in _trained(algorithm)
+    ]
+    with torch.no_grad():
+        for weight, saved in weights:
+            weight.copy_(saved)
+    for (_, _, optimiser), state in zip(_trained(algorithm), moments, strict=True):
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+
+
+def _read(path: str | os.PathLike, sizes: dict[str, Any]) -> dict[str, Tensor]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            # The copies outlive the mapped file.
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not iterable)
+        saved_sizes = json.loads(metadata.get("sizes", "null"))
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot read a saved agent from {path}: {error}") from None
+    if metadata.get("format") != FORMAT:
+        raise InputError(f"{path} is a safetensors file, but not a saved psp agent.")
+    if metadata.get("version") != str(VERSION):
+        raise InputError(f"{path} has format version {metadata.get('version')}; this apl-gym reads {VERSION}.")
+    if saved_sizes != sizes:
+        raise InputError(f"{path} holds networks for {saved_sizes}, but this agent has {sizes}.")
+    return tensors
+
+
+def _sizes(algorithm: VectorisedSAC) -> dict[str, Any]:
+    task, settings = algorithm.policy.task, algorithm.policy.settings
+    return {"n_classes": task.n_classes, "dim": task.dim, "hidden": settings.hidden, "rank": settings.rank}
+
+
+def _trained(algorithm: VectorisedSAC) -> list[tuple[str, torch.nn.Module, Any]]:
+    return [
+        ("actor", algorithm.policy.actor, algorithm.actor_optimiser),
+        ("q", algorithm.q, algorithm.q_optimiser),
+        ("v", algorithm.v, algorithm.v_optimiser),
+    ]
+
+
+def _weights(algorithm: VectorisedSAC) -> Iterator[tuple[str, Tensor]]:
+    for name, network, _ in _trained(algorithm):
+        yield from network.named_parameters(name)
+    yield from algorithm.target_v.module.named_parameters("target_v")

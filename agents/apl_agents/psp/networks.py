@@ -1,0 +1,80 @@
+"""The row-wise network that the actor and both critics are made of."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from apl_agents.heuristic import as_tensor
+from apl_agents.psp.settings import PSPSettings
+from apl_gym.state import Task
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Eq. 2's state as factors: row i is `outer(residuals[i], features[i])`."""
+
+    residuals: Tensor  # (n, K)
+    features: Tensor  # (n, D)
+
+    @classmethod
+    def of(cls, state: Any, device: str) -> Self:
+        return cls(as_tensor(state.residuals, device), as_tensor(state.features, device))
+
+
+def uniform(rng: np.random.Generator, bound: float, *shape: int) -> nn.Parameter:
+    """Drawn from `rng`, so that torch's global generator is neither read nor moved."""
+    return nn.Parameter(torch.from_numpy(rng.random(shape, np.float32)).mul_(2 * bound).sub_(bound))
+
+
+class Linear(nn.Module):
+    def __init__(self, inputs: int, outputs: int, rng: np.random.Generator, bound: float | None = None) -> None:
+        super().__init__()
+        bound = bound or inputs**-0.5
+        self.weight = uniform(rng, bound, outputs, inputs)
+        self.bias = uniform(rng, bound, outputs)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return nn.functional.linear(inputs, self.weight, self.bias)
+
+
+class LowRankLayer(nn.Module):
+    """A linear layer on g whose weight is W[h, k, d] = Σᵣ mix[h, r] · by_class[r, k] · by_feature[r, d]."""
+
+    def __init__(self, task: Task, outputs: int, rank: int, rng: np.random.Generator) -> None:
+        super().__init__()
+        # The factors of g have a norm near 1, so unit variance here gives products of about that size.
+        self.by_class = uniform(rng, 3**0.5, rank, task.n_classes)
+        self.by_feature = uniform(rng, 3**0.5, rank, task.dim)
+        self.mix = Linear(rank, outputs, rng)
+
+    def forward(self, rows: Rows) -> Tensor:
+        return self.mix((rows.residuals @ self.by_class.T) * (rows.features @ self.by_feature.T))
+
+
+class FullRankLayer(nn.Module):
+    """A linear layer on the dense g."""
+
+    def __init__(self, task: Task, outputs: int, rng: np.random.Generator) -> None:
+        super().__init__()
+        self.dense = Linear(task.n_classes * task.dim, outputs, rng)
+
+    def forward(self, rows: Rows) -> Tensor:
+        return self.dense((rows.residuals[:, :, None] * rows.features[:, None, :]).flatten(1))
+
+
+class RowNetwork(nn.Module):
+    """Two hidden layers, applied to each row alone, so that it takes a pool of any size."""
+
+    def __init__(self, task: Task, settings: PSPSettings, outputs: int, rng: np.random.Generator) -> None:
+        super().__init__()
+        hidden, rank = settings.hidden, settings.rank
+        self.first = FullRankLayer(task, hidden, rng) if rank is None else LowRankLayer(task, hidden, rank, rng)
+        self.second = Linear(hidden, hidden, rng)
+        self.last = Linear(hidden, outputs, rng, bound=3e-3)  # small, so that no row is preferred at the start
+
+    def rest(self, first: Tensor) -> Tensor:
+        """The outputs, from the first layer's."""
+        return self.last(self.second(first.relu()).relu_())

@@ -1,0 +1,35 @@
+"""PSP's settings."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from apl_gym.options import CHECKED
+
+
+@dataclass(frozen=True, kw_only=True, config=CHECKED)
+class PSPSettings:
+    hidden: PositiveInt = 256
+    """The width of both hidden layers."""
+    rank: PositiveInt | None = 32
+    """The rank of the first layer's weight. None is a full weight of hidden × K × D."""
+    learning_rate: PositiveFloat = 3e-4
+    gamma: Annotated[float, Field(ge=0, le=1)] = 0.9
+    """The discount, γ."""
+    tau: Annotated[float, Field(gt=0, le=1)] = 0.1
+    """The share of V that each update mixes into the target V, τ."""
+    temperature: NonNegativeFloat = 1.0
+    """The weight of log π in eq. 6 and 12."""
+    buffer_threshold: NonNegativeInt = 1
+    """τ_b: updates begin once the replay holds more transitions than this."""
+    updates_per_round: NonNegativeInt = 4
+    """Gradient steps in `observe`, each on one transition. 0 freezes the agent."""
+    replay_size: PositiveInt = 1000
+    """The most transitions kept."""
+    replay_megabytes: PositiveFloat = 2000
+    """Fewer transitions are kept where they would take more than this."""
+    dtw_smoothing: PositiveFloat = 1.0
+    """The γ of eq. 20's soft minimum."""
+    full_table_rows: NonNegativeInt | None = 5000
+    """Soft-DTW fills its whole table up to this many rows, and only the band above. None is always the whole."""
