@@ -26,18 +26,22 @@ def choose_device(name: str = "auto") -> torch.device:
     return device
 
 
-def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """The type of the towers' matrix products. `auto` is bf16 only where the hardware has it: emulated, it is slow."""
+def choose_precision(precision: str, device: torch.device) -> str:
+    """That of the towers' matrix products. `auto` is bf16 only where the hardware has it: emulated, it is slow."""
     if precision == "auto":
         if device.type == "cuda":
             native = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
             abilities = torch.cpu.get_capabilities()
             native = bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
-        return torch.bfloat16 if native else torch.float32
+        return "bf16" if native else "fp32"
     if precision not in ("fp32", "bf16"):
         raise InputError(f"Unknown precision {precision!r}. Choose auto, fp32 or bf16.")
-    return torch.bfloat16 if precision == "bf16" else torch.float32
+    return precision
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if choose_precision(precision, device) == "bf16" else torch.float32
 
 
 def dot_rows(left: Tensor, right: Tensor) -> Tensor:

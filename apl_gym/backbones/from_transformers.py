@@ -1,0 +1,94 @@
+"""Backbones from transformers: a SigLIP or CLIP model, by its hub id or its folder."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from PIL.Image import Image
+from torch import Tensor
+
+from apl_gym.backbones.base import Backbone
+from apl_gym.backbones.weights import Affine, BlockWeights, TextWeights, Vocabulary
+from apl_gym.errors import BackboneError
+
+_ACTIVATIONS = {"quick_gelu": "quick_gelu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
+
+
+def load(name: str, device: str, precision: str) -> Backbone:
+    with _only_errors_logged():
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if config.model_type not in ("siglip", "clip"):
+            raise BackboneError(f"it is a {config.model_type} model, and only SigLIP and CLIP models serve")
+        model, report = transformers.AutoModel.from_pretrained(
+            name, config=config, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):  # transformers would fill them in at random
+            raise BackboneError(f"{len(missing)} of its weights are missing, such as {missing[0]}")
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    return TransformersBackbone(name, model, processor, tokenizer, device, precision)
+
+
+@contextmanager
+def _only_errors_logged() -> Iterator[None]:
+    """SigLIP's published config draws warnings about token ids that it never uses."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+class TransformersBackbone(Backbone):
+    def __init__(self, name: str, model: Any, processor: Any, tokenizer: Any, device: str, precision: str) -> None:
+        super().__init__(name, model, device, precision)
+        self.processor = processor
+        self.tokenizer = tokenizer
+        self.is_clip = model.config.model_type == "clip"
+        self.projection = model.text_projection if self.is_clip else model.text_model.head
+        self.image_size = model.config.vision_config.image_size
+        self.dim = self.projection.out_features
+
+    def preprocess(self, image: Image) -> Tensor:
+        return self.processor(images=image, return_tensors="pt").pixel_values[0]
+
+    def image_features(self, images: Tensor) -> Tensor:
+        return self.model.get_image_features(pixel_values=images).pooler_output
+
+    def text_features(self, texts: Sequence[str]) -> Tensor:
+        length = self.model.config.text_config.max_position_embeddings
+        # SigLIP was trained on full-length padding, unmasked.
+        batch = self.tokenizer(list(texts), padding="max_length", truncation=True, max_length=length, return_tensors="pt")
+        return self.model.get_text_features(input_ids=batch.input_ids.to(self.device)).pooler_output
+
+    def text_weights(self) -> TextWeights:
+        text, config = self.model.text_model, self.model.config.text_config
+        if config.hidden_act not in _ACTIVATIONS:
+            raise BackboneError(f"Prompts cannot be learned in {self.name!r}: its activation is {config.hidden_act}.")
+        return TextWeights(
+            vocabulary=Vocabulary.of(self.tokenizer.encode, self.tokenizer.pad_token_id),
+            tokens=text.embeddings.token_embedding.weight,
+            positions=text.embeddings.position_embedding.weight,
+            blocks=[_block(layer) for layer in text.encoder.layers],
+            heads=config.num_attention_heads,
+            activation=_ACTIVATIONS[config.hidden_act],
+            final_norm=text.final_layer_norm,
+            projection=Affine.of(self.projection.weight, self.projection.bias),
+            causal=self.is_clip,
+        )
+
+
+def _block(layer: Any) -> BlockWeights:
+    attention, mlp = layer.self_attn, layer.mlp
+    parts = (attention.q_proj, attention.k_proj, attention.v_proj)
+    return BlockWeights(
+        attention_norm=layer.layer_norm1,
+        qkv=Affine(torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts])),
+        merge=Affine(attention.out_proj.weight, attention.out_proj.bias),
+        mlp_norm=layer.layer_norm2,
+        widen=Affine(mlp.fc1.weight, mlp.fc1.bias),
+        narrow=Affine(mlp.fc2.weight, mlp.fc2.bias),
+    )

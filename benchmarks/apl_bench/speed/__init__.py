@@ -1,0 +1,1 @@
+"""The speed benchmark: each row measures a fast path beside its plain baseline, in one run."""

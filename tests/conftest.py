@@ -1,0 +1,66 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("APL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("APL_DATA", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_clip(tmp_path_factory):
+    """The folder of a random open_clip model with 16 dimensions."""
+    from tiny_models import save_open_clip, tiny_clip_config
+
+    return save_open_clip(tmp_path_factory.mktemp("tiny_clip"), tiny_clip_config())
+
+
+@pytest.fixture(scope="session")
+def tiny_siglip(tmp_path_factory):
+    """The folder of a random transformers SigLIP model with 32 dimensions."""
+    from tiny_models import save_siglip
+
+    return save_siglip(tmp_path_factory.mktemp("tiny_siglip"))
+
+
+@pytest.fixture(scope="session")
+def siglip():
+    """The name of the real SigLIP model."""
+    from apl_gym.backbones import load_backbone
+    from apl_gym.errors import BackboneError
+
+    name = "google/siglip-base-patch16-224"
+    try:
+        load_backbone(name)
+    except BackboneError as error:
+        if not isinstance(error.__cause__, OSError):
+            raise
+        pytest.skip(f"{name} cannot be fetched")
+    return name
+
+
+def shared(name):
+    if not (SHARED / name).exists():
+        pytest.skip("the real data sets are not in ../shared/data")
+    return SHARED / name
+
+
+@pytest.fixture(scope="session")
+def shared_splits():
+    return shared("splits")
+
+
+@pytest.fixture(scope="session")
+def shared_data(tmp_path_factory):
+    """A data root with real images and embedding files."""
+    root = tmp_path_factory.mktemp("shared_data")
+    subprocess.run([sys.executable, shared("unpack.py"), root], check=True, capture_output=True)
+    return root
