@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from apl_agents.heuristic import Heuristic, as_tensor
+from apl_agents.heuristic import Heuristic
+from apl_agents.tensors import as_tensor, dot_with_row
 from apl_gym.state import State
 
 ROUNDING = 1e-5  # a squared distance below this share of the squared norms is float32 noise
@@ -37,7 +38,7 @@ class Gradients:
         self.squared_norms = norms.square().cpu().numpy()
 
     def squared_distances_to(self, row: int) -> np.ndarray:
-        products = (self.residuals @ self.residuals[row]) * (self.features @ self.features[row])
+        products = dot_with_row(self.residuals, row) * dot_with_row(self.features, row)
         norms = self.squared_norms + self.squared_norms[row]
         distances = norms - 2 * products.cpu().numpy()
         return np.where(distances > ROUNDING * norms, distances, 0)

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from apl_agents.heuristic import Heuristic, as_tensor
+from apl_agents.heuristic import Heuristic
+from apl_agents.tensors import as_tensor, dot_with_row
 from apl_gym.hardware import dot_rows
 from apl_gym.state import State
 
@@ -22,16 +23,13 @@ class Coreset(Heuristic):
 def farthest_first(points: Tensor, centres: Tensor, count: int) -> np.ndarray:
     """The positions of `count` points, each the farthest from `centres` and the points before it."""
     squared_norms = torch.linalg.vector_norm(points, dim=1).square()
-
-    def squared_distance_to_nearest(others: Tensor) -> Tensor:
-        return squared_norms + dot_rows(points, others).mul_(-2).add_(others.square().sum(dim=1)).amin(dim=1)
-
     distances = torch.full_like(squared_norms, torch.inf)
     for some in centres.split(CENTRES_AT_ONCE):
-        distances = distances.minimum(squared_distance_to_nearest(some))
+        nearest = dot_rows(points, some).mul_(-2).add_(some.square().sum(dim=1)).amin(dim=1)
+        distances = distances.minimum(squared_norms + nearest)
     picked = np.empty(count, np.int64)
     for turn in range(count):
         picked[turn] = position = int(distances.argmax())
-        distances = distances.minimum(squared_distance_to_nearest(points[position, None]))
+        distances = distances.minimum(squared_norms + squared_norms[position] - 2 * dot_with_row(points, position))
         distances[position] = -torch.inf  # among identical points, rounding could make it the farthest again
     return picked

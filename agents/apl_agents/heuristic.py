@@ -3,7 +3,6 @@
 from abc import abstractmethod
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from apl_agents.agent import Agent
@@ -34,8 +33,3 @@ def selecting(positions: np.ndarray, rows: int) -> np.ndarray:
 
 def highest(scores: Tensor, count: int) -> np.ndarray:
     return scores.topk(count).indices.cpu().numpy()
-
-
-def as_tensor(array: np.ndarray, device: str) -> Tensor:
-    """A float32 tensor that shares the array's memory where it can: treat it as read-only."""
-    return torch.from_numpy(np.require(array, requirements="CW")).to(device, torch.float32)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from apl_agents.heuristic import Heuristic, as_tensor, highest
+from apl_agents.heuristic import Heuristic, highest
+from apl_agents.tensors import as_tensor
 from apl_gym.state import State
 
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from apl_agents.heuristic import as_tensor
 from apl_agents.psp.settings import PSPSettings
+from apl_agents.tensors import as_tensor, dot_columns
+from apl_gym.hardware import dot_rows
 from apl_gym.state import Task
 
 
@@ -29,6 +30,21 @@ def uniform(rng: np.random.Generator, bound: float, *shape: int) -> nn.Parameter
     return nn.Parameter(torch.from_numpy(rng.random(shape, np.float32)).mul_(2 * bound).sub_(bound))
 
 
+class Product(torch.autograd.Function):
+    """`inputs @ weight.T`, with `dot_rows`'s speed in both directions."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return dot_rows(inputs, weight)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        inputs, weight = ctx.saved_tensors
+        for_inputs, for_weight = ctx.needs_input_grad
+        return dot_rows(slope, weight.T) if for_inputs else None, dot_columns(slope, inputs) if for_weight else None
+
+
 class Linear(nn.Module):
     def __init__(self, inputs: int, outputs: int, rng: np.random.Generator, bound: float | None = None) -> None:
         super().__init__()
@@ -37,7 +53,7 @@ class Linear(nn.Module):
         self.bias = uniform(rng, bound, outputs)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return nn.functional.linear(inputs, self.weight, self.bias)
+        return Product.apply(inputs, self.weight).add_(self.bias)
 
 
 class LowRankLayer(nn.Module):
@@ -51,7 +67,7 @@ class LowRankLayer(nn.Module):
         self.mix = Linear(rank, outputs, rng)
 
     def forward(self, rows: Rows) -> Tensor:
-        return self.mix((rows.residuals @ self.by_class.T) * (rows.features @ self.by_feature.T))
+        return self.mix(Product.apply(rows.residuals, self.by_class) * Product.apply(rows.features, self.by_feature))
 
 
 class FullRankLayer(nn.Module):
@@ -76,5 +92,5 @@ class RowNetwork(nn.Module):
         self.last = Linear(hidden, outputs, rng, bound=3e-3)  # small, so that no row is preferred at the start
 
     def rest(self, first: Tensor) -> Tensor:
-        """The outputs, from the first layer's."""
-        return self.last(self.second(first.relu()).relu_())
+        """The outputs, from the first layer's, which are overwritten."""
+        return self.last(self.second(first.relu_()).relu_())

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from apl_agents.heuristic import as_tensor
 from apl_agents.psp.settings import PSPSettings
+from apl_agents.tensors import as_tensor
 from apl_gym.state import State
 
 

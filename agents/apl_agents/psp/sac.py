@@ -10,11 +10,11 @@ from tianshou.algorithm.optim import TorchOptimizerFactory
 from torch import Tensor
 
 from apl_agents.agent import states_of
-from apl_agents.heuristic import as_tensor
 from apl_agents.psp.actor import centred
 from apl_agents.psp.alignment import align
 from apl_agents.psp.critics import QCritic, VCritic
 from apl_agents.psp.networks import Rows
+from apl_agents.tensors import as_tensor
 from apl_gym.errors import InputError
 
 if TYPE_CHECKING:
