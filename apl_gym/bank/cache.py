@@ -1,6 +1,5 @@
 """The cache of finished banks. Each is a folder that appears whole or not at all, and never changes."""
 
-import contextlib
 import hashlib
 import json
 import os
@@ -10,20 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
-from filelock import FileLock, Timeout
-from rich.console import Console
 
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.mapping import open_array
-from apl_gym.errors import AplError
+from apl_gym.data.places import cache_error, cache_folder, turn_at
 
 VERSION = 1
 INDEX = "bank.json"
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("APL_CACHE") or platformdirs.user_cache_dir("apl-gym")).expanduser().absolute()
 
 
 def banks_folder() -> Path:
@@ -32,32 +24,6 @@ def banks_folder() -> Path:
 
 def key_of(*facts: object) -> str:
     return hashlib.blake2b(json.dumps(facts).encode(), digest_size=16).hexdigest()
-
-
-def cache_error(error: Exception) -> AplError:
-    return AplError(
-        f"Cannot write to the cache in {cache_folder()}: {error}. Make room there, or set $APL_CACHE to another "
-        "folder. Work that was finished is kept."
-    )
-
-
-@contextlib.contextmanager
-def turn_at(file: Path) -> Iterator[None]:
-    """Hold a lock that the system frees if the process dies."""
-    lock = FileLock(file)
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=2)
-        except Timeout:
-            Console(stderr=True).print("Waiting for another process that is making the same embeddings.")
-            lock.acquire()
-    except OSError as error:
-        raise cache_error(error) from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 class BankWriter:
@@ -87,23 +53,26 @@ def cached_bank(key: str, write: Callable[[BankWriter], Mapping[str, Any]]) -> B
     folder = banks_folder() / key
     if bank := read_bank(folder):
         return bank
-    with turn_at(folder.with_suffix(".lock")):
-        if bank := read_bank(folder):
-            return bank
-        draft = folder.with_suffix(".draft")
-        try:
-            for leftover in (draft, folder):
-                shutil.rmtree(leftover, ignore_errors=True)
-            draft.mkdir()
-            writer = BankWriter(draft)
-            index = {"version": VERSION, "fields": write(writer), "shapes": writer.shapes}
-            (draft / INDEX).write_text(json.dumps(index), encoding="utf-8")
-            draft.rename(folder)
-        except OSError as error:
-            raise cache_error(error) from error
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-        return _read(folder)
+    try:
+        with turn_at(folder.with_suffix(".lock"), "making the same embeddings"):
+            return read_bank(folder) or _make(folder, write)
+    except OSError as error:
+        raise cache_error(error) from error
+
+
+def _make(folder: Path, write: Callable[[BankWriter], Mapping[str, Any]]) -> Bank:
+    draft = folder.with_suffix(".draft")
+    for leftover in (draft, folder):
+        shutil.rmtree(leftover, ignore_errors=True)
+    try:
+        draft.mkdir()
+        writer = BankWriter(draft)
+        index = {"version": VERSION, "fields": write(writer), "shapes": writer.shapes}
+        (draft / INDEX).write_text(json.dumps(index), encoding="utf-8")
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return _read(folder)
 
 
 def read_bank(folder: Path) -> Bank | None:

@@ -102,7 +102,9 @@ def _whole_numbers(values: np.ndarray, name: str) -> np.ndarray:
 
 def _first_label(labels: np.ndarray, n_classes: int, stated: int | None) -> int:
     low, high = int(labels.min()), int(labels.max())
-    fitting = [first for first in ((0, 1) if stated is None else (stated,)) if first <= low and high < first + n_classes]
+    fitting = [
+        first for first in ((0, 1) if stated is None else (stated,)) if first <= low and high < first + n_classes
+    ]
     found = f"The labels run from {low} to {high}, and there are {n_classes} classes"
     if not fitting:
         raise InputError(f"{found}. Number them from {stated or 0} to {(stated or 0) + n_classes - 1}.")

@@ -1,0 +1,38 @@
+"""What the `data` keyword means: a set's name, a folder, a table or an embedding file."""
+
+import os
+from pathlib import Path
+
+from apl_gym.data.folders import read_folder
+from apl_gym.data.named import NAMED_SETS, read_named
+from apl_gym.data.source import Source
+from apl_gym.data.tables import TABLE_SUFFIXES, read_table
+from apl_gym.errors import InputError, unknown_name
+
+DEMO_FILE = Path(__file__).parent / "demo" / "demo.npz"
+KINDS = "a set's name, a folder of images, a table (.csv, .tsv) or an embedding file (.npz)"
+
+
+def find_data(data: object, data_root: Path | None, *, download: bool) -> Source | Path:
+    """Lists of images, or the path of an embedding file. A set's name goes before a folder that is called the same."""
+    if not isinstance(data, str | os.PathLike) or not data:
+        given = "" if data is None else f", not {data!r:.60}"
+        raise InputError(f"Say which data to use: data= takes {KINDS}{given}.")
+    name = data.lower() if isinstance(data, str) else None
+    if name == "demo":
+        return DEMO_FILE
+    if name in NAMED_SETS:
+        return read_named(NAMED_SETS[name], data_root, download=download)
+    path = Path(os.path.expanduser(data))  # noqa: PTH111 (Path's raises on "~" and an unknown user)
+    if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
+        if name and not path.suffix and path.name == data:
+            raise InputError(f"{unknown_name('data set', str(data), ['demo', *NAMED_SETS])} Or give a path.")
+        raise InputError(f"There is no file or folder {path.absolute()}.")
+    if path.is_dir():
+        return read_folder(path)
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        return read_table(path, data_root)
+    if path.suffix.lower() == ".npz":
+        return path
+    hint = " Save a spreadsheet as CSV." if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers") else ""
+    raise InputError(f"{path} is not {KINDS.partition(', ')[2]}.{hint}")

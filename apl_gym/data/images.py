@@ -1,0 +1,54 @@
+"""From an image file's bytes to the upright RGB picture that a viewer shows."""
+
+import io
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from apl_gym.data import limits
+from apl_gym.errors import InputError
+
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+# Pillow cannot read HEIC. It counts as an image all the same, so that a phone's photos are not passed over in silence.
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif"),
+)
+
+
+def decode(content: bytes, *, rough: bool = False) -> Image.Image:
+    """`rough` reads the whole file, but may give a smaller picture: a quick way to learn that it is sound."""
+    too_large = f"the limit is {limits.MAX_PIXELS:,} pixels"
+    try:
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
+        if image.width * image.height > limits.MAX_PIXELS:
+            raise InputError(f"{image.width} × {image.height} is too large; {too_large}")
+        if rough:
+            image.draft(None, (1, 1))
+        ImageOps.exif_transpose(image, in_place=True)
+        return _as_rgb(image)
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        raise InputError(f"too large; {too_large}") from None
+    except UnidentifiedImageError:
+        raise InputError(f"not one of {', '.join(FORMATS)}" if content else "the file is empty") from None
+    except Exception as error:  # Pillow's decoders raise errors of many kinds on a damaged file.
+        raise InputError(f"damaged ({error})") from None
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = _as_8_bits(np.asarray(image))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _as_8_bits(values: np.ndarray) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    low, high = values.min(), values.max()
+    white = 1 if values.dtype.kind == "f" else 255 if high <= 255 else 65535
+    if not 0 <= low <= high <= white:
+        raise InputError(f"its values run from {low:g} to {high:g}, so white is unknown; save it with 8 or 16 bits")
+    return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))

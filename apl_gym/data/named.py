@@ -1,0 +1,185 @@
+"""The paper's data sets, found in CoOp's layout or in torchvision's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from apl_gym.data import layouts
+from apl_gym.data.download import download_set
+from apl_gym.data.limits import check_class_count
+from apl_gym.data.names import readable
+from apl_gym.data.places import data_folder
+from apl_gym.data.source import DEFAULT_TEMPLATE, Source
+from apl_gym.data.splits import NOT_PUBLISHED, PUBLISHED
+from apl_gym.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class NamedSet:
+    name: str
+    n_classes: int
+    template: str = DEFAULT_TEMPLATE
+    places: tuple[tuple[str, str], ...]  # the set's folder under the root, and its images' under that; CoOp's first
+    landmark: str = ""  # what the images' folder must hold for the set to be there
+    read: Callable[[Path, Path], layouts.Listing]
+    split_file: str | None = None
+    draw: Literal["nothing", "val", "val and test"] = "nothing"  # without the split file
+    torchvision: str | None = None  # the class that downloads it
+    by_hand: str = ""
+
+    def locate(self, root: Path) -> tuple[Path, Path] | None:
+        """The set's folder and its images' folder. `root` may also be the set's own folder."""
+        above = [root.parent] if any(root.name == folder.partition("/")[0] for folder, _ in self.places) else []
+        for start in (root, *above):
+            for folder, images in self.places:
+                if any((start / folder / images).glob(self.landmark or "*")):
+                    return start / folder, start / folder / images
+        return None
+
+
+NAMED_SETS = {
+    named.name: named
+    for named in (
+        NamedSet(
+            name="dtd",
+            n_classes=47,
+            template="{} texture.",
+            places=(("dtd", "images"), ("dtd/dtd", "images")),
+            read=layouts.read_dtd,
+            split_file="split_zhou_DescribableTextures.json",
+            draw="val and test",
+            torchvision="DTD",
+        ),
+        NamedSet(
+            name="pets",
+            n_classes=37,
+            template="a photo of a {}, a type of pet.",
+            places=(("oxford_pets", "images"), ("oxford-iiit-pet", "images")),
+            read=layouts.read_pets,
+            split_file="split_zhou_OxfordPets.json",
+            draw="val",
+            torchvision="OxfordIIITPet",
+        ),
+        NamedSet(
+            name="eurosat",
+            n_classes=10,
+            template="a centered satellite photo of {}.",
+            places=(("eurosat", "2750"),),
+            read=layouts.read_eurosat,
+            split_file="split_zhou_EuroSAT.json",
+            draw="val and test",
+            torchvision="EuroSAT",
+        ),
+        NamedSet(
+            name="flowers102",
+            n_classes=102,
+            template="a photo of a {}, a type of flower.",
+            places=(("oxford_flowers", "jpg"), ("flowers-102", "jpg")),
+            read=layouts.read_flowers,
+            split_file="split_zhou_OxfordFlowers.json",
+            draw="val and test",
+            torchvision="Flowers102",
+        ),
+        NamedSet(
+            name="caltech101",
+            n_classes=100,
+            places=(("caltech-101", "101_ObjectCategories"), ("caltech101", "101_ObjectCategories")),
+            read=layouts.read_caltech,
+            split_file="split_zhou_Caltech101.json",
+            draw="val and test",
+            torchvision="Caltech101",
+        ),
+        NamedSet(
+            name="cars",
+            n_classes=196,
+            places=(("stanford_cars", ""),),
+            landmark="cars_train",
+            read=layouts.read_cars,
+            split_file="split_zhou_StanfordCars.json",
+            draw="val",
+            by_hand="Put cars_train/ and cars_test/ in {}, and with them either split_zhou_StanfordCars.json, "
+            "or devkit/ and cars_test_annos_withlabels.mat.",
+        ),
+        NamedSet(
+            name="aircraft",
+            n_classes=100,
+            template="a photo of a {}, a type of aircraft.",
+            places=(("fgvc_aircraft", "images"), ("fgvc-aircraft-2013b/data", "images")),
+            read=layouts.read_aircraft,
+            torchvision="FGVCAircraft",
+        ),
+        NamedSet(
+            name="imagenet",
+            n_classes=1000,
+            places=(("imagenet", "images"), ("imagenet", ""), ("", "")),
+            landmark="train/n[0-9]*",
+            read=layouts.read_imagenet,
+            by_hand="Get ILSVRC2012 from image-net.org, and unpack it to train/ and val/ in {}, each with a folder "
+            "for every class (n01440764, …).",
+        ),
+    )
+}
+
+
+def read_named(named: NamedSet, data_root: Path | None, *, download: bool) -> Source:
+    root = data_folder(data_root)
+    folder, images = named.locate(root) or _fetch(named, root, download)
+    split_file = _split_file(named, root, folder)
+    try:
+        listing = layouts.read_split_file(split_file) if split_file else named.read(folder, images)
+        check_class_count(n_classes := len(listing.class_names))
+        if any(((part.labels < 0) | (part.labels >= n_classes)).any() for part in listing.parts.values()):
+            raise ValueError(f"a label is not one of the {n_classes} classes")
+    except OSError as error:
+        raise InputError(f"{named.name} is incomplete. Cannot read {error.filename}: {error.strerror}.") from None
+    except InputError as error:
+        raise InputError(f"Cannot use {named.name} in {folder}. {error}") from None
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{split_file or folder} is not as {named.name} needs it: {error!r}.") from None
+
+    draw: Literal["nothing", "val", "val and test"] = "nothing" if split_file else named.draw
+    notes = []
+    if draw != "nothing":
+        notes.append(
+            f"The split of {named.name} is a seeded one, not the published one. "
+            f"For that, put CoOp's {named.split_file} in {folder}."
+        )
+    if n_classes != named.n_classes:
+        notes.append(f"{folder} has {n_classes} classes, where the whole of {named.name} has {named.n_classes}.")
+    return Source(
+        name=named.name,
+        root=images,
+        class_names=tuple(map(readable, listing.class_names)),
+        listed=listing.parts,
+        draw=draw,
+        split=PUBLISHED if draw == "nothing" else NOT_PUBLISHED,
+        template=named.template,
+        notes=tuple(notes),
+    )
+
+
+def _split_file(named: NamedSet, root: Path, folder: Path) -> Path | None:
+    if named.split_file is None:
+        return None
+    folders = [folder, *(root / place for place, _ in named.places), root]
+    files = [place / named.split_file for place in folders] + sorted(folder.glob("split_zhou_*.json"))
+    return next((file for file in files if file.is_file()), None)
+
+
+def _fetch(named: NamedSet, root: Path, download: bool) -> tuple[Path, Path]:
+    absent = f"{named.name} is not in {root}; data_root or $APL_DATA can name another folder."
+    folder, images = named.places[0]
+    if named.torchvision is None:
+        raise InputError(f"{absent} It cannot be downloaded. {named.by_hand.format(root / folder)}")
+    if not download:
+        raise InputError(f"{absent} `apl embed {named.name}` or its environment will download it.")
+    try:
+        download_set(named.torchvision, root, is_there=lambda: named.locate(root) is not None)
+    except Exception as error:  # torchvision passes on whatever the network and the archive raise.
+        raise InputError(
+            f"{absent} Downloading it failed: {error}. Try again, or put its images in {root / folder / images}."
+        ) from error
+    if found := named.locate(root):
+        return found
+    raise InputError(f"{absent} The download did not bring the expected folders.")

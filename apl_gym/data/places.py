@@ -1,0 +1,43 @@
+"""Where data and the cache are kept, and how processes take turns at them."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock, Timeout
+from rich.console import Console
+
+from apl_gym.errors import AplError
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("APL_CACHE") or platformdirs.user_cache_dir("apl-gym")).expanduser().absolute()
+
+
+def data_folder(data_root: Path | None) -> Path:
+    return Path(data_root or os.environ.get("APL_DATA") or cache_folder() / "data").expanduser().absolute()
+
+
+def cache_error(error: Exception) -> AplError:
+    return AplError(
+        f"Cannot write to the cache in {cache_folder()}: {error}. Make room there, or set $APL_CACHE to another "
+        "folder. Work that was finished is kept."
+    )
+
+
+@contextlib.contextmanager
+def turn_at(file: Path, work: str) -> Iterator[None]:
+    """Hold a lock that the system frees if the process dies."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(file)
+    try:
+        lock.acquire(timeout=2)
+    except Timeout:
+        Console(stderr=True).print(f"Waiting for another process that is {work}.", markup=False)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
