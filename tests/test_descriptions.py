@@ -4,17 +4,27 @@ import unicodedata
 from pathlib import Path
 
 import pytest
+from torchvision.datasets import Flowers102
 
 from apl_gym.data.descriptions import SHIPPED_FOLDER, class_descriptions, described_name, shipped_sets
 from apl_gym.errors import InputError
 
 SPLITS = Path(__file__).parents[2] / "shared" / "data" / "splits"
 CLASS_COUNTS = {
+    "aircraft": 100,
+    "caltech101": 100,
+    "cars": 196,
     "demo": 10,
+    "dtd": 47,
     "eurosat": 10,
+    "flowers102": 102,
+    "pets": 37,
 }
 SPLIT_FILES = {
+    "cars": "split_zhou_StanfordCars.json",
+    "dtd": "split_zhou_DescribableTextures.json",
     "eurosat": "split_zhou_EuroSAT.json",
+    "flowers102": "split_zhou_OxfordFlowers.json",
 }
 DESSERTS = {"crème brûlée": ["a burnt sugar crust", "a shallow dish"], "apple pie": ["a lattice top"]}
 
@@ -72,16 +82,18 @@ def test_missing_classes_are_listed_with_near_misses():
 
 
 def test_a_long_list_of_missing_classes_is_cut_short():
-    with pytest.raises(InputError, match=r"1000 of 1000 classes: .*'class 19' and 980 more"):
+    with pytest.raises(InputError, match=r"1000 of 1000 classes: .*'class 19', and 980 more"):
         class_descriptions({}, [f"class {index}" for index in range(1000)])
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "not valid JSON"),
+        ("", "not valid JSON: it is empty"),
+        ('```json\n{"cat": "fur"}\n```', "not valid JSON.*line 1.*```json"),
+        ('{"cat": ["fur",\n]}', "not valid JSON.*comma"),
         ('{"cat": ["fur"]\n"dog": []}', "not valid JSON.*line 2"),
-        ("[" * 100_000, "not valid JSON"),
+        ("[" * 100_000, "nested too deeply"),
         ('[["fur"]]', "must hold an object"),
         ('{"cat": null}', "None for 'cat'"),
         ('{"cat": ["fur", 3]}', r"\['fur', 3\] for 'cat'"),
@@ -131,6 +143,7 @@ def test_builtin_reports_what_the_closest_set_lacks():
         ("long whiskers", "cat, which has long whiskers"),
         ("A long  tail. ", "cat, which has a long tail"),
         ("V-shaped ears", "cat, which has V-shaped ears"),
+        ("V8 power", "cat, which has V8 power"),
         ("striped fur on the back", "cat, which has striped fur on the back"),
         ("red on the nose", "cat, which has red on the nose"),
         ("a small, furry animal with whiskers", "cat, which is a small, furry animal with whiskers"),
@@ -171,3 +184,8 @@ def test_a_shipped_set_has_five_short_descriptions_for_each_class(name, n_classe
 def test_a_shipped_set_has_the_published_split_s_names(name, split_file):
     names = {label: class_name for _, label, class_name in json.loads((SPLITS / split_file).read_bytes())["train"]}
     assert list(shipped_file(name)["descriptions"]) == [names[label] for label in sorted(names)]
+
+
+def test_the_flowers_have_torchvision_s_names():
+    # torchvision spells one of them "pink-yellow dahlia?"; CoOp's split has no question mark.
+    assert list(shipped_file("flowers102")["descriptions"]) == [name.rstrip("?") for name in Flowers102.classes]

@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from apl_gym.data.names import first_few, folded
 from apl_gym.errors import InputError, unknown_name
 
 BUILTIN = "builtin"
@@ -20,6 +21,8 @@ _Table = dict[str, tuple[str, ...]]
 
 _EXPECTED_SHAPE = '{"class name": ["description", ...], ...}'
 
+# A sentence's capital goes; that of "V-shaped" or "LED" stays.
+_CAPITALISED = re.compile(r"[A-Z][a-z]|A ")
 _SUBJECT = re.compile(r"^(?:which|that|it|they)\s+", re.IGNORECASE)
 _ADVERB = r"(?:(?:often|usually|typically|sometimes|mostly|generally|commonly|always|also)\s+)?"
 _VERB = re.compile(
@@ -65,7 +68,7 @@ def described_name(name: str, description: str) -> str:
     phrase = " ".join(description.split()).rstrip(". ")
     if not phrase:
         return name
-    if phrase.split()[0].istitle() or phrase.split()[0] == "A":
+    if _CAPITALISED.match(phrase):
         phrase = phrase[0].lower() + phrase[1:]
     phrase, had_subject = _SUBJECT.subn("", phrase)
     if had_subject or _VERB.match(phrase):
@@ -74,7 +77,7 @@ def described_name(name: str, description: str) -> str:
 
 
 def _match_key(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+    return folded(unicodedata.normalize("NFKC", name))
 
 
 def _load(source: DescriptionSource, class_names: Sequence[str]) -> tuple[str, _Table]:
@@ -108,7 +111,7 @@ def _best_shipped_set(class_names: Sequence[str]) -> str:
     if not any(covered.values()):
         raise InputError(
             f"No shipped description set ({', '.join(shipped_sets())}) covers any of these classes: "
-            f"{_listed([repr(name) for name in class_names])}. Give the path of a JSON file {_EXPECTED_SHAPE}."
+            f"{first_few([repr(name) for name in class_names])}. Give the path of a JSON file {_EXPECTED_SHAPE}."
         )
     return max(covered, key=covered.__getitem__)
 
@@ -121,8 +124,10 @@ def _read_table(path: Path) -> _Table:
         raise InputError(f"{origin} cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{origin} is not Unicode text (byte {error.start}). Save it as UTF-8.") from error
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{origin} is not valid JSON: {error}.") from error
+    except json.JSONDecodeError as error:
+        raise InputError(f"{origin} is not valid JSON: {_json_fault(error)}.") from error
+    except RecursionError as error:
+        raise InputError(f"{origin} is nested too deeply to be {_EXPECTED_SHAPE}.") from error
     if not isinstance(content, dict):
         raise InputError(f"{origin} must hold an object {_EXPECTED_SHAPE}, not {reprlib.repr(content)}.")
     # The shipped files' form, so that an edited copy of one works too. No class's entry is ever an object.
@@ -133,6 +138,15 @@ def _read_table(path: Path) -> _Table:
             )
         content = content["descriptions"]
     return _checked_table(content, origin)
+
+
+def _json_fault(error: json.JSONDecodeError) -> str:
+    if not error.doc.strip():
+        return "it is empty"
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if before.endswith(",") and after.startswith(("]", "}")):
+        return f"remove the comma before the {after[0]} on line {error.lineno}"
+    return f"{error.msg} (line {error.lineno}, at {after[:20]!r})"
 
 
 def _without_clashes(entries: Iterable[tuple[object, object]], origin: str) -> dict[str, object]:
@@ -175,11 +189,6 @@ def _missing_classes(origin: str, missing: Sequence[str], class_names: Sequence[
         if nearest := difflib.get_close_matches(_match_key(name), spare_keys, n=1):
             entries[index] += f" (nearest entry: {nearest[0]!r})"
     return InputError(
-        f"{origin} has no entry for {len(missing)} of {len(class_names)} classes: {_listed(entries)}. "
-        "Every class needs one; an empty list, [], means the name alone."
+        f"{origin} has no entry for {len(missing)} of {len(class_names)} classes: "
+        f"{first_few(entries, MAX_LISTED_CLASSES)}. Every class needs one; an empty list, [], means the name alone."
     )
-
-
-def _listed(entries: Sequence[str]) -> str:
-    left_out = len(entries) - MAX_LISTED_CLASSES
-    return ", ".join(entries[:MAX_LISTED_CLASSES]) + (f" and {left_out} more" if left_out > 0 else "")
