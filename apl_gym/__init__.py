@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from apl_gym.bank.settings import ViewSettings as ViewSettings
     from apl_gym.env import ActivePromptEnv as ActivePromptEnv
     from apl_gym.learners.base import Learner as Learner
+    from apl_gym.learners.prompts import Prompts as Prompts
+    from apl_gym.settings import HybridSettings as HybridSettings
     from apl_gym.settings import PromptSettings as PromptSettings
     from apl_gym.settings import ResidualSettings as ResidualSettings
-    from apl_gym.settings import RewardSettings as RewardSettings
     from apl_gym.settings import SelfTrainingSettings as SelfTrainingSettings
     from apl_gym.state import State as State
     from apl_gym.state import gradient_embeddings as gradient_embeddings
@@ -21,10 +22,11 @@ if TYPE_CHECKING:
 _HOMES = {
     "ActivePromptEnv": "env",
     "Bank": "bank.bank",
+    "HybridSettings": "settings",
     "Learner": "learners.base",
     "PromptSettings": "settings",
+    "Prompts": "learners.prompts",
     "ResidualSettings": "settings",
-    "RewardSettings": "settings",
     "SelfTrainingSettings": "settings",
     "State": "state",
     "ViewSettings": "bank.settings",

@@ -22,7 +22,9 @@ def choose_device(name: str = "auto") -> torch.device:
     if device is None or device.type not in ("cpu", "cuda"):
         raise InputError(f"Unknown device {name!r}. Choose auto, cpu, cuda or cuda:N.")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"device={name!r}, but torch finds {torch.cuda.device_count()} CUDA devices. Use device='cpu'.")
+        raise InputError(
+            f"device={name!r}, but torch finds {torch.cuda.device_count()} CUDA devices. Use device='cpu'."
+        )
     return device
 
 

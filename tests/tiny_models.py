@@ -76,7 +76,9 @@ def save_siglip(folder):
 def save_transformers_clip(folder):
     symbols = [*string.ascii_lowercase, *string.digits, *".,'-"]
     words = [*symbols, *(f"{symbol}</w>" for symbol in symbols), "<|startoftext|>", "<|endoftext|>"]
-    transformers.CLIPTokenizer(vocab={word: index for index, word in enumerate(words)}, merges=[]).save_pretrained(folder)
+    transformers.CLIPTokenizer(vocab={word: index for index, word in enumerate(words)}, merges=[]).save_pretrained(
+        folder
+    )
     text = {**_LAYERS, "vocab_size": len(words), "bos_token_id": len(words) - 2, "eos_token_id": len(words) - 1}
     vision = {**_LAYERS, "image_size": 32, "patch_size": 8}
     torch.manual_seed(0)

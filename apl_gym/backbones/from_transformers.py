@@ -61,7 +61,9 @@ class TransformersBackbone(Backbone):
     def text_features(self, texts: Sequence[str]) -> Tensor:
         length = self.model.config.text_config.max_position_embeddings
         # SigLIP was trained on full-length padding, unmasked.
-        batch = self.tokenizer(list(texts), padding="max_length", truncation=True, max_length=length, return_tensors="pt")
+        batch = self.tokenizer(
+            list(texts), padding="max_length", truncation=True, max_length=length, return_tensors="pt"
+        )
         return self.model.get_text_features(input_ids=batch.input_ids.to(self.device)).pooler_output
 
     def text_weights(self) -> TextWeights:

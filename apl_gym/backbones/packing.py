@@ -40,7 +40,12 @@ def pack_padded(prompts: Sequence[Prompt], length: int, pad: int, rows: int, dev
     table = torch.tensor([[*prompt, *[pad] * (length - len(prompt))] for prompt in prompts], device=device)
     positions = torch.arange(length, device=device)
     return [
-        Chunk(part.flatten(), positions.repeat(len(part)), torch.arange(1, len(part) + 1, device=device) * length - 1, None)
+        Chunk(
+            part.flatten(),
+            positions.repeat(len(part)),
+            torch.arange(1, len(part) + 1, device=device) * length - 1,
+            None,
+        )
         for part in table.tensor_split(-(-table.numel() // max(rows, length)))
     ]
 

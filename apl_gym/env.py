@@ -1,0 +1,174 @@
+"""The environment."""
+
+import copy
+from typing import Any, ClassVar, Self
+
+import gymnasium
+import numpy as np
+from gymnasium.error import ResetNeeded
+from numpy.typing import ArrayLike
+
+from apl_gym import rewards
+from apl_gym.bank.opening import open_bank
+from apl_gym.classes import Classes
+from apl_gym.episode import Episode
+from apl_gym.errors import InputError, unknown_name
+from apl_gym.evaluation import HeldOut
+from apl_gym.hardware import choose_device
+from apl_gym.learners import Learner, check_learner, make_learner
+from apl_gym.oracle import Oracle
+from apl_gym.pool import Pool
+from apl_gym.query import check_initial_labels, draw_query, row_weights
+from apl_gym.self_training import NOTHING, Labelled
+from apl_gym.settings import env_settings
+from apl_gym.spaces import observation_space
+from apl_gym.state import Observation, Task
+
+Info = dict[str, Any]
+
+
+class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
+    """Choose which images get labelled; a learner is trained on the answers. docs/environment.md has the keywords.
+
+    Observation: the fields of `State`, with a row for each of the n candidates. Pool ids are positions in an order
+    shuffled by the episode's seed, so they say nothing about labels.
+
+    Action: non-negative weights, n by row or N by pool id. `query_size` rows are drawn by multinomial sampling, so
+    exactly that many positive weights select exactly those. A wrong action raises `InputError` and changes nothing.
+
+    Reward: the MS indicator times the real-pseudo hybrid gap (eq. 4), or the gain on validation data.
+
+    The episode terminates after `rounds` steps or when the pool is empty. It is never truncated.
+
+    info, which is for reports and not for agents: `accuracy`, `labels_used`, `queried` (bank rows, padded with −1),
+    `ms_indicator`, `real_gap`, `pseudo_gap`, `pseudo_labels` and `pseudo_accuracy`.
+    """
+
+    metadata: ClassVar[dict[str, Any]] = {"render_modes": []}  # type: ignore[misc]
+
+    def __init__(self, *, render_mode: None = None, **keywords: Any) -> None:
+        if render_mode is not None:
+            raise InputError(f"render_mode={render_mode!r}, but the environment does not render.")
+        self.settings = settings = env_settings(**keywords)
+        check_learner(settings.learner)
+        device = choose_device(settings.device)
+        self.bank = bank = open_bank(settings)
+        if bank.pool_labels is None:
+            raise InputError(f"The oracle needs `pool_labels`, which the data {bank.name!r} lacks.")
+        self._true_labels = bank.pool_labels
+        self._evaluation = HeldOut(bank, settings.evaluate_on, device, "Measuring accuracy")
+        is_hybrid = settings.reward == "hybrid"
+        self._validation = None if is_hybrid else HeldOut(bank, "val", device, f"The {settings.reward} reward")
+        self._pool = Pool(bank, Classes.of(bank, settings, device), device)
+        self.task = Task(
+            pool_size=self._pool.size,
+            n_classes=len(bank.class_names),
+            dim=self._pool.dim,
+            query_size=min(settings.query_size or len(bank.class_names), self._pool.size),
+            rounds=settings.rounds,
+            preset=settings.preset,
+            device=str(device),
+            sampling=settings.sampling,
+            reward_has_indicator=is_hybrid and settings.hybrid.indicator != "drop",
+        )
+        if settings.max_candidates is not None and settings.max_candidates < self.task.query_size:
+            raise InputError(
+                f"max_candidates={settings.max_candidates} is below the query size, {self.task.query_size}."
+            )
+        check_initial_labels(settings.initial_labels, self._pool.size)
+        self.learner: Learner = make_learner(self._pool.classes, settings)
+        self.observation_space = observation_space(self.task)
+        self.action_space = gymnasium.spaces.Box(0, 1, (self._pool.size,), np.float32)
+        self._is_running = False
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, Info]:
+        """`options` may hold `initial_labels`: a count, or rows of the bank."""
+        for name in (options or {}).keys() - {"initial_labels"}:
+            raise unknown_name("option", name, ["initial_labels"])
+        initial = check_initial_labels(
+            (options or {}).get("initial_labels", self.settings.initial_labels), self._pool.size
+        )
+        super().reset(seed=seed)
+        # Seeded by draws, not spawned, so that a generator whose state was restored repeats the episode.
+        episode_rng, self._query_rng, order_rng = np.random.default_rng(self.np_random.integers(1 << 63, size=2)).spawn(
+            3
+        )
+        self._rows = order_rng.permutation(self._pool.size)  # the bank row of each pool id
+        self._oracle = Oracle(self._true_labels[self._rows])
+        self._episode = episode = Episode(self._pool.reordered(self._rows), self.learner, self.settings, episode_rng)
+        ids = (
+            order_rng.choice(len(self._rows), initial, replace=False)
+            if isinstance(initial, int)
+            else self._ids(initial)
+        )
+        if len(ids):
+            episode.tell(self._oracle.ask(ids))
+            episode.fit()
+            episode.show_candidates()
+        self._score = 0.0
+        self._validation_gain()
+        self._is_running = True
+        return episode.state().to_observation(), self._info(NOTHING, 0.0, 0.0, 0.0)
+
+    def step(self, action: ArrayLike) -> tuple[Observation, float, bool, bool, Info]:
+        episode, settings = self._running_episode(), self.settings
+        weights = row_weights(action, episode.candidates, self._pool.size)
+        self._is_running = False  # until the round is whole: an interrupted one cannot be continued
+
+        query = draw_query(weights, episode.query_size, self._query_rng, settings.sampling)
+        answers = self._oracle.ask(episode.candidates[query.positions])
+        episode.tell(answers)
+        if settings.self_training:
+            episode.self_train()
+        episode.fit()
+
+        gaps = [rewards.student_gap(episode, some, settings.hybrid) for some in (answers, episode.pseudo_labelled)]
+        if settings.reward == "hybrid":
+            reward = rewards.hybrid_reward(query.ms_indicator, gaps[0], gaps[1], settings.hybrid)
+        else:
+            reward = self._validation_gain()
+
+        episode.round += 1
+        episode.show_candidates()
+        observation, info = episode.state().to_observation(), self._info(answers, query.ms_indicator, *gaps)
+        self._is_running = episode.round < settings.rounds and len(episode.candidates) > 0
+        return observation, reward, not self._is_running, False, info
+
+    def clone(self) -> Self:
+        """A copy that goes on independently, for looking ahead. It shares the bank and the backbone."""
+        shared = (self.settings, self.observation_space, self.action_space, self.spec, self._true_labels)
+        return copy.deepcopy(self, {id(part): part for part in (*shared, self._evaluation, self._validation)})
+
+    def _running_episode(self) -> Episode:
+        if not self._is_running:
+            raise ResetNeeded("No episode is running: it has ended, or has not begun. Call reset().")
+        if (
+            isinstance(self.learner, Learner)
+            and getattr(self.learner, "pool", self._episode.pool) is not self._episode.pool
+        ):
+            raise InputError("Another env has reset this env's learner. Give each its own object, or pass the class.")
+        return self._episode
+
+    def _ids(self, rows: np.ndarray) -> np.ndarray:
+        return np.argsort(self._rows)[rows]
+
+    def _validation_gain(self) -> float:
+        before = self._score
+        if self._validation is not None:
+            self._score = rewards.validation_score(self._episode, self._validation, self.settings.reward)
+        return self._score - before
+
+    def _info(self, answers: Labelled, ms_indicator: float, real_gap: float, pseudo_gap: float) -> Info:
+        episode = self._episode
+        queried = np.full(self.task.query_size, -1)
+        queried[: len(answers)] = self._rows[answers.ids]
+        return {
+            "accuracy": self._evaluation.accuracy(episode.logits),
+            "labels_used": len(episode.labelled),
+            "queried": queried,
+            "ms_indicator": ms_indicator,
+            "real_gap": real_gap,
+            "pseudo_gap": pseudo_gap,
+            "pseudo_labels": len(episode.pseudo_labelled),
+            "pseudo_accuracy": self._oracle.share_correct(episode.pseudo_labelled),
+        }

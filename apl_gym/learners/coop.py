@@ -1,0 +1,90 @@
+"""CoOp (Zhou et al. 2022): context vectors around each class name, trained through the frozen text tower."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from apl_gym.classes import Classes
+from apl_gym.errors import InputError
+from apl_gym.learners import schedules
+from apl_gym.learners.base import Learner
+from apl_gym.learners.prompts import Layout, Prompts
+from apl_gym.pool import Pool
+from apl_gym.settings import PromptSettings
+from apl_gym.wording import Wording
+
+_RANDOM_LENGTH, _RANDOM_STD = 16, 0.02
+
+
+class CoOp(Learner):
+    def __init__(self, classes: Classes, settings: PromptSettings) -> None:
+        self.settings = settings
+        self.prompts: Prompts | None = None
+        tower = classes.backbone.text_tower
+        template = {"template": classes.template, "random": "{}."}.get(settings.start, settings.start)
+        wording = Wording(tower, template, classes.names, classes.descriptions)
+        words = wording.before + wording.after
+        self.length = settings.length or len(words) or _RANDOM_LENGTH
+        if self.length < len(words):
+            raise InputError(
+                f"prompt.length is {self.length}, but the template {template!r} has {len(words)} tokens. "
+                "Give more, or set prompt.start to 'random'."
+            )
+        self._words = tower.tokens[torch.tensor(words, dtype=torch.int64)]
+        places = {None: self.length - len(wording.after), "front": 0, "middle": self.length // 2, "end": self.length}
+        owners = _context_owners(settings.context, wording.counts)
+        self._n_contexts = int(owners[-1]) + 1
+        slots = ~(owners[:, None] * self.length + np.arange(self.length))
+        before, after = np.hsplit(slots, [places[settings.position]])
+        self.layout = Layout(
+            backbone=classes.backbone,
+            class_names=list(classes.names),
+            symbols=wording.prompts(list(zip(before.tolist(), after.tolist(), strict=True))),
+            counts=wording.counts,
+            combine=settings.combine,
+            logit_scale=float(classes.logit_scale),
+        )
+
+    def reset(self, pool: Pool, rng: np.random.Generator) -> None:
+        super().reset(pool, rng)
+        self.prompts = None
+
+    def first_context(self, rng: np.random.Generator) -> Tensor:
+        """(contexts · length, width): random vectors, then the template's words."""
+        shape = (self._n_contexts, self.length - len(self._words), self._words.shape[1])
+        random = self._words.new_tensor(rng.normal(scale=_RANDOM_STD, size=shape))
+        return torch.cat([random, self._words.expand(self._n_contexts, -1, -1)], dim=1).flatten(0, 1)
+
+    @torch.enable_grad()
+    def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
+        is_fast = self.settings.schedule == "fast"
+        context = self.prompts.context.clone() if self.prompts and is_fast else self.first_context(self.rng)
+        context.requires_grad_()
+
+        def loss(features: Tensor, examples: Tensor) -> Tensor:
+            losses = cross_entropy(
+                self.layout.classifier(context).logits(features), targets[examples], reduction="none"
+            )
+            return losses @ weights[examples] / weights[examples].sum()
+
+        if is_fast:
+            schedules.train_fast(context, loss, self.pool.features(ids), self.settings)
+        else:
+            schedules.train_paper(context, loss, self.pool.views(ids), self.settings, self.rng)
+        self.prompts = Prompts(self.layout, context)
+
+    def logits(self, features: Tensor) -> Tensor:
+        return (self.prompts or self.pool.classes.zero_shot).logits(features)
+
+    def text_passes(self, examples: int) -> int:
+        """Training steps in a round with this many examples."""
+        if self.settings.schedule == "fast":
+            return self.settings.steps
+        return self.settings.epochs * schedules.paper_batches(examples, self.settings.batch_size)
+
+
+def _context_owners(sharing: str, counts: list[int]) -> np.ndarray:
+    """For each text, which context it uses."""
+    classes = np.repeat(np.arange(len(counts)), counts)
+    return {"shared": np.zeros_like(classes), "class": classes, "description": np.arange(len(classes))}[sharing]

@@ -1,0 +1,89 @@
+"""Learned prompts: a classifier that needs only its backbone, and can be saved."""
+
+import json
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from os import PathLike
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from apl_gym.backbones import load_backbone
+from apl_gym.backbones.base import Backbone
+from apl_gym.backbones.packing import Chunk
+from apl_gym.classifier import TextClassifier
+from apl_gym.errors import InputError
+
+_FORMAT, _VERSION = "apl-gym prompts", 1
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Layout:
+    """All of the prompts but the context's values."""
+
+    backbone: Backbone = field(metadata={"saved": False})
+    class_names: list[str]
+    symbols: list[list[int]]  # for each text: token ids, and ~i for context vector i
+    counts: list[int]  # texts for each class
+    combine: str
+    logit_scale: float
+
+    @cached_property
+    def _chunks(self) -> list[Chunk]:
+        return self.backbone.text_tower.prepare(self.symbols)
+
+    def classifier(self, context: Tensor) -> TextClassifier:
+        """One pass through the text tower."""
+        embeddings = self.backbone.text_tower(self._chunks, context)
+        return TextClassifier(embeddings, self.counts, self.logit_scale, self.combine)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+class Prompts:
+    """`env.unwrapped.learner.prompts`, after `coop` has been trained."""
+
+    def __init__(self, layout: Layout, context: Tensor) -> None:
+        self._layout = layout
+        self.context = context.detach()  # (vectors, width)
+        self.class_names = tuple(layout.class_names)
+        self._classifier = layout.classifier(self.context)
+
+    def logits(self, features: Any) -> Tensor:
+        """(n, K) for unit image embeddings (n, D) from the same backbone."""
+        return self._classifier.logits(torch.as_tensor(features, dtype=torch.float32, device=self.context.device))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a safetensors file."""
+        layout = self._layout
+        saved = {part.name: getattr(layout, part.name) for part in fields(layout) if part.metadata.get("saved", True)}
+        metadata = {
+            "format": _FORMAT,
+            "version": str(_VERSION),
+            "backbone": layout.backbone.name,
+            "precision": layout.backbone.precision,
+            "layout": json.dumps(saved),
+        }
+        save_file({"context": self.context.cpu().contiguous()}, path, metadata)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str], *, backbone: str | None = None, device: str = "auto") -> Self:
+        """Read what `save` wrote. `backbone` is for a model whose folder has moved."""
+        try:
+            with safe_open(path, framework="pt") as file:
+                metadata = file.metadata() or {}
+                if metadata.get("format") != _FORMAT:
+                    raise InputError(f"{path} is a safetensors file, but holds no prompts.")
+                if metadata["version"] != str(_VERSION):
+                    raise InputError(f"{path} has format version {metadata['version']}, which needs a later apl-gym.")
+                context = file.get_tensor("context")
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"Cannot read prompts from {path}: {error}") from None
+        model = load_backbone(backbone or metadata["backbone"], device, metadata["precision"])
+        if model.text_tower.width != context.shape[1]:
+            raise InputError(f"The prompts in {path} were learned with {metadata['backbone']!r}, not {model.name!r}.")
+        return cls(Layout(backbone=model, **json.loads(metadata["layout"])), context.to(model.device))

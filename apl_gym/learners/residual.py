@@ -1,0 +1,56 @@
+"""Ridge regression on what the zero-shot classifier gets wrong. It needs no text tower."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from apl_gym.hardware import dot_rows
+from apl_gym.learners.base import Learner
+from apl_gym.pool import Pool
+from apl_gym.settings import ResidualSettings
+
+_SHORTEST = 1e-2  # a feature this near the pool's mean has no reliable direction
+
+
+class Residual(Learner):
+    """With x = unit(f − pool mean) and b = prior · zero-shot probabilities, the logits are scale · (b + xW)."""
+
+    def __init__(self, settings: ResidualSettings | None = None) -> None:
+        self.settings = settings or ResidualSettings()
+        self.coefficients: Tensor | None = None  # Wᵀ, (K, D)
+
+    def reset(self, pool: Pool, rng: np.random.Generator) -> None:
+        super().reset(pool, rng)
+        self.coefficients = None
+
+    def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
+        features = self.pool.features(ids)
+        roots = weights.sqrt()[:, None]
+        inputs = normalize(features - self.pool.mean, dim=-1, eps=_SHORTEST)
+        self.coefficients = ridge(roots * inputs, roots * (targets - self._prior(features)), self.settings.ridge)
+
+    def logits(self, features: Tensor) -> Tensor:
+        if self.coefficients is None:
+            return self.pool.classes.zero_shot.logits(features)
+        # xW is expanded, so that the centred features, as large as the input, are never formed.
+        mean = self.pool.mean
+        products = dot_rows(features, torch.cat([self.coefficients, mean[None]]))
+        distances = (1 - 2 * products[:, -1:] + mean @ mean).clamp(min=_SHORTEST**2).sqrt()
+        correction = (products[:, :-1] - self.coefficients @ mean) / distances
+        return self.settings.scale * (self._prior(features) + correction)
+
+    def _prior(self, features: Tensor) -> Tensor:
+        return self.settings.prior * self.pool.classes.zero_shot.logits(features).softmax(dim=-1)
+
+
+def ridge(inputs: Tensor, outputs: Tensor, penalty: float) -> Tensor:
+    """Wᵀ for the W that minimises ‖inputs·W − outputs‖² + penalty·‖W‖², from the smaller Gram matrix."""
+    is_wide = len(inputs) < inputs.shape[1]
+    factor = inputs if is_wide else inputs.T.contiguous()
+    gram = dot_rows(factor, factor)
+    gram.diagonal().add_(penalty)
+    root = torch.linalg.cholesky(gram)
+    if is_wide:
+        return torch.cholesky_solve(outputs, root).T @ inputs
+    return torch.cholesky_solve(factor @ outputs, root).T.contiguous()

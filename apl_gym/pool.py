@@ -1,0 +1,52 @@
+"""The pool as a learner sees it: embeddings by pool id, and the classes, but no labels."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from apl_gym.bank.bank import Bank
+from apl_gym.classes import Classes
+from apl_gym.vectors import Vectors
+
+
+class Pool:
+    """Ids run from 0 to `size`. Tensors are unit fp32 embeddings on `device`."""
+
+    def __init__(self, bank: Bank, classes: Classes, device: torch.device) -> None:
+        self.classes = classes
+        self.device = device
+        self.size, self.dim = bank.pool.shape
+        self._features = Vectors(bank, "pool", device)
+        self._views = None if bank.pool_views is None else Vectors(bank, "pool_views", device)
+        self._rows = np.arange(self.size)
+
+    def reordered(self, rows: np.ndarray) -> Self:
+        """The same pool, with id i for the bank's row `rows[i]`."""
+        pool = copy.copy(self)
+        pool._rows = rows
+        return pool
+
+    @property
+    def mean(self) -> Tensor:
+        """(D,)"""
+        return self._features.mean
+
+    def features(self, ids: np.ndarray) -> Tensor:
+        """(n, D)"""
+        return self._features.take(self._rows[ids])
+
+    def views(self, ids: np.ndarray) -> Tensor:
+        """(n, L, D). Without augmented views, the plain embedding is the only one."""
+        return torch.cat(list(self.view_batches(ids)))
+
+    def view_batches(self, ids: np.ndarray) -> Iterator[Tensor]:
+        if self._views is None:
+            return (batch[:, None] for batch in self._features.batches(self._rows[ids]))
+        return self._views.batches(self._rows[ids])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self

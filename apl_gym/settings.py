@@ -1,0 +1,114 @@
+"""Every keyword of the environment, and the presets."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from apl_gym.bank.settings import BankSettings
+from apl_gym.errors import unknown_name
+from apl_gym.options import CHECKED, override
+
+Combine = Literal["as", "ae", "log_mean_exp"]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+@dataclass(frozen=True, kw_only=True, config=CHECKED)
+class PromptSettings:
+    """The `coop` learner's prompts, and how they are trained."""
+
+    context: Literal["shared", "class", "description"] = "class"
+    """Who has context vectors of their own."""
+    start: str = "template"
+    """The context's first values: "template", "random", or a template of your own such as "a sketch of {}."."""
+    length: PositiveInt | None = None
+    """Context vectors in a prompt. By default the template's tokens, or 16 random ones; extra ones are random."""
+    position: Literal["front", "middle", "end"] | None = None
+    """Where the class name stands. By default where the template has it, or at the end."""
+    combine: Combine = "as"
+    """Over a class's descriptions: the mean logit, the mean embedding, or eq. 15–16."""
+    schedule: Literal["fast", "paper"] = "fast"
+    learning_rate: PositiveFloat = 0.002
+    steps: PositiveInt = 10
+    """Full-batch Adam steps a round, on the `fast` schedule."""
+    betas: tuple[Decay, Decay] = (0.7, 0.95)
+    epochs: PositiveInt = 200
+    """Epochs of SGD a round, on the `paper` schedule."""
+    batch_size: PositiveInt = 32
+
+
+@dataclass(frozen=True, kw_only=True, config=CHECKED)
+class ResidualSettings:
+    """The `residual` learner's logits are scale · (prior · zero-shot probabilities + xW)."""
+
+    prior: NonNegativeFloat = 0.3
+    ridge: PositiveFloat = 0.5
+    scale: PositiveFloat = 15.0
+
+
+@dataclass(frozen=True, kw_only=True, config=CHECKED)
+class SelfTrainingSettings:
+    """UST, the paper's Algorithm 2."""
+
+    per_class: PositiveInt | None = 10
+    """The most pseudo-labels that a class keeps. None lifts the cap, and lets favoured classes swamp the rest."""
+    batch_size: PositiveInt | None = None
+    """The thresholds are means over shuffled batches of this size, or by default over the whole pool."""
+    weight: PositiveFloat = 1.0
+    """Of a pseudo-label in training, against 1 for a real label."""
+
+
+@dataclass(frozen=True, kw_only=True, config=CHECKED)
+class HybridSettings:
+    """The paper's reward, eq. 4–5."""
+
+    beta: NonNegativeFloat = 0.7
+    gaps: Literal["probabilities", "cosines"] = "probabilities"
+    indicator: Literal["keep", "drop", "negate"] = "keep"
+    """What is done with the MS indicator. The other two values are the paper's ablations."""
+
+
+@dataclass(frozen=True, kw_only=True, config=CHECKED)
+class EnvSettings(BankSettings):
+    """See docs/environment.md."""
+
+    learner: Any = "coop"
+    descriptions: Any = None
+    rounds: PositiveInt = 8
+    query_size: PositiveInt | None = None
+    initial_labels: Any = 0
+    max_candidates: PositiveInt | None = None
+    sampling: Literal["multinomial", "top_k"] = "multinomial"
+    self_training: bool = True
+    reward: Literal["hybrid", "accuracy", "likelihood"] = "hybrid"
+    evaluate_on: Literal["test", "val"] = "test"
+    preset: Literal["default", "paper"] = "default"
+    prompt: PromptSettings = PromptSettings()
+    residual: ResidualSettings = ResidualSettings()
+    ust: SelfTrainingSettings = SelfTrainingSettings()
+    hybrid: HybridSettings = HybridSettings()
+
+
+_PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "paper": {
+        "descriptions": "builtin",
+        "prompt": {"schedule": "paper", "context": "description", "start": "random", "learning_rate": 0.002},
+        "ust": {"batch_size": 32},
+        "hybrid": {"gaps": "cosines"},
+    },
+}
+_IMAGENET_CANDIDATES = 50_000
+
+
+def env_settings(**keywords: Any) -> EnvSettings:
+    """The defaults, changed by the preset, changed by the keywords."""
+    preset = str(keywords.pop("preset", None) or "default")
+    if preset not in _PRESETS:
+        raise unknown_name("preset", preset, _PRESETS)
+    implied = {"preset": preset, **_PRESETS[preset]}
+    if keywords.get("learner", "coop") != "coop":
+        implied.pop("descriptions", None)  # in the protocol they are part of the learned prompts
+    if isinstance(data := keywords.get("data"), str) and data.lower() == "imagenet":
+        implied["max_candidates"] = _IMAGENET_CANDIDATES
+    return override(override(EnvSettings(), implied), keywords)
