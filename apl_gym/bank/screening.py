@@ -121,7 +121,7 @@ def _stamp(file: bytes) -> bytes | None:
         status = os.stat(file)  # noqa: PTH116
     except OSError:
         return None
-    if abs(time.time_ns() - max(status.st_mtime_ns, status.st_ctime_ns)) < SETTLED_NANOSECONDS:
+    if any(abs(time.time_ns() - then) < SETTLED_NANOSECONDS for then in (status.st_mtime_ns, status.st_ctime_ns)):
         return None
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
 

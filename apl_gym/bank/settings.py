@@ -51,7 +51,7 @@ class BankSettings:
     """The zero-shot prompt, such as "a photo of a {}."; by default the data's own."""
     views: Annotated[int, Field(ge=0, le=100)] | None = None
     """Augmented views of each pool image: 5 are made by default, and a ready bank keeps at most this many."""
-    view_recipe: ViewSettings = ViewSettings()  # noqa: RUF009 (frozen)
+    view_recipe: ViewSettings = ViewSettings()
     pool_size: PositiveInt | None = None
     val_size: NonNegativeInt | None = None
     test_size: PositiveInt | None = None

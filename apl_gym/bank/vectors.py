@@ -20,6 +20,7 @@ from apl_gym.errors import BackboneError
 from apl_gym.hardware import choose_device
 
 VERSION = 1  # Raise it when decoding, views or preprocessing change what a model sees.
+BLOCK_IMAGES = 256
 
 Wanted = tuple[str, bytes, int]  # an image's name, its digest, and its number of augmented views
 
@@ -79,7 +80,7 @@ class Vectors:
 
     def of_images(self, digests: Iterable[bytes], views: range) -> Iterator[np.ndarray]:
         """Blocks of (images, views, D)."""
-        for batch in batches(digests, 256):
+        for batch in batches(digests, BLOCK_IMAGES):
             with self._store.reading():
                 content = b"".join(self._store.get(self._key(digest, view)) for digest in batch for view in views)
             yield np.frombuffer(content, "<f2").reshape(len(batch), len(views), -1)
@@ -88,7 +89,7 @@ class Vectors:
         return digest + self._recipe + bytes([view]) if view else digest
 
     def _jobs(self, root: Path, wanted: Iterable[Wanted]) -> Iterator[Job]:
-        for batch in batches(wanted, 256):
+        for batch in batches(wanted, BLOCK_IMAGES):
             with self._store.reading():
                 missing = [
                     [view for view in range(1 + n_views) if self._key(digest, view) not in self._store]

@@ -1,5 +1,6 @@
 """A folder for each class, with or without train, val and test above them."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from os import scandir
@@ -63,35 +64,43 @@ def folder_name(folder: str) -> str:
 
 
 def read_folder(path: Path) -> Source:
-    tree = Tree(path.absolute())
-    folders, loose = tree.children()
-    # Unpacking an archive often leaves everything inside one more folder.
-    while len(folders) == 1 and not loose and (inner := Tree(tree.root / folders[0])).children()[0]:
-        tree = Tree(inner.root)
-        folders, loose = tree.children()
-    tree.skipped[NO_CLASS] += loose
-
+    tree = Tree(_innermost(path.absolute()))
     entries: dict[str, list[tuple[str, str]]] = defaultdict(list)
-    for part, class_folders in _class_folders(tree, folders):
+    deeper = []
+    for part, class_folders in _class_folders(tree):
         check_class_count(max(2, len(class_folders)))
         for folder in class_folders:
-            label = folder_name(folder)
-            entries[part] += (pairs := [(name, label) for name in tree.images(folder)])
-            if not pairs:
+            label, names = folder_name(folder), list(tree.images(folder))
+            entries[part] += ((name, label) for name in names)
+            deeper += [name for name in names if "/" in name.removeprefix(folder)][:1]
+            if not names:
                 tree.skipped["folders without images"].append(folder)
     strays = tree.skipped[NO_CLASS]
     if not any(entries.values()):
         found = f"has images ({first_few(strays, 2)}), but none in a class's folder" if strays else "has no images"
         raise InputError(f"{path} {found}. Make a folder for each class, or give a table of paths and labels.")
     notes = [f"Images that are {NO_CLASS} are left out: {first_few(strays, 3)}."] if strays else []
+    if deeper:
+        notes.append(f"Folders inside a class's folder count as that class, as for {deeper[0]}.")
     return own_source(path, tree.root, entries, tree.skipped, notes)
 
 
-def _class_folders(tree: Tree, folders: list[str]) -> Iterator[tuple[str, list[str]]]:
+def _innermost(root: Path) -> Path:
+    """Unpacking an archive often leaves all the images inside one more folder."""
+    tree = Tree(root)
+    folders, loose = tree.children()
+    filled = list(itertools.islice((folder for folder in folders if any(tree.images(folder))), 2))
+    if len(filled) == 1 and not loose and tree.children(filled[0])[0]:
+        return _innermost(root / filled[0])
+    return root
+
+
+def _class_folders(tree: Tree) -> Iterator[tuple[str, list[str]]]:
+    folders, loose = tree.children()
+    tree.skipped[NO_CLASS] += loose
     parts = {folder: PART_NAMES.get(folded(folder_name(folder))) for folder in folders}
-    # "train" and "pool" can be classes too. Parts come at least in twos, and have class folders in them.
-    nested = [folder for folder, part in parts.items() if part and Tree(tree.root).children(folder)[0]]
-    if not nested or sum(map(bool, parts.values())) < 2:
+    # "train" and "pool" can be classes too; beside "val" or "test", they are parts.
+    if len(set(parts.values()) - {None}) < 2:
         yield "pool", folders
         return
     for folder, part in parts.items():

@@ -25,7 +25,7 @@ HEADER_WITHIN_LINES = 50
 HEADINGS = {
     "path": ("path", "filepath", "imagepath", "imgpath", "file", "filename", "imagefile", "image", "imagename", "img"),
     "label": ("classname", "labelname", "label", "labels", "class", "category", "target"),
-    "split": ("split", "set", "subset", "partition"),
+    "split": ("split", "set", "subset", "partition", "phase", "usage"),
 }
 
 

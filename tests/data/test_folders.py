@@ -1,0 +1,118 @@
+import unicodedata
+
+import pytest
+from data.trees import class_folders, labelled, write_images, write_lines
+
+from apl_gym.data import limits
+from apl_gym.data.folders import read_folder
+from apl_gym.errors import InputError
+
+
+def sizes(source):
+    return {part: len(images) for part, images in source.parts().items()}
+
+
+def test_class_folders_get_a_seeded_split_in_every_class(tmp_path):
+    source = read_folder(class_folders(tmp_path / "zoo", ("Sea_lion", "cat")))
+    assert (source.name, source.class_names, source.split) == ("zoo", ("cat", "Sea lion"), "seeded")
+    assert [images.labels.tolist() for images in source.parts().values()] == [[0] * n + [1] * n for n in (5, 2, 3)]
+    assert len({name for pairs in labelled(source).values() for name, _ in pairs}) == 20
+
+
+def test_the_seeded_split_never_changes(tmp_path):
+    names = read_folder(class_folders(tmp_path)).parts()["test"].names
+    assert names == ["cat/3.png", "cat/4.png", "cat/9.png", "dog/1.png", "dog/3.png", "dog/4.png"]
+
+
+def test_given_parts_are_kept_whatever_they_are_called(tmp_path):
+    for part, classes, count in (("Training", ("cat", "dog"), 3), ("valid", ("dog",), 1), ("TEST", ("Cat", "dog"), 2)):
+        class_folders(tmp_path / part, classes, count)
+    source = read_folder(tmp_path)
+    assert (source.class_names, source.split) == (("cat", "dog"), "given")
+    assert [images.labels.tolist() for images in source.parts().values()] == [[0, 0, 0, 1, 1, 1], [1], [0, 0, 1, 1]]
+
+
+def test_val_serves_as_the_test_set_when_there_is_none(tmp_path):
+    class_folders(tmp_path / "train", count=3)
+    class_folders(tmp_path / "val", count=1)
+    source = read_folder(tmp_path)
+    assert sizes(source) == {"pool": 6, "test": 2}
+    assert "validation images serve as the test set" in source.notes[0]
+
+
+def test_a_test_folder_without_classes_is_reported_and_train_is_split(tmp_path):
+    class_folders(tmp_path / "train")
+    source = read_folder(write_images(tmp_path, ["test/1.png"]))
+    assert (source.split, sizes(source)) == ("seeded", {"pool": 10, "val": 4, "test": 6})
+    assert "test/1.png" in source.notes[0]
+
+
+@pytest.mark.parametrize("folders", [("bus", "pool", "train"), ("bus/2020", "train/2020")])
+def test_a_class_may_be_called_train(tmp_path, folders):
+    assert read_folder(class_folders(tmp_path, folders, 2)).class_names == tuple(f.split("/")[0] for f in folders)
+
+
+def test_clutter_and_an_outer_folder_change_nothing(tmp_path):
+    clean = read_folder(class_folders(tmp_path / "clean"))
+    inner = class_folders(tmp_path / "zip/pets")
+    for name in (".DS_Store", "cat/._0.png", "cat/Thumbs.db", "cat/notes.txt", "../__MACOSX/pets/cat/._0.png"):
+        write_lines(inner / name, ["x"])
+    write_images(inner, [".ipynb_checkpoints/1.png", "dog/.ipynb_checkpoints/1-checkpoint.png"])
+    (inner / "empty").mkdir()
+    (inner / "dog/loop").symlink_to(inner)
+    (inner / "dog/self").symlink_to("self")
+    source = read_folder(tmp_path / "zip")
+    assert labelled(source) == labelled(clean)
+    assert source.skipped["not images"] == ["cat/notes.txt"]
+    assert source.skipped["folders without images"] == ["empty/"]
+
+
+def test_file_types_letter_case_and_accents_change_no_split(tmp_path):
+    def stems(folder, form, suffix):
+        classes = [unicodedata.normalize(form, name) for name in ("crème brûlée", "éclair")]
+        parts = labelled(read_folder(class_folders(tmp_path / folder, classes, suffix=suffix)))
+        return {part: [(name.split("/")[1][0], label) for name, label in pairs] for part, pairs in parts.items()}
+
+    assert stems("a", "NFC", "png") == stems("b", "NFD", "JPG") == stems("c", "NFC", "webp")
+
+
+def test_train_alone_is_split_and_deeper_folders_get_a_note(tmp_path):
+    class_folders(tmp_path / "train", ("cat", "dog/puppies"))
+    write_lines(tmp_path / "annotations/train.json", ["{}"])
+    source = read_folder(tmp_path)
+    assert (source.class_names, source.split) == (("cat", "dog"), "seeded")
+    assert "dog/puppies/0.png" in source.notes[0]
+
+
+def test_a_linked_class_folder_is_followed(tmp_path):
+    class_folders(tmp_path / "elsewhere", ["owl"])
+    (class_folders(tmp_path / "data") / "owl").symlink_to(tmp_path / "elsewhere/owl")
+    assert sum(sizes(read_folder(tmp_path / "data")).values()) == 30
+
+
+@pytest.mark.parametrize(("count", "expected"), [(1, [1, 0, 0]), (2, [1, 0, 1]), (3, [2, 0, 1]), (4, [2, 1, 1])])
+def test_a_tiny_class_fills_the_pool_first_and_then_the_test_set(tmp_path, count, expected):
+    parts = read_folder(class_folders(class_folders(tmp_path), ["ant"], count)).parts()
+    assert [(images.labels == 0).sum() for images in parts.values()] == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ([], "has no images"),
+        (["a.png", "b.png"], "none in a class's folder"),
+        (["train/cat.1.png", "test/1.png"], "none in a class's folder"),
+        (["cat/a.png", "cat/b.png"], "At least two classes"),
+        (["val/cat/a.png", "test/dog/b.png"], "none for training"),
+        (["cat/a.png", "_/b.png"], "blank or not valid text"),
+    ],
+)
+def test_a_folder_that_is_no_data_set_says_why(tmp_path, names, message):
+    with pytest.raises(InputError, match=message):
+        read_folder(write_images(tmp_path, names))
+
+
+def test_too_many_classes_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_CLASSES", 2)
+    with pytest.raises(InputError, match="3 classes; the limit is 2"):
+        read_folder(class_folders(tmp_path, "abc", 1))

@@ -1,0 +1,101 @@
+import unicodedata
+
+import pytest
+from data.trees import class_folders, labelled, write_images
+
+from apl_gym.data.folders import read_folder
+from apl_gym.data.tables import read_table
+from apl_gym.errors import InputError
+
+ROWS = [
+    ("img/a 1.png", "café", "train"),
+    ("img/b.png", "NA", "train"),
+    ("img/d.png", "café", "val"),
+    ("img/é.png", "NA", "test"),
+]
+EXPECTED = {"pool": [ROWS[0][:2], ROWS[1][:2]], "val": [ROWS[2][:2]], "test": [ROWS[3][:2]]}
+CLEAN = "path,label,split\n" + "".join(",".join(row) + "\n" for row in ROWS)
+FORMS = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "padded": CLEAN.replace(",", " , "),
+    "quoted": "".join(",".join(f'"{cell}"' for cell in line.split(",")) + "\n" for line in CLEAN.splitlines()),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "title": 'My "best; images, 2024\n\n' + CLEAN,
+    "empty rows": CLEAN.replace("\n", "\n,,\n\n"),
+    "empty columns": CLEAN.replace("\n", ",,\n"),
+    "other headings": CLEAN.replace("path,label,split", "File Name,CLASS,Set"),
+    "letter case": CLEAN.replace("train", "Train")
+    .replace("café,val", "Café,VALIDATION")
+    .replace("img/b.png", "IMG/B.PNG"),
+    "backslashes": CLEAN.replace("img/", ".\\img\\"),
+    "decomposed accents": unicodedata.normalize("NFD", CLEAN),
+    "an index column": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+    "joined twice": CLEAN + CLEAN,
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    write_images(tmp_path, [row[0] for row in ROWS])
+
+    def read(content):
+        (tmp_path / "table.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_table(tmp_path / "table.csv")
+
+    return read
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_table_as_people_save_it_reads_like_the_clean_one(read, form):
+    source = read(FORMS[form])
+    assert (source.class_names, source.split) == (("café", "NA"), "given")
+    assert labelled(source) == EXPECTED
+
+
+def test_paths_may_be_absolute_or_start_at_the_data_root(read, tmp_path):
+    assert labelled(read(CLEAN.replace("img/", f"{tmp_path}/img/"))) == EXPECTED
+    table = tmp_path / "img/table.csv"
+    table.write_text(CLEAN, encoding="utf-8")
+    assert labelled(read_table(table, tmp_path)) == EXPECTED
+    with pytest.raises(InputError, match=r"None of its images, such as 'img/a 1\.png'"):
+        read_table(table)
+
+
+def test_a_table_without_splits_gives_what_its_folders_give(tmp_path):
+    folders = read_folder(class_folders(tmp_path))
+    rows = [f"{name}/{n}.png,{name}\n" for n in range(10) for name in ("dog", "cat")]
+    (tmp_path / "table.csv").write_text("path,label\n" + "".join(rows))
+    assert labelled(read_table(tmp_path / "table.csv")) == labelled(folders)
+
+
+def test_names_are_preferred_to_numbers_and_numbers_alone_get_a_note(read):
+    assert read("path,label,class_name\nimg/b.png,0,cat\nimg/d.png,1,dog\n").class_names == ("cat", "dog")
+    assert "class names are numbers" in read("path,label\nimg/b.png,0\nimg/d.png,1\n").notes[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "It is empty"),
+        (CLEAN.partition("\n")[2], "needs a header.*It starts with 'img/a 1.png"),
+        (b"\x89PNG\x00\x01\x81\xff", "needs a header"),
+        ("path,label\n", "no rows"),
+        ("path,label,Label\na,b,c\n", "Two columns are called 'label'"),
+        (CLEAN + "img/x.png,,train\n,cat,test\n", r"line 6 \('img/x.png'\) has no label; line 7 has no path"),
+        (CLEAN.replace("val", "holdout"), "line 4 has the split 'holdout'"),
+        (CLEAN.replace("val", ""), "line 4 has the split ''"),
+        (CLEAN + "img/b.png,café,train\n", "img/b.png is 'NA' in line 3, but 'café' in line 6"),
+        (CLEAN + "img/x.png,cat, black,train\n", "Line 6 has more cells"),
+        (CLEAN.replace("b.png,NA", 'b.png,"NA'), "Line 3 opens a quotation mark"),
+        (CLEAN.replace("NA", "café"), "At least two classes"),
+    ],
+)
+def test_an_unclear_table_names_the_cause(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content)
