@@ -1,17 +1,21 @@
 """How names are compared and shown."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
+
+# Underscores, and the invisible characters that exports and pasting leave behind.
+_GAPS = re.compile(r"[_\x00-\x1f\u200b\ufeff]")
 
 
 def readable(name: str) -> str:
     """A class name as it goes into a prompt. macOS stores accents apart from their letters, so they are joined."""
-    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").split())
+    return " ".join(_GAPS.sub(" ", unicodedata.normalize("NFC", name)).split())
 
 
 def folded(name: str) -> str:
     """The form in which two spellings of one name are equal."""
-    return readable(name).casefold()
+    return readable(unicodedata.normalize("NFKC", name)).casefold()
 
 
 def first_few(items: Sequence[object], count: int = 5, separator: str = ", ") -> str:

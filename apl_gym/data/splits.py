@@ -1,7 +1,6 @@
 """Seeded splits and subsets of a list of images."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -42,7 +41,8 @@ def plain_name(name: str) -> str:
 
 def shuffled_rows(images: Images, purpose: bytes) -> np.ndarray:
     """A random order in which each image draws its place from its own name, so adding one moves no other."""
-    draws = (hashlib.blake2b(os.fsencode(plain_name(name)), digest_size=8, salt=purpose) for name in images.names)
+    names = (plain_name(name).encode(errors="surrogatepass") for name in images.names)
+    draws = (hashlib.blake2b(name, digest_size=8, salt=purpose) for name in names)
     return np.argsort(np.fromiter((int.from_bytes(draw.digest()) for draw in draws), np.uint64), kind="stable")
 
 

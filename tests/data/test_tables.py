@@ -36,6 +36,8 @@ FORMS = {
     "backslashes": CLEAN.replace("img/", ".\\img\\"),
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
     "an index column": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+    "invisible characters": CLEAN.replace("café,val", "café\0,val\u200b"),
+    "full-width letters": CLEAN.replace("val", "ｖａｌ"),
     "joined twice": CLEAN + CLEAN,
 }
 

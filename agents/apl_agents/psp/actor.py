@@ -1,6 +1,7 @@
 """The policy π: a Gaussian score for each row, whose softmax is the action."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,12 @@ LOG_STD_RANGE = (-5.0, 2.0)
 LOWEST_SCORE = -80.0  # below the best; a float32 action cannot hold a much smaller ratio
 
 
+class Draw(NamedTuple):
+    scores: Tensor  # u, (n,)
+    log_pi: Tensor  # ()
+    mean: Tensor  # μ, (n,)
+
+
 class Actor(RowNetwork):
     def __init__(self, task: Task, settings: PSPSettings, rng: np.random.Generator) -> None:
         super().__init__(task, settings, 2, rng)
@@ -23,11 +30,10 @@ class Actor(RowNetwork):
         mean, log_std = self.rest(self.first(rows)).unbind(dim=1)
         return mean, log_std.clamp(*LOG_STD_RANGE)
 
-    def sample(self, rows: Rows, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """The scores u, (n,), and log π."""
+    def sample(self, rows: Rows, rng: np.random.Generator) -> Draw:
         mean, log_std = self(rows)
         noise = torch.from_numpy(rng.standard_normal(len(mean), np.float32)).to(mean)
-        return reparameterise(mean, log_std, noise), log_probability(log_std, noise)
+        return Draw(reparameterise(mean, log_std, noise), log_probability(log_std, noise), mean)
 
 
 def reparameterise(mean: Tensor, log_std: Tensor, noise: Tensor) -> Tensor:

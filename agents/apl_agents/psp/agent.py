@@ -47,7 +47,7 @@ class PSP(Agent):
     @torch.no_grad()
     def weights(self, state: State) -> np.ndarray:
         self._check_sizes(state)
-        scores, _ = self.actor.sample(Rows.of(state, self.task.device), self.rng)
+        scores = self.actor.sample(Rows.of(state, self.task.device), self.rng).scores
         return scores.cpu().double().softmax(dim=0).numpy()
 
     def observe(self, obs: Observed, action: ArrayLike, reward: float, next_obs: Observed, terminated: bool) -> None:

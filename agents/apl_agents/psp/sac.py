@@ -14,6 +14,7 @@ from apl_agents.psp.actor import centred
 from apl_agents.psp.alignment import align
 from apl_agents.psp.critics import QCritic, VCritic
 from apl_agents.psp.networks import Rows
+from apl_agents.psp.standardiser import Standardiser
 from apl_agents.tensors import as_tensor
 from apl_gym.errors import InputError
 
@@ -58,6 +59,7 @@ class VectorisedSAC(OffPolicyAlgorithm["PSP"], LaggedNetworkPolyakUpdateAlgorith
         self.q = QCritic(task, settings, policy.rng).to(task.device)
         self.v = VCritic(task, settings, policy.rng).to(task.device)
         self.target_v = self._add_lagged_network(self.v).requires_grad_(False)
+        self.standardised = Standardiser()
         adam = TorchOptimizerFactory(torch.optim.Adam, lr=settings.learning_rate, fused=True)
         self.v_optimiser = self._create_optimizer(self.v, adam)
         self.q_optimiser = self._create_optimizer(self.q, adam)
@@ -81,8 +83,10 @@ class VectorisedSAC(OffPolicyAlgorithm["PSP"], LaggedNetworkPolyakUpdateAlgorith
         """Lines 7 to 10, on one transition whose action is by pool id. Gives J_V, J_Q and J_π."""
         settings, device = self.policy.settings, self.policy.task.device
         rows = Rows.of(state, device)
-        scores, log_pi = self.policy.actor.sample(rows, self.policy.rng)
-        scores, log_pi = centred(scores), settings.temperature * log_pi
+        draw = self.policy.actor.sample(rows, self.policy.rng)
+        scores, log_pi = centred(draw.scores), settings.temperature * draw.log_pi
+        if settings.standardise_rewards:
+            reward = self.standardised(reward)
 
         with torch.no_grad():
             fresh_q = self.q(rows, scores)
@@ -98,7 +102,7 @@ class VectorisedSAC(OffPolicyAlgorithm["PSP"], LaggedNetworkPolyakUpdateAlgorith
         self.q_optimiser.step(j_q)
 
         self.q.requires_grad_(False)  # the actor needs only Q's slope in the action
-        j_pi = actor_loss(log_pi, self.q(rows, scores))
+        j_pi = actor_loss(log_pi, self.q(rows, scores)) + settings.mean_penalty * draw.mean.square().mean() / 2
         self.q.requires_grad_(True)
         self.actor_optimiser.step(j_pi)
 

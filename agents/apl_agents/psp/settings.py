@@ -21,6 +21,10 @@ class PSPSettings:
     """The share of V that each update mixes into the target V, τ."""
     temperature: NonNegativeFloat = 1.0
     """The weight of log π in eq. 6 and 12."""
+    mean_penalty: NonNegativeFloat = 0.0
+    """The weight of ½·mean μ² in the actor's loss. Without it μ grows until the actor stops exploring."""
+    standardise_rewards: bool = False
+    """Whether rewards are brought to mean 0 and variance 1, so that the two weights above suit any reward."""
     buffer_threshold: NonNegativeInt = 1
     """τ_b: updates begin once the replay holds more transitions than this."""
     updates_per_round: NonNegativeInt = 4

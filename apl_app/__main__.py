@@ -1,0 +1,3 @@
+from apl_app.cli import app
+
+app(prog_name="apl")

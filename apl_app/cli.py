@@ -1,0 +1,43 @@
+"""The `apl` command. Each subcommand imports the heavy libraries only when it runs."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import typer
+
+from apl_app.compare import compare
+from apl_app.data import data
+from apl_app.embed import embed
+from apl_gym.errors import AplError
+
+_OPTIONS: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
+
+
+def _plainly(command: Callable[..., None]) -> Callable[..., None]:
+    """Faults that the user can mend, and warnings, are shown as their messages alone."""
+
+    @functools.wraps(command)
+    def run(*args: Any, **kwargs: Any) -> None:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {message}", err=True)
+            try:
+                command(*args, **kwargs)
+            except AplError as error:
+                typer.echo(f"Error: {error}", err=True)
+                raise typer.Exit(1) from None
+
+    return run
+
+
+def run_alone(command: Callable[..., None]) -> None:
+    """Run one subcommand as a program of its own."""
+    alone = typer.Typer(**_OPTIONS)
+    alone.command()(_plainly(command))
+    alone()
+
+
+app = typer.Typer(help="Active prompt learning: which images should be labelled?", no_args_is_help=True, **_OPTIONS)
+for _command in (compare, data, embed):
+    app.command()(_plainly(_command))

@@ -1,0 +1,61 @@
+"""Runs a plan, with an estimate, progress, a table and a file."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+from apl_bench import estimate, table
+from apl_bench.results_file import ResultsFile
+from apl_bench.runs import Entry, Result
+
+
+def run_comparison(entries: Sequence[Entry], seeds: int, file: ResultsFile, console: Console) -> list[Result]:
+    """Every entry plays seeds 0 to `seeds` − 1."""
+    round_seconds = {env: estimate.round_seconds(env) for env in dict.fromkeys(entry.env for entry in entries)}
+    total = seeds * sum(sum(round_seconds[entry.env]) for entry in entries)
+    episodes = seeds * len(entries)
+    console.print(
+        f"{episodes} episode{'s' * (episodes > 1)} on {entries[0].env.task.device}. "
+        f"Estimated time: about {estimate.in_words(total)}, plus the agents' own."
+    )
+    results: list[Result] = []
+    with _progress(console) as progress:
+        bar = progress.add_task("", total=total)
+        for seed in range(seeds):
+            for entry in entries:
+                name = f"{entry.data}, {entry.agent}, seed {seed}"
+                progress.update(bar, description=name)
+                episode = []
+                for result, share in zip(entry.play(seed), [0, *round_seconds[entry.env]], strict=True):
+                    episode.append(result)
+                    progress.update(bar, advance=share, description=f"{name}, round {result.round}")
+                file.add(episode)
+                results += episode
+                if not console.is_terminal:  # a log gets no live bar
+                    done = sum(result.round == 0 for result in results)
+                    console.print(f"[{done}/{episodes}] {name}: {episode[-1].accuracy:.1%}")
+    return results
+
+
+def show(results: Sequence[Result], console: Console) -> None:
+    for data in dict.fromkeys(result.data for result in results):
+        of_data = [result for result in results if result.data == data]
+        console.print(f"\n{table.title(of_data)}", style="bold")
+        for part in table.accuracy_tables(of_data):
+            console.print(part, "")
+        console.print("\n".join(table.notes(of_data)))
+
+
+def _progress(console: Console) -> Progress:
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        speed_estimate_period=float("inf"),  # a round can outlast the default half minute
+    )

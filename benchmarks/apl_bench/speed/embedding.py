@@ -1,0 +1,93 @@
+"""Embedding images: the whole way from files to a cached bank, against the bare model on ready tensors."""
+
+import contextlib
+import io
+import json
+import os
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import open_clip
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from apl_bench.speed.measure import Row, best_time
+from apl_gym.backbones import load_backbone
+from apl_gym.bank.encoding import CPU_BATCH, GPU_BATCH
+from apl_gym.bank.opening import open_bank
+from apl_gym.bank.settings import DEFAULT_VIEWS, BankSettings
+from apl_gym.errors import InputError
+
+MODEL = "ViT-B-32-quickgelu"
+SIZES = {"64 px tiles": (64, 64), "500 × 375 photos": (500, 375)}
+BATCHES = 12
+REPEATS = 3
+
+
+def embedding(data: Path) -> list[Row]:
+    """`data` is a data root that holds EuroSAT."""
+    tiles = sorted((data / "eurosat/2750").glob("*/*.jpg"))
+    if not tiles:
+        raise InputError(f"The embedding benchmark needs EuroSAT's images in {data / 'eurosat/2750'}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        backbone = _random_model(Path(scratch, "model"))
+        return [_row(kind, tiles, backbone, Path(scratch, str(number))) for number, kind in enumerate(SIZES)]
+
+
+def _row(kind: str, tiles: list[Path], name: str, folder: Path) -> Row:
+    backbone = load_backbone(name)
+    batch = torch.randn(GPU_BATCH if backbone.device.type == "cuda" else CPU_BATCH, 3, *[backbone.image_size] * 2)
+    n_vectors = BATCHES * len(batch)
+    # Two files without views for each one with them: a share that is high, and so costly, among the named sets.
+    n_pool = n_vectors // (1 + DEFAULT_VIEWS + 2)
+    _write_images(tiles, SIZES[kind], folder, {"train": n_pool, "test": 2 * n_pool})
+
+    def bare() -> None:
+        for _ in range(BATCHES):
+            backbone.encode_images(batch)
+
+    def from_files() -> None:
+        with (
+            tempfile.TemporaryDirectory() as cache,
+            mock.patch.dict(os.environ, APL_CACHE=cache),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            open_bank(BankSettings(data=folder, backbone=name))
+
+    backbone.encode_images(batch)
+    turns = [[best_time(work, repeats=1, warm_up=0) for work in (from_files, bare)] for _ in range(REPEATS)]
+    ours, baseline = map(min, zip(*turns, strict=True))
+    return Row(
+        work=f"embedding {kind}, ViT-B/32, with decoding and views",
+        ours=f"{n_vectors / ours:.0f} images/s",
+        baseline=f"{n_vectors / baseline:.0f} images/s",
+        figure=100 * baseline / ours,
+        unit="%",
+        target=90,
+        note=f"random weights; {3 * n_pool} JPEG files made of EuroSAT's tiles, {n_vectors} vectors, an empty cache",
+    )
+
+
+def _write_images(tiles: list[Path], size: tuple[int, int], folder: Path, counts: dict[str, int]) -> None:
+    """Mosaics, since an enlarged tile would decode faster than a photo does."""
+    numbered = [(part, number) for part, count in counts.items() for number in range(count)]
+    corners = [(left, top) for left in range(0, size[0], 64) for top in range(0, size[1], 64)]
+    for first, (part, number) in enumerate(numbered):
+        image = Image.new("RGB", size)
+        for step, corner in enumerate(corners):
+            with Image.open(tiles[(first + 577 * step) % len(tiles)]) as tile:
+                image.paste(tile, corner)
+        file = folder / part / ("odd" if number % 2 else "even") / f"{number}.jpg"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        image.save(file, quality=90)
+
+
+def _random_model(folder: Path) -> str:
+    folder.mkdir()
+    config = open_clip.get_model_config(MODEL)
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    weights = open_clip.create_model(MODEL).state_dict()
+    save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / "open_clip_model.safetensors")
+    return str(folder)
