@@ -3,7 +3,7 @@
 import io
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from apl_gym.data import limits
 from apl_gym.errors import InputError
@@ -14,6 +14,16 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif"),
 )
+# By EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def decode(content: bytes, *, rough: bool = False) -> Image.Image:
@@ -25,8 +35,8 @@ def decode(content: bytes, *, rough: bool = False) -> Image.Image:
             raise InputError(f"{image.width} × {image.height} is too large; {too_large}")
         if rough:
             image.draft(None, (1, 1))
-        ImageOps.exif_transpose(image, in_place=True)
-        return _as_rgb(image)
+        image.load()
+        return _as_rgb(_upright(image))
     except InputError:
         raise
     except Image.DecompressionBombError:
@@ -35,6 +45,15 @@ def decode(content: bytes, *, rough: bool = False) -> Image.Image:
         raise InputError(f"not one of {', '.join(FORMATS)}" if content else "the file is empty") from None
     except Exception as error:  # Pillow's decoders raise errors of many kinds on a damaged file.
         raise InputError(f"damaged ({error})") from None
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` writes every tag back, and so fails on a sound photo with one odd tag."""
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except SyntaxError:  # Pillow's word for metadata that it cannot parse
+        return image
+    return image if turn is None else image.transpose(turn)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

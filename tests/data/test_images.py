@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pytest
 from data.trees import picture
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from apl_gym.data.images import decode
 from apl_gym.errors import InputError
@@ -64,6 +64,22 @@ def test_exif_rotation_is_applied(kind):
         **{"JPEG": {"quality": 100, "subsampling": 0}}.get(kind, {}),
     )
     np.testing.assert_allclose(np.asarray(decode(content), float), COLOUR, atol=4)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_turned_as_pillow_turns_it(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    content = saved(COLOUR, exif=exif)
+    np.testing.assert_array_equal(decode(content), ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP", "JPEG"])
+def test_faulty_metadata_does_not_make_a_photo_unreadable(kind):
+    turned, resolution_as_text = struct.pack("<HHII", 274, 3, 1, 6), struct.pack("<HHI4s", 282, 2, 4, b"72")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + turned + resolution_as_text + bytes(4)
+    assert decode(saved(COLOUR, kind, exif=exif)).size == COLOUR.size[::-1]
+    assert decode(saved(COLOUR, kind, exif=b"Exif\0\0not a directory")).size == COLOUR.size
 
 
 def test_what_is_transparent_is_white_whatever_colour_it_hides():
