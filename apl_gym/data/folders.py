@@ -80,6 +80,8 @@ def read_folder(path: Path) -> Source:
         found = f"has images ({first_few(strays, 2)}), but none in a class's folder" if strays else "has no images"
         raise InputError(f"{path} {found}. Make a folder for each class, or give a table of paths and labels.")
     notes = [f"Images that are {NO_CLASS} are left out: {first_few(strays, 3)}."] if strays else []
+    if split_file := next(path.glob("split_zhou_*.json"), None):
+        notes.append(f"{split_file.name} is not used. To use it, give the set's name, with this folder as data_root.")
     if deeper:
         notes.append(f"Folders inside a class's folder count as that class, as for {deeper[0]}.")
     return own_source(path, tree.root, entries, tree.skipped, notes)

@@ -21,6 +21,8 @@ from apl_gym.errors import InputError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 HEADER_WITHIN_LINES = 50
+# What R, databases and spreadsheets write for a missing value.
+NO_VALUE = re.compile(r"na|n/a|nan|<na>|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 # Without spaces and punctuation. Where a table has several for one column, the first is used.
 HEADINGS = {
     "path": ("path", "filepath", "imagepath", "imgpath", "file", "filename", "imagefile", "image", "imagename", "img"),
@@ -42,6 +44,7 @@ def read_table(path: Path, data_root: Path | None = None) -> Source:
         decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
         rows = list(_rows(decoded.unicode_markup or ""))
         _check(rows)
+        rows = _whole_numbers(rows)
         root, find = _root(rows, [folder.expanduser().absolute() for folder in (path.parent, data_root) if folder])
         entries, repeats = _entries(rows, find)
     except OSError as error:
@@ -52,6 +55,8 @@ def read_table(path: Path, data_root: Path | None = None) -> Source:
     doubtful = sorted({row.label for row in rows if not row.label.isascii()})
     if doubtful and not str(decoded.original_encoding).startswith("utf"):
         notes.append(f"{path.name} is not UTF-8. If {first_few(doubtful, 3)} looks wrong, save it as UTF-8.")
+    if odd := [f"{row.label!r} in line {row.line}" for row in rows if NO_VALUE.fullmatch(row.label)]:
+        notes.append(f"These labels count as classes, but look like missing values: {first_few(odd, 3)}.")
     return own_source(path, root, entries, {"repeated rows": repeats}, notes)
 
 
@@ -113,6 +118,13 @@ def _check(rows: list[Row]) -> None:
             faults.append(f"line {row.line} has the split {row.split!r}, not train, val or test")
     if faults:
         raise InputError(f"Mend or remove these rows: {first_few(faults, 10, '; ')}.")
+
+
+def _whole_numbers(rows: list[Row]) -> list[Row]:
+    """pandas writes the class 1 as 1.0 once its column has had a gap."""
+    if not all(re.fullmatch(r"-?\d+(\.0+)?", row.label) for row in rows):
+        return rows
+    return [row._replace(label=row.label.partition(".")[0]) for row in rows]
 
 
 def _root(rows: list[Row], folders: list[Path]) -> tuple[Path, Callable[[str], str]]:

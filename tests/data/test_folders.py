@@ -84,6 +84,12 @@ def test_train_alone_is_split_and_deeper_folders_get_a_note(tmp_path):
     assert "dog/puppies/0.png" in source.notes[0]
 
 
+def test_a_split_file_that_is_passed_over_gets_a_note(tmp_path):
+    class_folders(tmp_path / "2750")
+    write_lines(tmp_path / "split_zhou_EuroSAT.json", ["{}"])
+    assert "split_zhou_EuroSAT.json is not used" in read_folder(tmp_path).notes[0]
+
+
 def test_a_linked_class_folder_is_followed(tmp_path):
     class_folders(tmp_path / "elsewhere", ["owl"])
     (class_folders(tmp_path / "data") / "owl").symlink_to(tmp_path / "elsewhere/owl")

@@ -81,6 +81,16 @@ def test_names_are_preferred_to_numbers_and_numbers_alone_get_a_note(read):
     assert "class names are numbers" in read("path,label\nimg/b.png,0\nimg/d.png,1\n").notes[0]
 
 
+def test_a_class_number_is_the_same_with_a_decimal_point(read):
+    assert read("path,label\nimg/b.png,10.0\nimg/d.png,10\nimg/é.png,2.0\n").class_names == ("10", "2")
+
+
+@pytest.mark.parametrize("label", ["NA", "NaN", "n/a", "NULL", "#N/A", "#DIV/0!", "#NAME?"])
+def test_a_label_that_looks_like_a_missing_value_gets_a_note(read, label):
+    assert f"missing values: {label!r} in line 3" in read(CLEAN.replace("NA", label)).notes[0]
+    assert not read(CLEAN.replace("NA", "banana")).notes
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
