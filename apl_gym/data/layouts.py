@@ -1,6 +1,5 @@
 """How each named set lists its images and classes. Every reader takes the set's folder, and that of its images."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -27,17 +26,6 @@ CALTECH_LEFT_OUT = ("BACKGROUND_Google", "Faces_easy")
 class Listing(NamedTuple):
     class_names: list[str]
     parts: dict[str, Images]
-
-
-def read_split_file(file: Path) -> Listing:
-    """CoOp's file: for train, val and test, a list of [path, label, class name]."""
-    entries = json.loads(file.read_bytes())
-    parts = {"pool": entries["train"], "val": entries["val"], "test": entries["test"]}
-    class_names = _in_label_order((int(label), str(name)) for rows in parts.values() for _, label, name in rows)
-    return Listing(
-        class_names,
-        {part: Images.of([(path.replace("\\", "/"), int(n)) for path, n, _ in rows]) for part, rows in parts.items()},
-    )
 
 
 def read_dtd(folder: Path, images: Path) -> Listing:

@@ -11,6 +11,7 @@ from apl_gym.data.limits import check_class_count
 from apl_gym.data.names import readable
 from apl_gym.data.places import data_folder
 from apl_gym.data.source import DEFAULT_TEMPLATE, Source
+from apl_gym.data.split_files import read_split_file
 from apl_gym.data.splits import NOT_PUBLISHED, PUBLISHED
 from apl_gym.errors import InputError
 
@@ -127,16 +128,16 @@ def read_named(named: NamedSet, data_root: Path | None, *, download: bool) -> So
     folder, images = named.locate(root) or _fetch(named, root, download)
     split_file = _split_file(named, root, folder)
     try:
-        listing = layouts.read_split_file(split_file) if split_file else named.read(folder, images)
+        listing = read_split_file(split_file) if split_file else named.read(folder, images)
         check_class_count(n_classes := len(listing.class_names))
         if any(((part.labels < 0) | (part.labels >= n_classes)).any() for part in listing.parts.values()):
             raise ValueError(f"a label is not one of the {n_classes} classes")
     except OSError as error:
         raise InputError(f"{named.name} is incomplete. Cannot read {error.filename}: {error.strerror}.") from None
     except InputError as error:
-        raise InputError(f"Cannot use {named.name} in {folder}. {error}") from None
+        raise InputError(f"Cannot use {named.name} in {split_file.parent if split_file else folder}. {error}") from None
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise InputError(f"{split_file or folder} is not as {named.name} needs it: {error!r}.") from None
+        raise InputError(f"{folder} is not as {named.name} needs it: {error!r}.") from None
 
     draw: Literal["nothing", "val", "val and test"] = "nothing" if split_file else named.draw
     notes = []

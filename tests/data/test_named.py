@@ -9,9 +9,11 @@ import torch
 from data import trees
 from torchvision import datasets
 
-import apl_gym  # noqa: F401
+from apl_gym.bank.files import save_bank
+from apl_gym.bank.opening import open_bank
+from apl_gym.bank.settings import BankSettings
 from apl_gym.data.finding import find_data
-from apl_gym.data.layouts import read_split_file
+from apl_gym.data.split_files import read_split_file
 from apl_gym.data.splits import Images, split_by_class
 from apl_gym.errors import InputError
 
@@ -109,6 +111,23 @@ def test_every_id_plays_an_episode(name, layout, roots, tiny_clip):
     assert info["labels_used"] == 6
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("learner", ["coop", "residual"])
+@pytest.mark.parametrize("data", ["zoo", "zoo/table.csv", "zoo.npz"])
+def test_the_custom_id_plays_with_a_lone_image_and_an_overlong_class_name(data, learner, tmp_path, tiny_clip):
+    long_name = "x " * 100 + "y"
+    folder = trees.class_folders(trees.class_folders(tmp_path / "zoo", ["cat"]), [long_name], count=1)
+    trees.write_lines(folder / "table.csv", ["path,label", *(f"{f},{f.parent.name}" for f in folder.glob("*/*"))])
+    save_bank(open_bank(BankSettings(data=folder, backbone=tiny_clip)), tmp_path / "zoo.npz")
+    env = gym.make("APL-Custom-v0", data=tmp_path / data, backbone=tiny_clip, learner=learner)
+    assert env.unwrapped.bank.class_names == ("cat", long_name)
+    observation, _ = env.reset(seed=0)
+    for _ in range(3):
+        observation, _, terminated, _, _ = env.step(np.ones(len(observation["indices"]), np.float32))
+    assert terminated
+    assert sorted(observation["labels"]) == [0, 0, 0, 0, 0, 1]
+
+
 @pytest.mark.parametrize("place", ["dtd", "dtd/dtd", ""])
 def test_a_split_file_is_used_exactly(tmp_path, place):
     trees.named_set(tmp_path, "dtd", "torchvision")
@@ -127,15 +146,38 @@ def test_a_split_file_is_used_exactly(tmp_path, place):
     }
 
 
+def split_with(*train):
+    return json.dumps({"train": [["a.jpg", 0, "x"], *train], "val": [], "test": []})
+
+
 @pytest.mark.parametrize(
-    "text",
-    ["", "[]", '{"train": []}', '{"train": [["a", 0]], "val": [], "test": []}', '{"train": [["a", 0, "x"], ["b", 2, "y"]], "val": [], "test": []}'],
-)  # fmt: skip
-def test_a_broken_split_file_is_named_and_never_replaced_by_a_seeded_split(tmp_path, text):
+    ("text", "message"),
+    [
+        ("", "is not valid JSON"),
+        ('{"train": [],\n}', "is not valid JSON.*line"),
+        ("[]", "must hold 'train', 'val' and 'test'"),
+        ('{"train": [], "test": []}', r"\['val'\]: Field required"),
+        (split_with(["b.jpg", 1]), r"\['train'\]\[1\]"),
+        (split_with(["b.jpg", 1.5, "y"]), r"\['train'\]\[1\]\[1\].*integer"),
+        (split_with(["b.jpg", 2, "y"]), "has no label 1"),
+        (split_with(["b.jpg", 1, " "]), "b.jpg no class name"),
+        (split_with(["b.jpg", 0, "y"]), "calls label 0 'x', but 'y' for b.jpg"),
+    ],
+)
+def test_a_broken_split_file_is_named_and_never_replaced_by_a_seeded_split(tmp_path, text, message):
     trees.named_set(tmp_path, "eurosat")
     (tmp_path / "eurosat/split_zhou_EuroSAT.json").write_text(text)
-    with pytest.raises(InputError, match=r"split_zhou_EuroSAT\.json is not as eurosat needs it"):
+    with pytest.raises(InputError, match=rf"split_zhou_EuroSAT\.json.*{message}"):
         find("eurosat", tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_split_file_as_people_save_it_reads_like_the_clean_one(tmp_path, encoding):
+    parts = {"train": [["a\\1.jpg", "1", " sea\xa0lion"], ["2.jpg", 0.0, "café"]], "val": [["3.jpg", 1, "sea_lion"]]}
+    (tmp_path / "split.json").write_text(json.dumps(parts | {"test": []}, ensure_ascii=False), encoding=encoding)
+    class_names, parts = read_split_file(tmp_path / "split.json")
+    assert class_names == ["café", "sea lion"]
+    assert (parts["pool"].names, parts["pool"].labels.tolist()) == (["a/1.jpg", "2.jpg"], [1, 0])
 
 
 @pytest.mark.parametrize(
