@@ -26,9 +26,9 @@ def data(
     if data is None:
         Console().print(catalogue(data_root))
         return
-    found = inspect_data(BankSettings(data=data, data_root=data_root), download=False)
+    found = inspect_data(BankSettings(data=data, data_root=data_root, skip_unreadable=True), download=False)
     Console().print(summary(found, everything=everything))
     if isinstance(found, Screened):
-        check_usable(found, skip_unreadable=True)
+        check_usable(found)
         if found.unreadable:
             raise InputError("Mend the unreadable images, or leave them out with --skip-unreadable when embedding.")

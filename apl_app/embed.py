@@ -65,7 +65,7 @@ def embed(
     console = Console(markup=False, highlight=False, emoji=False)
     found = inspect_data(settings, download=True)
     if isinstance(found, Screened):
-        check_usable(found, skip_unreadable=skip_unreadable)
+        check_usable(found)
     elif backbone:
         raise InputError(f"{found.name} is embedded already, so --backbone cannot apply. Give its images instead.")
     console.print(summary(found))

@@ -8,6 +8,7 @@ import numpy as np
 from apl_gym.bank.mapping import MappedArray
 
 PARTS = ("pool", "val", "test")
+LABELS = tuple(f"{part}_labels" for part in PARTS)
 VECTORS = ("pool", "pool_views", "val", "test", "text")
 
 
@@ -30,6 +31,7 @@ class Bank:
     logit_scale: float = 100.0
     name: str = "custom"
     split: str = "given"  # where the split comes from, for the results
+    notes: tuple[str, ...] = ()  # what was noticed in its file, and the user should know
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Gymnasium deep-copies an env's keywords; a bank is never changed, so copies can share it.

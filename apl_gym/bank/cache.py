@@ -92,4 +92,5 @@ def cached_banks() -> Iterator[tuple[Path, Bank]]:
 def _read(folder: Path) -> Bank:
     index = json.loads((folder / INDEX).read_text(encoding="utf-8"))
     arrays = {name: open_array(folder / f"{name}.npy") for name in index["shapes"]}
-    return Bank(**index["fields"] | arrays | {"class_names": tuple(index["fields"]["class_names"])})
+    tuples = {name: tuple(value) for name, value in index["fields"].items() if isinstance(value, list)}
+    return Bank(**index["fields"] | tuples | arrays)

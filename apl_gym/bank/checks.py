@@ -42,7 +42,7 @@ def unit_rows(vectors: np.ndarray, name: str, first_row: int = 0) -> np.ndarray:
     if vectors.dtype.kind not in "fiu":
         raise InputError(f"{name!r} must hold numbers, not {vectors.dtype}.")
     half = vectors.dtype.kind == "f" and vectors.itemsize == 2
-    wide = vectors.astype(np.float32 if half else np.float64, order="C")
+    wide: np.ndarray = vectors.astype(np.float32 if half else np.float64, order="C")
     lengths = np.sqrt(np.einsum("...d,...d->...", wide, wide))
     for faulty, fault in ((~np.isfinite(lengths), "holds NaN or infinity"), (lengths == 0, "is all zeros")):
         if faulty.any():

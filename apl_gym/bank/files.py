@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import difflib
 import math
 import os
 import uuid
@@ -14,21 +15,22 @@ import numpy as np
 
 from apl_gym.bank import mapping
 from apl_gym.bank.archive import DAMAGE, Archive
-from apl_gym.bank.bank import PARTS, VECTORS, Bank
+from apl_gym.bank.bank import LABELS, VECTORS, Bank
 from apl_gym.bank.cache import BankWriter, cached_bank, key_of
 from apl_gym.bank.checks import as_text, check_shapes, class_numbers, unit_rows
 from apl_gym.bank.settings import check_template
+from apl_gym.bank.twins import twin_notes
 from apl_gym.errors import InputError
 
 VERSION = 1
-LABELS = tuple(f"{part}_labels" for part in PARTS)
 LISTS = (*LABELS, "class_names", "pool_names")
+KNOWN = (*VECTORS, *LISTS, "backbone", "template", "split", "logit_scale", "first_label", "version")
 
 
 def save_bank(bank: Bank, path: str | os.PathLike[str]) -> None:
     """Write an embedding file. One that is already at `path` is replaced only by a complete one."""
     path = Path(path).expanduser()
-    arrays = {name: np.asarray(value) for name, value in vars(bank).items() if value is not None and name != "name"}
+    arrays = {name: np.asarray(value) for name, value in vars(bank).items() if value is not None and name in KNOWN}
     if not any(0 in arrays[name] for name in LABELS if name in arrays):
         arrays["first_label"] = np.array(0)
     draft = path.parent / f".{uuid.uuid4().hex}.draft"
@@ -71,15 +73,16 @@ def _load(archive: Archive) -> Bank:
     fields = _fields(archive)
     vectors = [name for name in VECTORS if name in shapes]
     if max(archive.members[name].file_size for name in vectors) <= mapping.MAP_ABOVE_BYTES:
-        arrays = {name: np.concatenate(list(_unit_blocks(archive, name))) for name in vectors}
-        return Bank(**fields | arrays | _lists(archive, shapes, fields["class_names"]))
+        fields |= {name: np.concatenate(list(_unit_blocks(archive, name))) for name in vectors}
+        fields |= _lists(archive, shapes, fields["class_names"])
+        return Bank(**fields, notes=_notes(archive, shapes))
 
     def unpack(writer: BankWriter) -> dict[str, Any]:
         for name, array in _lists(archive, shapes, fields["class_names"]).items():
             writer.add(name, array)
         for name in vectors:
             writer.add_blocks(name, shapes[name][0], _unit_blocks(archive, name))
-        return fields | {"name": "embedding file"}
+        return fields | {"name": "embedding file", "notes": _notes(archive, shapes)}
 
     return cached_bank(key_of({name: (m.CRC, m.file_size) for name, m in archive.members.items()}), unpack)
 
@@ -119,6 +122,19 @@ def _lists(archive: Archive, shapes: dict[str, tuple[int, ...]], class_names: tu
     if "pool_names" in shapes:
         lists["pool_names"] = as_text(archive.read("pool_names")).ravel()
     return lists
+
+
+def _notes(archive: Archive, shapes: dict[str, tuple[int, ...]]) -> tuple[str, ...]:
+    absent = [name for name in KNOWN if name not in archive.members]
+    notes = [
+        f"The file's {name!r} is not used. Should it be called {meant!r}?"
+        for name in archive.members
+        if name not in KNOWN
+        for meant in difflib.get_close_matches(name.lower(), absent, n=1, cutoff=0.8)
+    ]
+    if "test" in shapes:
+        notes += twin_notes(_unit_blocks(archive, "pool"), _unit_blocks(archive, "test"))
+    return tuple(notes)
 
 
 def _unit_blocks(archive: Archive, name: str) -> Iterator[np.ndarray]:

@@ -3,13 +3,14 @@
 import dataclasses
 import warnings
 
-from apl_gym.bank.bank import VECTORS, Bank
-from apl_gym.bank.checks import check_shapes
+from apl_gym.bank.bank import LABELS, VECTORS, Bank
+from apl_gym.bank.checks import check_shapes, class_numbers
 from apl_gym.bank.files import load_bank
-from apl_gym.bank.screening import Screened, screen
+from apl_gym.bank.screening import Screened, fault_list, screen
 from apl_gym.bank.settings import BankSettings
 from apl_gym.bank.subsets import cut_down
 from apl_gym.data.finding import find_data
+from apl_gym.data.limits import check_class_count
 from apl_gym.data.source import Source
 from apl_gym.errors import InputError
 
@@ -18,11 +19,11 @@ def open_bank(settings: BankSettings) -> Bank:
     """The bank that the settings ask for. Images are embedded first, unless the cache has them."""
     found = inspect_data(settings, download=True)
     if isinstance(found, Screened):
-        check_usable(found, skip_unreadable=settings.skip_unreadable)
-        for note in found.notes():
-            warnings.warn(note, stacklevel=2)
+        check_usable(found)
         if found.unreadable:
-            warnings.warn(f"Unreadable images are left out:{found.unreadable_list(10)}", stacklevel=2)
+            warnings.warn(f"Unreadable images are left out:{fault_list(found.unreadable, 10)}", stacklevel=2)
+    for note in found.notes:
+        warnings.warn(note, stacklevel=2)
     return embed_data(found, settings)
 
 
@@ -35,17 +36,13 @@ def inspect_data(settings: BankSettings, *, download: bool) -> Bank | Screened:
     return screen(found, settings) if isinstance(found, Source) else cut_down(load_bank(found), settings)
 
 
-def check_usable(images: Screened, *, skip_unreadable: bool) -> None:
-    if images.unreadable and not skip_unreadable:
-        raise InputError(
-            f"{len(images.unreadable):,} of the images in {images.source.root} cannot be read:"
-            f"{images.unreadable_list(50)}\nMend them, or leave them out with skip_unreadable=True (--skip-unreadable)."
-        )
+def check_usable(images: Screened) -> None:
     if "pool" not in images.parts or "test" not in images.parts:
         raise InputError(
             f"{images.source.root} has too few readable images for both a pool and a test set. "
             "Without a given split, a class needs two images to have one in each."
         )
+    check_class_count(len(images.source.class_names))
 
 
 def embed_data(found: Bank | Screened, settings: BankSettings) -> Bank:
@@ -70,9 +67,13 @@ def embed_data(found: Bank | Screened, settings: BankSettings) -> Bank:
 
 
 def _check_made_by_hand(bank: Bank) -> None:
-    names = (*VECTORS, "pool_labels", "val_labels", "test_labels", "pool_names")
+    names = (*VECTORS, *LABELS, "pool_names")
     arrays = {name: getattr(bank, name) for name in names if getattr(bank, name) is not None}
     try:
         check_shapes({name: array.shape for name, array in arrays.items()} | {"class_names": (len(bank.class_names),)})
+        labels = {name: array for name, array in arrays.items() if name in LABELS}
+        if wrong := [name for name, array in labels.items() if array.dtype.kind not in "iu"]:
+            raise InputError(f"{wrong[0]!r} must hold integers.")
+        class_numbers(labels, bank.class_names, first_label=0)
     except InputError as error:
         raise InputError(f"Cannot use the bank {bank.name!r}. {error}") from None

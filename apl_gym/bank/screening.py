@@ -14,11 +14,12 @@ import numpy as np
 from apl_gym.bank.database import Store, open_store
 from apl_gym.bank.progress import batches, progress_bar
 from apl_gym.bank.settings import BankSettings
+from apl_gym.data import limits
 from apl_gym.data.images import decode
 from apl_gym.data.names import first_few
 from apl_gym.data.places import cache_folder
 from apl_gym.data.source import Source
-from apl_gym.data.splits import Images, subset
+from apl_gym.data.splits import PUBLISHED, Images, subset
 from apl_gym.errors import InputError
 
 VERSION = 1
@@ -39,11 +40,10 @@ class Screened:
 
     @property
     def split(self) -> str:
-        return self.source.split + ("; subset" if self.cut else "")
+        partial = self.cut or (self.unreadable and self.source.split == PUBLISHED)
+        return self.source.split + ("; subset" if partial else "")
 
-    def unreadable_list(self, count: int) -> str:
-        return "\n  " + first_few([f"{name}: {reason}" for name, reason in self.unreadable.items()], count, "\n  ")
-
+    @property
     def notes(self) -> list[str]:
         notes = list(self.source.notes)
         if "pool" not in self.parts or "test" not in self.parts:
@@ -62,23 +62,33 @@ class Screened:
         return notes
 
 
+def fault_list(faults: Mapping[str, str], count: int) -> str:
+    return "\n  " + first_few([f"{name}: {reason}" for name, reason in faults.items()], count, "\n  ")
+
+
 def digest_of(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:DIGEST_BYTES]
 
 
 def screen(source: Source, settings: BankSettings) -> Screened:
-    """Unreadable images are set aside, and the split and the subsets are drawn again without them."""
+    """Unreadable images stop the work or, if they are to be skipped, the parts are drawn again without them."""
     digests: dict[str, bytes] = {}
     unreadable: dict[str, str] = {}
     with open_store(cache_folder() / f"files-v{VERSION}.sqlite") as known:
         while True:
-            whole = source.parts(without=unreadable)
+            whole = source.parts()
             parts = {part: subset(images, settings.size_of(part)) for part, images in whole.items()}
             new = [name for images in parts.values() for name in images.names if name not in digests]
             faults = _examine(source.root, new, known, digests)
             if not faults:
                 break
+            if not settings.skip_unreadable:
+                raise InputError(
+                    f"{len(faults):,} of the images in {source.root} cannot be read:{fault_list(faults, 50)}\n"
+                    "Mend them, or leave them out with skip_unreadable=True (--skip-unreadable)."
+                )
             unreadable |= faults
+            source = source.without(faults)
     cut = [part for part in whole if len(parts[part]) < len(whole[part])]
     return Screened(source, {part: images for part, images in parts.items() if images}, digests, unreadable, cut)
 
@@ -129,8 +139,11 @@ def _stamp(file: bytes) -> bytes | None:
 def _read(file: bytes) -> tuple[bytes, bytes | None]:
     stamp, path = _stamp(file), Path(os.fsdecode(file))
     try:
-        if not stat.S_ISREG(path.stat().st_mode):
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
             raise InputError("not a file")
+        if status.st_size > limits.MAX_IMAGE_BYTES:
+            raise InputError(f"the file is too large; the limit is {limits.MAX_IMAGE_BYTES:,} bytes")
         content = path.read_bytes()
     except OSError as error:
         raise InputError(error.strerror) from None

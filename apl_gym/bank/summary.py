@@ -12,7 +12,7 @@ from rich.text import Text
 
 from apl_gym.bank.bank import PARTS, Bank
 from apl_gym.bank.cache import cached_banks
-from apl_gym.bank.screening import Screened
+from apl_gym.bank.screening import Screened, fault_list
 from apl_gym.data.named import NAMED_SETS
 from apl_gym.data.names import first_few
 from apl_gym.data.places import cache_folder, data_folder
@@ -57,10 +57,7 @@ def _of_bank(bank: Bank, everything: bool) -> Iterator[RenderableType]:
     yield _counts(bank.class_names, labels, everything)
     if missing := [name for name in ("pool_labels", "test") if getattr(bank, name) is None]:
         yield _note(f"It has no {' and no '.join(missing)}, which a simulated episode needs.")
-    if bank.test is not None:
-        in_test = {hash(vector.tobytes()) for vector in np.asarray(bank.test)}
-        if twins := [row for row, vector in enumerate(np.asarray(bank.pool)) if hash(vector.tobytes()) in in_test]:
-            yield _note(f"These rows of the pool are in the test set too, which flatters accuracy: {first_few(twins)}.")
+    yield from map(_note, bank.notes)
 
 
 def _of_images(images: Screened, everything: bool) -> Iterator[RenderableType]:
@@ -72,8 +69,8 @@ def _of_images(images: Screened, everything: bool) -> Iterator[RenderableType]:
     for reason, names in source.skipped.items():
         yield _text(f"Skipped, {reason}: {first_few(names, len(names) if everything else SHOWN_FILES)}")
     if count := len(images.unreadable):
-        yield _text(f"Unreadable: {count:,}{images.unreadable_list(count if everything else 50)}", "red")
-    yield from map(_note, images.notes())
+        yield _text(f"Unreadable: {count:,}{fault_list(images.unreadable, count if everything else 50)}", "red")
+    yield from map(_note, images.notes)
 
 
 def _overview(name: str, class_names: Sequence[str], sizes: Mapping[str, int], split: str) -> Iterator[Text]:

@@ -3,6 +3,7 @@
 from apl_gym.errors import InputError
 
 MAX_PIXELS = 150_000_000
+MAX_IMAGE_BYTES = 2 * 10**9
 MAX_CLASSES = 50_000
 MAX_EMBEDDING_BYTES = 128 * 10**9
 

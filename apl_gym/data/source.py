@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
@@ -28,12 +28,26 @@ class Source:
     skipped: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by reason
     notes: tuple[str, ...] = ()  # what the user should know before trusting a result
 
-    def parts(self, without: Collection[str] = ()) -> dict[str, Images]:
-        """Pool, val and test. Images are left out before the split, which is then as if they had never been there."""
-        parts = {
-            part: images.take(np.flatnonzero([name not in without for name in images.names])) if without else images
+    def without(self, names: Collection[str]) -> Self:
+        """As if these images had never been there: a class that had no others goes with them."""
+        kept = {
+            part: images.take(np.flatnonzero([name not in names for name in images.names]))
             for part, images in self.listed.items()
         }
+        stays = np.ones(len(self.class_names), bool)
+        for listed, value in ((self.listed, False), (kept, True)):
+            for images in listed.values():
+                stays[images.labels] = value
+        numbers = np.cumsum(stays) - 1
+        return replace(
+            self,
+            class_names=tuple(self.class_names[label] for label in np.flatnonzero(stays)),
+            listed={part: Images(images.names, numbers[images.labels]) for part, images in kept.items()},
+        )
+
+    def parts(self) -> dict[str, Images]:
+        """Those of pool, val and test that have images."""
+        parts = dict(self.listed)
         if self.draw != "nothing":
             parts |= split_by_class(parts["pool"], with_test=self.draw == "val and test")
         return {part: parts[part] for part in ("pool", "val", "test") if parts.get(part)}

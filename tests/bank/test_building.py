@@ -1,3 +1,4 @@
+import json
 import multiprocessing
 import os
 import shutil
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from data.trees import class_folders, picture, write_images, write_lines
+from data.trees import class_folders, named_set, picture, write_images, write_lines
 from PIL import Image
 
 from apl_gym.backbones import load_backbone
@@ -16,6 +17,7 @@ from apl_gym.bank import mapping, screening, vectors
 from apl_gym.bank.cache import BankWriter, cached_banks
 from apl_gym.bank.files import save_bank
 from apl_gym.bank.settings import ViewSettings
+from apl_gym.data import limits
 from apl_gym.errors import AplError, BackboneError, InputError
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="the child must inherit the test's backbone")
@@ -131,12 +133,47 @@ def test_unreadable_images_are_listed_together_and_can_be_skipped(tmp_path, mode
     (folder / "cat/empty.jpg").touch()
     (folder / "cat/phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
     (folder / "dog/cut.png").write_bytes((folder / "dog/0.png").read_bytes()[:-200])
-    (folder / "dog/gone.png").symlink_to("nowhere")
+    (folder / "bat").mkdir()
+    (folder / "bat/gone.png").symlink_to("nowhere")
     with pytest.raises(InputError, match=r"4 of the images(.|\n)*skip_unreadable") as raised:
         opened(folder)
     assert all(name in str(raised.value) for name in ("empty.jpg", "phone.HEIC", "cut.png", "gone.png"))
     with pytest.warns(UserWarning, match="Unreadable images are left out"):
         assert_same(opened(folder, skip_unreadable=True), sound)
+
+
+def test_skipping_may_leave_too_little(tmp_path, model, opened):
+    folder = class_folders(tmp_path / "zoo", ["cat"])
+    write_lines(folder / "dog/0.png", ["x"])
+    with pytest.raises(InputError, match="At least two classes"):
+        opened(folder, skip_unreadable=True)
+    for file in folder.glob("cat/*"):
+        file.write_text("x")
+    with pytest.raises(InputError, match="too few readable images"):
+        opened(folder, skip_unreadable=True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_published_split_with_skipped_images_is_marked(tmp_path, model, opened):
+    root = named_set(tmp_path / "root", "aircraft")
+    assert opened("aircraft", data_root=root).split == "published"
+    (root / "fgvc_aircraft/images/0000029.jpg").unlink()
+    assert opened("aircraft", data_root=root, skip_unreadable=True).split == "published; subset"
+
+
+def test_an_image_file_past_the_limit_is_refused_unread(images, model, opened, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_IMAGE_BYTES", 5000)
+    (images / "train/cat/huge.tif").write_bytes(bytes(5001))
+    with pytest.raises(InputError, match=r"huge\.tif: the file is too large"):
+        opened(images)
+
+
+def test_changed_preprocessing_is_not_served_stale(images, opened, tiny_clip, tmp_path):
+    backbone = shutil.copytree(tiny_clip, tmp_path / "model")
+    before = opened(images, backbone=str(backbone), views=0)
+    config = json.loads((backbone / "open_clip_config.json").read_text())
+    (backbone / "open_clip_config.json").write_text(json.dumps(config | {"preprocess_cfg": {"mean": [0, 0, 0]}}))
+    assert abs(opened(images, backbone=str(backbone), views=0).pool - before.pool).max() > 0.01
 
 
 def test_the_same_image_in_pool_and_test_gets_a_warning(images, model, opened):
@@ -201,13 +238,13 @@ def test_a_full_disk_is_reported_and_leaves_no_bank(
     if vectors_kept:
         opened(images)
         shutil.rmtree(cache / "banks-v1")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))
     try:
         with pytest.raises(AplError, match="Cannot write to the cache"):
             opened(images)
     finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert not list(cache.glob("banks-v1/*/"))
     assert_same(opened(images), clean)
 
@@ -265,7 +302,9 @@ def test_a_class_name_longer_than_the_context_is_cut_for_the_prompt_only(images,
     write_lines(images / "long.csv", ["path,label", *rows])
     bank = opened(images / "long.csv", backbone=tiny_clip, views=0)
     assert len(bank.class_names[1]) == 1003
-    np.testing.assert_allclose(bank.text[1], load_backbone(tiny_clip).encode_text(["a photo of a" + " long" * 90])[0], atol=1e-5)
+    np.testing.assert_allclose(
+        bank.text[1], load_backbone(tiny_clip).encode_text(["a photo of a" + " long" * 90])[0], atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("fixture", ["tiny_clip", "tiny_siglip"])

@@ -16,7 +16,7 @@ from apl_gym.data.finding import DEMO_FILE
 from apl_gym.errors import InputError
 
 BANK = made_up_bank(per_class=5, pool_names=np.array([f"é{n}.png" for n in range(20)]), backbone="some/model")
-ARRAYS = {name: np.asarray(value) for name, value in vars(BANK).items() if name not in ("name", "split")}
+ARRAYS = {name: np.asarray(value) for name, value in vars(BANK).items() if name not in ("name", "split", "notes")}
 VECTORS = ("pool", "pool_views", "val", "test", "text")
 LABELS = ("pool_labels", "val_labels", "test_labels")
 NAMES = np.array(BANK.class_names)
@@ -171,7 +171,8 @@ def test_a_large_file_is_mapped_in_little_memory_and_pickles_by_reference(tmp_pa
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < large.pool.nbytes / 3
-    assert len(pickled := pickle.dumps(bank)) < 100_000
+    pickled = pickle.dumps(bank)
+    assert len(pickled) < 100_000
     restored = pickle.loads(pickled)
     assert isinstance(restored.pool, np.memmap)
     np.testing.assert_array_equal(restored.pool_views, large.pool_views[:, :2])
@@ -204,15 +205,33 @@ def test_subsets_are_nested_keep_rows_together_and_ignore_labels(opened):
     assert opened(BANK, views=0).pool_views is None
 
 
-def test_a_bank_made_by_hand_has_its_shapes_checked(opened):
-    with pytest.raises(InputError, match="'pool_labels' has shape"):
-        opened(dataclasses.replace(BANK, pool_labels=np.zeros(3, int)))
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [(np.zeros(3, int), "has shape"), (BANK.pool_labels + 1, "from 0 to 3"), (NAMES[BANK.pool_labels], "integers")],
+)
+def test_a_bank_made_by_hand_is_checked(opened, labels, message):
+    with pytest.raises(InputError, match=message):
+        opened(dataclasses.replace(BANK, pool_labels=labels))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (with_value("test", 2, 4 * BANK.pool[17]), r"in the test set too, which flatters accuracy: 17\."),
+        ({"pool_views": None, "Pool_view": BANK.pool_views}, "'Pool_view' is not used.*'pool_views'"),
+    ],
+)
+def test_a_doubtful_file_gets_a_warning_each_time_it_is_opened(written, opened, changes, message):
+    path = written(changes)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=message):
+            opened(path)
 
 
 def test_the_demo_bank_is_small_and_real(opened):
     bank = opened("Demo")
     assert sum(file.stat().st_size for file in DEMO_FILE.parent.iterdir()) < 12e6
     assert (bank.name, bank.backbone) == ("demo", "google/siglip-base-patch16-224")
-    assert (bank.pool_views.shape, len(bank.val), len(bank.test)) == ((1000, 4, 768), 500, 1000)
-    assert ((bank.test @ bank.text.T).argmax(1) == bank.test_labels).mean() > 0.7
+    assert (bank.pool_views.shape, len(bank.val), len(bank.test)) == ((1000, 2, 768), 250, 750)
+    assert ((bank.test.astype(float) @ bank.text.T).argmax(1) == bank.test_labels).mean() > 0.7
     assert 0.9 < np.einsum("nd,nld->nl", bank.pool, bank.pool_views, dtype=float).mean() < 0.995
