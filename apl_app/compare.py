@@ -81,9 +81,10 @@ def compare(
     results = run_comparison(entries, seeds or default_seeds(entries), file, console)
     show(results, console)
     if len({result.self_training for result in results}) > 1:
+        matched = shlex.join([*_own_arguments(context), "--self-training", "on"])
         console.print(
             "\nThese agents differ in self-training, as published, so a gap is not due to the sampling alone. "
-            f"The matched comparison is:\n  apl compare {shlex.join([*_own_arguments(context), '--self-training', 'on'])}"
+            f"The matched comparison is:\n  apl compare {matched}"
         )
     console.print(f"\nWrote {file.path}" + (f"; the earlier one is now {file.earlier}" if file.earlier else ""))
 

@@ -90,9 +90,8 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         )
         super().reset(seed=seed)
         # Seeded by draws, not spawned, so that a generator whose state was restored repeats the episode.
-        episode_rng, self._query_rng, order_rng = np.random.default_rng(self.np_random.integers(1 << 63, size=2)).spawn(
-            3
-        )
+        root = np.random.default_rng(self.np_random.integers(1 << 63, size=2))
+        episode_rng, self._query_rng, order_rng = root.spawn(3)
         self._rows = order_rng.permutation(self._pool.size)  # the bank row of each pool id
         self._oracle = Oracle(self._true_labels[self._rows])
         self._episode = episode = Episode(self._pool.reordered(self._rows), self.learner, self.settings, episode_rng)

@@ -23,3 +23,20 @@ def made_up_bank(n_classes=4, per_class=30, dim=16, views=2, noise=0.3, seed=0, 
     parts["text"] = unit(centres + 0.3 * rng.normal(size=centres.shape))
     parts["class_names"] = tuple(f"thing {index}" for index in range(n_classes))
     return Bank(**{"logit_scale": 20.0, "template": "a photo of a {}.", **parts, **changes})
+
+
+def made_up_env(bank=None, **keywords):
+    from apl_gym import ActivePromptEnv
+
+    return ActivePromptEnv(**{"data": bank or made_up_bank(), "learner": "residual", "rounds": 3, **keywords})
+
+
+def play(env, seed=0, act=lambda obs: np.ones(len(obs["indices"]))):
+    """An episode as (observation, reward, info) for the reset and for each step."""
+    obs, info = env.reset(seed=seed)
+    steps, terminated = [(obs, 0.0, info)], False
+    while not terminated:
+        obs, reward, terminated, truncated, info = env.step(act(obs))
+        assert not truncated
+        steps.append((obs, reward, info))
+    return steps

@@ -86,3 +86,13 @@ def save_transformers_clip(folder):
     shake(transformers.CLIPModel(config)).save_pretrained(folder)
     transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32).save_pretrained(folder)
     return str(folder)
+
+
+def save_open_clip_siglip(folder):
+    """open_clip's own SigLIP configuration, made small."""
+    config = open_clip.get_model_config("ViT-B-16-SigLIP")
+    config["embed_dim"] = config["text_cfg"]["width"] = 192
+    config["vision_cfg"]["timm_model_name"] = "vit_tiny_patch16_224"
+    config["text_cfg"] |= {"heads": 2, "layers": 2, "vocab_size": save_siglip_tokenizer(folder)}
+    preprocess = open_clip.get_pretrained_cfg("ViT-B-16-SigLIP", "webli")
+    return save_open_clip(folder, config, {key: preprocess[key] for key in ("mean", "std", "resize_mode")})

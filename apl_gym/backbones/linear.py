@@ -50,5 +50,5 @@ class _PackedProduct(torch.autograd.Function):
         return _product(rows, layer.weight, layer.bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _product(gradient, ctx.layer.transposed, None), None

@@ -68,7 +68,10 @@ class Prompts:
             "precision": layout.backbone.precision,
             "layout": json.dumps(saved),
         }
-        save_file({"context": self.context.cpu().contiguous()}, path, metadata)
+        try:
+            save_file({"context": self.context.cpu().contiguous()}, path, metadata)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"Cannot write prompts to {path}: {error}") from None
 
     @classmethod
     def load(cls, path: str | PathLike[str], *, backbone: str | None = None, device: str = "auto") -> Self:

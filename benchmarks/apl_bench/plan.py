@@ -34,7 +34,8 @@ def plan(agents: Sequence[str], data: Sequence[str], keywords: Mapping[str, Any]
         for agent in agents:
             self_training = env_keywords.get("self_training", published[agent])
             if self_training not in envs:
-                envs[self_training] = ActivePromptEnv(**env_keywords | {"data": source, "self_training": self_training})
+                own: dict[str, Any] = {"data": source, "self_training": self_training}
+                envs[self_training] = ActivePromptEnv(**env_keywords | own)
             agent_settings = keywords.get(agent, {})
             if not isinstance(agent_settings, Mapping):
                 raise InputError(f"Name one of the agent's settings, as in {agent}.NAME={agent_settings}.")

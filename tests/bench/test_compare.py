@@ -1,0 +1,167 @@
+import csv
+import shlex
+import shutil
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from support import made_up_bank
+from typer.testing import CliRunner
+
+import apl_agents
+from apl_agents.psp.agent import PSP
+from apl_app.cli import app
+from apl_gym import backbones
+from apl_gym.bank.files import save_bank
+
+ROOT = Path(__file__).resolve().parents[2]
+COLUMNS = "data,agent,learner,seed,round,labels,accuracy,reward,seconds,self_training,backbone,preset,split"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_bank(made_up_bank(noise=0.5), tmp_path / "things.npz")
+    return tmp_path
+
+
+def apl(*words, fails=False):
+    result = CliRunner().invoke(app, list(words), catch_exceptions=False)
+    assert result.exit_code == fails, result.output
+    return result.output
+
+
+def compare(flags, fails=False):
+    return apl(
+        "compare", "--data", "things.npz", "--learner", "residual", "--rounds", "3", *shlex.split(flags), fails=fails
+    )
+
+
+def results(path="results/results.csv", **wanted):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return [row for row in csv.DictReader(file) if wanted.items() <= row.items()]
+
+
+def accuracies(**wanted):
+    return [float(row["accuracy"]) for row in results(**wanted)]
+
+
+def test_the_table_shows_the_mean_and_spread_of_the_rows_in_the_file():
+    output = compare("--agents psp,badge_pcb")
+    assert "Estimated time" in output
+    assert "[10/10]" in output
+    assert len(results()) == 2 * 5 * 4
+    assert set(COLUMNS.split(",")) <= set(results()[0])
+    assert {(row["agent"], row["self_training"]) for row in results()} == {("psp", "True"), ("badge_pcb", "False")}
+    assert [row["labels"] for row in results(agent="psp", seed="4")] == ["0", "4", "8", "12"]
+    cells = [
+        f"{100 * statistics.mean(values):.1f} ± {100 * statistics.stdev(values):.1f}"
+        for values in (accuracies(agent=agent, round="3") for agent in ("psp", "badge_pcb"))
+    ]
+    assert f"3 12 {cells[0]} {cells[1]}" in " ".join(output.split())
+
+
+def test_the_matched_comparison_that_it_prints_runs():
+    output = compare("--agents psp,random --seeds 1 --set ust.per_class=3 --out 'my results'")
+    command = next(line for line in output.splitlines() if line.strip().startswith("apl compare"))
+    assert "matched" not in apl(*shlex.split(command)[1:])
+    last = results("my results/results.csv", round="3")
+    assert [(row["agent"], row["self_training"], row["pseudo_labels"]) for row in last] == [
+        ("psp", "True", "12"),
+        ("random", "True", "12"),
+    ]
+
+
+def test_every_agent_runs_and_the_heuristics_share_their_first_query():
+    names = [name + suffix for name in apl_agents.registry.AGENTS for suffix in ("", "_pcb")]
+    output = compare(f"--agents {','.join(names)} --seeds 2 --self-training off")
+    assert all(name in output for name in names)
+    first = {tuple(accuracies(agent=name, round="1")) for name in names if not name.startswith("psp")}
+    assert len(first) == 1
+    assert len({tuple(accuracies(agent=name, round="3")) for name in names}) > 5
+
+
+def test_an_agents_results_do_not_depend_on_its_company():
+    compare("--agents psp --seeds 2")
+    alone = accuracies()
+    compare("--agents entropy,psp --seeds 2 --self-training on")
+    assert accuracies(agent="psp") == alone
+
+
+def test_psp_learns_within_each_episode_and_starts_afresh(monkeypatch):
+    seen, weights = [], PSP.weights
+
+    def watched(self, state):
+        seen.append(torch.cat([parameter.detach().flatten() for parameter in self.actor.parameters()]))
+        return weights(self, state)
+
+    monkeypatch.setattr(PSP, "weights", watched)
+    compare("--agents psp --seeds 1")
+    compare("--agents psp --seeds 1")
+    assert not torch.equal(seen[0], seen[2])
+    assert torch.equal(seen[0], seen[3])
+
+
+def test_an_agent_that_learns_from_validation_labels_is_marked():
+    assert "psp*" in compare("--agents psp,random --seeds 1 --reward accuracy")
+    assert [row["learned_from_validation"] for row in results(round="0")] == ["True", "False"]
+
+
+def test_coop_runs_one_seed_on_a_cpu(tiny_clip):
+    compare(f"--agents random --learner coop --backbone {tiny_clip} --device cpu --set prompt.steps=2")
+    assert [(row["learner"], row["seed"]) for row in results(round="3")] == [("coop", "0")]
+
+
+def test_earlier_results_are_kept():
+    compare("--agents random --seeds 1")
+    first = Path("results/results.csv").read_bytes()
+    assert "results-1.csv" in compare("--agents entropy --seeds 1")
+    assert Path("results/results-1.csv").read_bytes() == first
+    assert {row["agent"] for row in results()} == {"entropy"}
+
+
+def test_names_stay_text_in_the_table_and_the_file():
+    shutil.copy("things.npz", "=[red]é.npz")
+    assert "=[red]é" in compare("--agents random --seeds 1 --data things.npz,=[red]é.npz")
+    assert [row["data"] for row in results(round="0")] == ["things", "'=[red]é"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--agents random,bagde", "Did you mean 'badge'"),
+        ("--agents random,random", "named twice"),
+        ("--agents ,", "at least one agent"),
+        ("--agents random,nowhere:Agent", "no module 'nowhere'"),
+        ("--agents random,psp --set psp.gama=1", "Did you mean 'gamma'"),
+        ("--set prompt.steps", "NAME=VALUE"),
+        ("--set rounds.more=1", "not a group"),
+        ("--data absent.npz", "absent.npz"),
+        ("--out things.npz", "Cannot write results"),
+    ],
+)
+def test_a_mistake_is_explained_before_anything_runs(flags, message):
+    assert message in compare(flags, fails=True)
+    assert not Path("results/results.csv").exists()
+
+
+def test_without_a_network_the_error_points_to_the_residual_learner(monkeypatch):
+    def offline(*_, **__):
+        raise OSError("no network")
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", offline)
+    backbones._load.cache_clear()
+    assert "`--learner residual` needs no model and no network" in apl("compare", fails=True)
+    apl("compare", "--learner", "residual", "--seeds", "1")
+    assert accuracies(agent="badge_pcb", round="0")[0] > 0.5
+
+
+def test_the_script_runs_a_users_own_agent_from_the_current_folder(folder):
+    shutil.copy(ROOT / "examples/own_agent.py", folder)
+    flags = ["--agents", "own_agent:Disagreement", "--learner", "residual", "--seeds", "1"]
+    subprocess.run([sys.executable, ROOT / "benchmarks/compare.py", *flags], check=True, capture_output=True)
+    assert [(row["data"], row["labels"]) for row in results(round="8")] == [("demo", "80")]

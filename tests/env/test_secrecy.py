@@ -1,0 +1,80 @@
+"""Nothing that an agent or a learner sees depends on a label that was not paid for."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import data_equivalence
+from scipy.stats import kruskal
+from support import made_up_bank, made_up_env, play
+
+import apl_agents
+
+
+def seen_by(name, bank, **keywords):
+    """Every observation, action and reward of an episode; and the infos."""
+    env = made_up_env(bank, **keywords)
+    agent = apl_agents.make(name, env, seed=0)
+    obs, info = env.reset(seed=0)
+    seen, infos, terminated = [obs], [], False
+    while not terminated:
+        action = agent.compute_action(obs)
+        following, reward, terminated, _, info = env.step(action)
+        agent.observe(obs, action, reward, following, terminated)
+        seen += [action, reward, obs := following]
+        infos.append(info)
+    return tuple(seen), infos
+
+
+def with_other_secrets(bank, infos, parts):
+    rng = np.random.default_rng(1)
+    paid = np.concatenate([info["queried"] for info in infos])
+    labels = (bank.pool_labels + rng.integers(1, 4, len(bank.pool))) % 4
+    labels[paid] = bank.pool_labels[paid]
+    changes = {"pool_labels": labels}
+    for part in parts:
+        changes |= {part: -getattr(bank, part), f"{part}_labels": rng.permutation(getattr(bank, f"{part}_labels"))}
+    return dataclasses.replace(bank, **changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "learner"),
+    [(name, "residual") for name in ("psp", "psp_pcb", "random", "entropy", "margin", "coreset", "badge_pcb")]
+    + [("psp", "coop")],
+)
+def test_test_data_validation_data_and_unpaid_labels_change_nothing(name, learner, tiny_clip):
+    bank, keywords = made_up_bank(noise=0.5), {"learner": learner, "backbone": tiny_clip}
+    seen, infos = seen_by(name, bank, **keywords)
+    again, other_infos = seen_by(name, with_other_secrets(bank, infos, ["val", "test"]), **keywords)
+    assert data_equivalence(seen, again, exact=True)
+    for key in ("accuracy", "pseudo_accuracy"):  # the secrets did change
+        assert [info[key] for info in infos] != [info[key] for info in other_infos]
+
+
+def test_a_paid_label_does_change_what_is_seen():
+    bank = made_up_bank()
+    seen, infos = seen_by("entropy", bank)
+    labels = bank.pool_labels.copy()
+    labels[infos[0]["queried"][0]] ^= 1
+    again, _ = seen_by("entropy", dataclasses.replace(bank, pool_labels=labels))
+    assert not np.array_equal(seen[3]["probabilities"], again[3]["probabilities"])
+
+
+@pytest.mark.parametrize("reward", ["accuracy", "likelihood"])
+def test_the_validation_rewards_read_validation_data_and_no_other_secret(reward):
+    bank = made_up_bank(noise=0.5)
+    seen, infos = seen_by("psp", bank, reward=reward)
+    assert data_equivalence(seen, seen_by("psp", with_other_secrets(bank, infos, ["test"]), reward=reward)[0], True)
+    assert seen[2] != seen_by("psp", with_other_secrets(bank, infos, ["val"]), reward=reward)[0][2]
+
+
+def test_on_a_bank_sorted_by_class_ids_say_nothing_about_labels():
+    env = made_up_env(query_size=120, rounds=1, self_training=False)
+    labels_by_id = []
+    for seed in range(60):
+        obs = play(env, seed)[-1][0]
+        labels_by_id.append(obs["labels"][np.argsort(obs["labelled_indices"])])
+    labels = np.array(labels_by_id)
+    ids = np.broadcast_to(np.arange(120), labels.shape)
+    assert kruskal(*(ids[labels == label] for label in range(4))).pvalue > 0.01
+    assert all(len(set(column)) == 4 for column in labels.T)

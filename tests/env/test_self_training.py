@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import torch
+from scipy.special import softmax
+from support import made_up_bank, made_up_env, play
+
+from apl_gym.learners.residual import Residual
+from apl_gym.self_training import balance, judge, reliable
+
+
+class Recording(Residual):
+    def reset(self, pool, rng):
+        super().reset(pool, rng)
+        self.rounds = []
+
+    def fit(self, ids, targets, weights):
+        views = self.pool.views(np.arange(self.pool.size))
+        teacher = self.logits(views.flatten(0, 1)).unflatten(0, views.shape[:2]).numpy()
+        self.rounds.append((teacher, ids, targets.argmax(dim=1).numpy(), weights.numpy()))
+        super().fit(ids, targets, weights)
+
+
+def algorithm_2(view_logits, ids, cap):
+    """One sample at a time, as the paper writes it."""
+    mean = {i: softmax(view_logits[i].mean(axis=0)) for i in ids}
+    spread = {i: np.std([softmax(view).max() for view in view_logits[i]]) for i in ids}
+    least, most = np.mean([mean[i].max() for i in ids]), np.mean(list(spread.values()))
+    passed = [i for i in ids if mean[i].max() >= least and spread[i] <= most]
+    labels, classes = {}, range(view_logits.shape[-1])
+    for label in classes:
+        members = [i for i in passed if mean[i].argmax() == label]
+        labels |= dict.fromkeys(sorted(members, key=lambda i: -mean[i][label])[:cap], label)
+    for label in [label for label in classes if label not in labels.values()]:
+        free = [i for i in ids if i not in labels]
+        labels |= dict.fromkeys(sorted(free, key=lambda i: -mean[i][label])[:cap], label)
+    return labels
+
+
+@pytest.mark.parametrize("views", [0, 3])
+def test_each_rounds_pseudo_labels_are_algorithm_2_with_the_last_rounds_learner(views):
+    env = made_up_env(made_up_bank(views=views, logit_scale=8.0), learner=Recording, ust={"per_class": 5})
+    steps = play(env)
+    for (obs, _, info), (teacher, ids, labels, weights) in zip(steps[1:], env.learner.rounds, strict=True):
+        paid = info["labels_used"]
+        assert list(ids[:paid]) == list(obs["labelled_indices"])
+        assert dict(zip(ids[paid:], labels[paid:], strict=True)) == algorithm_2(teacher, obs["indices"], 5)
+        assert info["pseudo_labels"] == len(ids) - paid > 0
+        assert (weights == 1).all()
+
+
+def test_without_self_training_the_learner_gets_paid_labels_only():
+    env = made_up_env(learner=Recording, self_training=False)
+    assert {info["pseudo_labels"] for _, _, info in play(env)} == {0}
+    assert [len(ids) for _, ids, _, _ in env.learner.rounds] == [4, 8, 12]
+
+
+def test_confidence_and_uncertainty_by_hand():
+    log_probabilities, spread = judge(torch.tensor([[[0.9, 0.1], [0.5, 0.5]]]).log())
+    np.testing.assert_allclose(log_probabilities.exp(), [[0.75, 0.25]], rtol=1e-5)  # √0.45 : √0.05 is 3 : 1
+    assert float(spread) == pytest.approx(0.2)
+
+
+def test_thresholds_are_each_batchs_own_means():
+    confidence, uncertainty = np.array([0.9, 0.8, 0.3, 0.2]), np.array([0.0, 0.1, 0.3, 0.4])
+    assert list(reliable(confidence, uncertainty, np.zeros(4, int))) == [True, True, False, False]
+    assert list(reliable(confidence, uncertainty, np.array([0, 0, 1, 1]))) == [True, False, True, False]
+
+
+def test_equal_samples_all_pass():
+    assert reliable(np.full(7, 0.1), np.full(7, 0.7), np.zeros(7, int)).all()
+
+
+@pytest.mark.parametrize(
+    ("cap", "expected"), [(2, {0: 0, 1: 0, 3: 1, 4: 2, 2: 2}), (None, {0: 0, 1: 0, 2: 0, 3: 1, 4: 2})]
+)
+def test_the_cap_and_the_absent_class_by_hand(cap, expected):
+    probabilities = [[0.9, 0.05, 0.05], [0.8, 0.1, 0.1], [0.7, 0.1, 0.2], [0.1, 0.8, 0.1], [0.4, 0.25, 0.35]]
+    rows, labels = balance(np.log(probabilities), np.array([True, True, True, True, False]), cap)
+    assert dict(zip(rows, labels, strict=True)) == expected

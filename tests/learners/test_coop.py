@@ -1,0 +1,170 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from scipy.special import softmax
+from support import made_up_bank, made_up_env, play, unit
+
+from apl_gym import Prompts, PromptSettings
+from apl_gym.backbones import load_backbone
+from apl_gym.classifier import TextClassifier
+from apl_gym.errors import InputError
+from apl_gym.learners.schedules import train_paper
+
+NAMES = ("dog", "brown fox", "thing", "quick dog")
+DESCRIPTIONS = {"dog": ["is lazy", "has a texture"], "brown fox": ["is quick"], "thing": [], "quick dog": ["is brown"]}
+
+
+def coop_env(backbone, prompt=None, names=NAMES, template="a photo of a {}.", **keywords):
+    bank = made_up_bank(dim=load_backbone(backbone).dim, noise=0.1, class_names=names, template=template)
+    return made_up_env(bank, learner="coop", backbone=backbone, precision="fp32", prompt=prompt or {}, **keywords)
+
+
+def untrained_weights(env):
+    context = env.learner.first_context(np.random.default_rng(0))
+    return env.learner.layout.classifier(context).weights / env.bank.logit_scale
+
+
+@pytest.mark.parametrize("model", ["tiny_clip", "tiny_siglip"])
+@pytest.mark.parametrize("context", ["shared", "class"])
+@pytest.mark.parametrize("template", ["a photo of a {}.", "{} texture.", "a photo of a {}, a lazy thing.", "a {}"])
+def test_a_context_set_to_the_template_gives_the_librarys_embeddings(model, context, template, request):
+    backbone = request.getfixturevalue(model)
+    expected = load_backbone(backbone, "cpu", "fp32").encode_text([template.format(name) for name in NAMES])
+    ours = untrained_weights(coop_env(backbone, {"context": context}, template=template))
+    torch.testing.assert_close(ours.cpu(), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_descriptions_follow_the_name_and_as_averages_their_logits(tiny_clip):
+    texts = ["dog, which is lazy", "dog, which has a texture", "brown fox, which is quick", "thing"]
+    each = load_backbone(tiny_clip, "cpu", "fp32").encode_text([f"a photo of a {text}." for text in texts])
+    env = coop_env(tiny_clip, {"context": "description"}, descriptions=DESCRIPTIONS)
+    expected = torch.stack([each[:2].mean(dim=0), each[2], each[3]])
+    torch.testing.assert_close(untrained_weights(env)[:3].cpu(), expected, atol=1e-5, rtol=1e-4)
+    obs, _ = env.reset(seed=0)
+    logits = env.bank.logit_scale * obs["features"] @ untrained_weights(env).cpu().numpy().T
+    np.testing.assert_allclose(obs["zero_shot"], softmax(logits, axis=1), atol=1e-4)
+
+
+@pytest.mark.parametrize("combine", ["as", "ae", "log_mean_exp"])
+def test_the_ways_to_combine_descriptions(combine):
+    rng = np.random.default_rng(0)
+    raw, features = rng.normal(size=(6, 8)).astype(np.float32), unit(rng.normal(size=(5, 8)))
+    groups = [slice(0, 3), slice(3, 4), slice(4, 6)]
+    logits = 10 * features @ unit(raw).T
+    scores = {
+        "as": [np.exp(logits[:, group].mean(axis=1)) for group in groups],
+        "ae": [np.exp(10 * features @ unit(raw[group].mean(axis=0))) for group in groups],
+        "log_mean_exp": [softmax(logits, axis=1)[:, group].mean(axis=1) for group in groups],  # eq. 15–16
+    }[combine]
+    ours = TextClassifier(torch.tensor(raw), [3, 1, 2], 10, combine).logits(torch.tensor(features)).softmax(dim=1)
+    np.testing.assert_allclose(ours, (scores / np.sum(scores, axis=0)).T, atol=1e-5)
+
+
+@pytest.mark.parametrize(("context", "contexts"), [("shared", 1), ("class", 4), ("description", 5)])
+def test_a_random_start_has_sixteen_vectors_for_each_owner(tiny_clip, context, contexts):
+    env = coop_env(tiny_clip, {"context": context, "start": "random"}, descriptions=DESCRIPTIONS)
+    first = env.learner.first_context(np.random.default_rng(0))
+    assert first.shape == (16 * contexts, 32)
+    assert float(first.std()) == pytest.approx(0.02, rel=0.1)
+
+
+@pytest.mark.parametrize(("position", "shape"), [("front", "NCCCC."), ("middle", "CCNCC."), ("end", "CCCCN.")])
+def test_the_class_name_stands_where_it_is_asked_to(tiny_clip, position, shape):
+    layout = coop_env(tiny_clip, {"start": "random", "length": 4, "position": position}).learner.layout
+    name, stop = layout.backbone.text_tower.vocabulary.encode("dog.")
+    assert "".join({name: "N", stop: "."}.get(symbol, "C") for symbol in layout.symbols[0]) == shape
+
+
+@pytest.mark.parametrize("model", ["tiny_clip", "tiny_siglip"])
+@pytest.mark.parametrize(
+    "prompt", [{"learning_rate": 0.05, "steps": 20}, {"schedule": "paper", "start": "random", "epochs": 60}]
+)
+def test_prompts_learn_classes_that_the_random_tower_knows_nothing_of(model, prompt, request):
+    env = coop_env(request.getfixturevalue(model), prompt, self_training=False, query_size=30, rounds=1)
+    untrained = (env.bank.test @ untrained_weights(env).cpu().numpy().T).argmax(axis=1)
+    assert (untrained == env.bank.test_labels).mean() < 0.6
+    assert play(env)[-1][2]["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize(("schedule", "carried"), [("fast", True), ("paper", False)])
+def test_only_the_fast_schedule_carries_its_context_over(tiny_clip, schedule, carried):
+    env = coop_env(tiny_clip, {"schedule": schedule, "epochs": 3, "steps": 3}, views=0)
+    env.reset(seed=0)
+    contexts = []
+    for _ in range(2):
+        env.learner.fit(np.array([0]), torch.eye(4)[:1], torch.ones(1))
+        contexts.append(env.learner.prompts.context)
+    assert torch.equal(*contexts) != carried
+
+
+def test_the_paper_schedule_is_sgd_with_warm_up_cosine_and_full_batches_of_single_views():
+    context, batches = torch.ones(1, dtype=torch.float64, requires_grad=True), []
+    views = torch.arange(70 * 3.0).reshape(70, 3, 1)
+
+    def loss(features, examples):
+        batches.append(features[:, 0])
+        assert torch.equal(features[:, 0] // 3, examples.float())
+        return 5 * context.square().sum()
+
+    train_paper(context, loss, views, PromptSettings(learning_rate=0.002, epochs=4), np.random.default_rng(0))
+    value, velocity = 1.0, 0.0
+    for rate in np.repeat([1e-5, *(0.001 * (1 + math.cos(math.pi * epoch / 4)) for epoch in (1, 2, 3))], 2):
+        velocity = 0.9 * velocity + 10 * value + 5e-4 * value
+        value -= rate * velocity
+    assert context.item() == pytest.approx(value, rel=1e-9)
+    assert [len(batch) for batch in batches] == [32] * 8
+    assert set((torch.cat(batches) % 3).tolist()) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("model", ["tiny_clip", "tiny_siglip"])
+@pytest.mark.parametrize("combine", ["as", "ae", "log_mean_exp"])
+def test_reloaded_prompts_score_exactly_alike(model, combine, request, tmp_path):
+    prompt = {"steps": 2, "combine": combine, "start": "random", "position": "middle"}
+    env = coop_env(request.getfixturevalue(model), prompt, descriptions=DESCRIPTIONS, rounds=1)
+    accuracy = play(env)[-1][2]["accuracy"]
+    env.learner.prompts.save(tmp_path / "prompts.safetensors")
+    loaded = Prompts.load(tmp_path / "prompts.safetensors")
+    logits = loaded.logits(env.bank.test)
+    assert loaded.class_names == NAMES
+    assert torch.equal(logits, env.learner.prompts.logits(env.bank.test))
+    assert (logits.argmax(dim=1).cpu().numpy() == env.bank.test_labels).mean() == accuracy
+
+
+def test_files_that_are_not_these_prompts_are_refused(tiny_clip, tmp_path):
+    env, file = coop_env(tiny_clip, {"steps": 1}, rounds=1), tmp_path / "prompts.safetensors"
+    play(env)
+    with pytest.raises(InputError, match="Cannot write"):
+        env.learner.prompts.save(tmp_path / "absent" / "prompts.safetensors")
+    env.learner.prompts.save(file)
+    with safe_open(file, "pt") as saved:
+        metadata, content = saved.metadata(), file.read_bytes()
+    tensors = {"context": env.learner.prompts.context.cpu()}
+    for damage, message in (
+        (lambda: file.write_bytes(content[:-9]), "Cannot read"),
+        (lambda: save_file(tensors, file), "holds no prompts"),
+        (lambda: save_file(tensors, file, metadata | {"version": "2"}), "later apl-gym"),
+        (file.unlink, "Cannot read"),
+    ):
+        damage()
+        with pytest.raises(InputError, match=message):
+            Prompts.load(file)
+
+
+@pytest.mark.parametrize("model", ["tiny_clip", "tiny_siglip"])
+def test_a_name_longer_than_the_tower_is_cut_with_a_warning(model, request):
+    with pytest.warns(UserWarning, match="1 class texts are longer"):
+        env = coop_env(request.getfixturevalue(model), {"steps": 1}, names=("lazy dog " * 60, *NAMES[1:]))
+    assert len(play(env)) == 4
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [({"length": 2}, "has 4 tokens"), ({"length": 75}, "no room"), ({"start": "a photo"}, "exactly one {}")],
+)
+def test_an_impossible_prompt_is_explained(tiny_clip, prompt, message):
+    with pytest.raises(InputError, match=message):
+        coop_env(tiny_clip, prompt)
