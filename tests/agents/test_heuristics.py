@@ -93,7 +93,8 @@ def test_read_only_float64_and_reversed_arrays_give_the_same_action(scene, name)
     for array in odd.values():
         array.flags.writeable = False
     plain, other = (
-        apl_agents.make(name, task, seed=0).compute_action(shown) for shown in (state, dataclasses.replace(state, **odd))
+        apl_agents.make(name, task, seed=0).compute_action(shown)
+        for shown in (state, dataclasses.replace(state, **odd))
     )
     np.testing.assert_allclose(plain, other, rtol=1e-5)
 

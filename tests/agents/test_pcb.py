@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 from scipy.stats import multinomial
+from support import made_up_bank
 
 import apl_agents
 from apl_agents.pcb import balance
@@ -79,7 +80,7 @@ def test_the_proposal_lies_between_the_query_and_the_pool(scene, size, asked):
 
 
 def test_the_base_agent_gets_its_own_action_and_eq_4_with_its_own_indicator(make_env):
-    env = make_env(query_size=8, residual={"ridge": 50.0})  # a stiff learner leaves a gap
+    env = make_env(data=made_up_bank(noise=1.0), query_size=8, residual={"ridge": 50.0})  # so that a gap is left
     agent = apl_agents.PCB(Spy(env), seed=0)
     obs, _ = env.reset(seed=0)
     action = agent.compute_action(obs)

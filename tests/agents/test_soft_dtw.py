@@ -41,7 +41,9 @@ def test_the_soft_minimum_agrees_with_scipy():
 def test_the_path_agrees_with_brute_force(n, m, banded, spread, smoothing):
     rng = np.random.default_rng(n * m)
     first, second = spread * rng.normal(size=n), spread * rng.normal(size=m)
-    assert soft_dtw_path(first, second, smoothing, banded).tolist() == brute_force_path(first, second, smoothing, banded)
+    assert soft_dtw_path(first, second, smoothing, banded).tolist() == brute_force_path(
+        first, second, smoothing, banded
+    )
 
 
 @pytest.mark.parametrize("banded", [False, True])

@@ -18,7 +18,6 @@ LOWEST_SCORE = -80.0  # below the best; a float32 action cannot hold a much smal
 class Draw(NamedTuple):
     scores: Tensor  # u, (n,)
     log_pi: Tensor  # ()
-    mean: Tensor  # μ, (n,)
 
 
 class Actor(RowNetwork):
@@ -33,7 +32,7 @@ class Actor(RowNetwork):
     def sample(self, rows: Rows, rng: np.random.Generator) -> Draw:
         mean, log_std = self(rows)
         noise = torch.from_numpy(rng.standard_normal(len(mean), np.float32)).to(mean)
-        return Draw(reparameterise(mean, log_std, noise), log_probability(log_std, noise), mean)
+        return Draw(reparameterise(mean, log_std, noise), log_probability(log_std, noise))
 
 
 def reparameterise(mean: Tensor, log_std: Tensor, noise: Tensor) -> Tensor:
@@ -44,6 +43,11 @@ def reparameterise(mean: Tensor, log_std: Tensor, noise: Tensor) -> Tensor:
 def log_probability(log_std: Tensor, noise: Tensor) -> Tensor:
     """log π of eq. 11's draw, as the mean over rows: a sum would swamp the mean Q of eq. 12."""
     return (-0.5 * noise.square() - log_std).mean() - 0.5 * math.log(2 * math.pi)
+
+
+def log_prior(scores: Tensor) -> Tensor:
+    """The same mean for u ~ N(0, 1). Taken from log π, it turns the entropy, which has no maximum, into a KL."""
+    return log_probability(torch.zeros_like(scores), scores)
 
 
 def centred(scores: Tensor) -> Tensor:

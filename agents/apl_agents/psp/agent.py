@@ -15,7 +15,7 @@ from apl_agents.psp.actor import Actor
 from apl_agents.psp.networks import Rows
 from apl_agents.psp.replay import Replay
 from apl_agents.psp.sac import VectorisedSAC
-from apl_agents.psp.settings import PSPSettings
+from apl_agents.psp.settings import PAPER, PSPSettings
 from apl_gym.errors import InputError
 from apl_gym.query import row_weights
 from apl_gym.state import State, Task
@@ -42,7 +42,7 @@ class PSP(Agent):
 
     @classmethod
     def default_settings(cls, task: Task) -> PSPSettings:
-        return PSPSettings(full_table_rows=None) if task.preset == "paper" else PSPSettings()
+        return PAPER if task.preset == "paper" else PSPSettings()
 
     @torch.no_grad()
     def weights(self, state: State) -> np.ndarray:

@@ -65,24 +65,26 @@ def load(algorithm: VectorisedSAC, path: str | os.PathLike) -> None:
 def _read(path: str | os.PathLike, sizes: dict[str, Any]) -> dict[str, Tensor]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
+            _check_metadata(path, file.metadata() or {}, sizes)
             # The copies outlive the mapped file.
-            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not iterable)
-        saved_sizes = json.loads(metadata.get("sizes", "null"))
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
+            return {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not iterable)
+    except (OSError, json.JSONDecodeError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot read a saved agent from {path}: {error}") from None
+
+
+def _check_metadata(path: str | os.PathLike, metadata: dict[str, str], sizes: dict[str, Any]) -> None:
     if metadata.get("format") != FORMAT:
         raise InputError(f"{path} is a safetensors file, but not a saved psp agent.")
     if metadata.get("version") != str(VERSION):
         raise InputError(f"{path} has format version {metadata.get('version')}; this apl-gym reads {VERSION}.")
-    if saved_sizes != sizes:
+    if (saved_sizes := json.loads(metadata.get("sizes", "null"))) != sizes:
         raise InputError(f"{path} holds networks for {saved_sizes}, but this agent has {sizes}.")
-    return tensors
 
 
 def _sizes(algorithm: VectorisedSAC) -> dict[str, Any]:
     task, settings = algorithm.policy.task, algorithm.policy.settings
-    return {"n_classes": task.n_classes, "dim": task.dim, "hidden": settings.hidden, "rank": settings.rank}
+    shaping = {name: getattr(settings, name) for name in ("hidden", "rank", "q_critic")}
+    return {"n_classes": task.n_classes, "dim": task.dim, **shaping}
 
 
 def _trained(algorithm: VectorisedSAC) -> list[tuple[str, torch.nn.Module, Any]]:
@@ -97,3 +99,4 @@ def _weights(algorithm: VectorisedSAC) -> Iterator[tuple[str, Tensor]]:
     for name, network, _ in _trained(algorithm):
         yield from network.named_parameters(name)
     yield from algorithm.target_v.module.named_parameters("target_v")
+    yield from algorithm.standardised.named_buffers("rewards")

@@ -1,4 +1,6 @@
-"""The vectorised critics: a value for each row."""
+"""The vectorised critics: a value for each row. A Q-critic reads the state once, and gives a function of the scores."""
+
+from collections.abc import Callable
 
 import numpy as np
 from torch import Tensor
@@ -16,12 +18,27 @@ class VCritic(RowNetwork):
         return self.rest(self.first(rows))[:, 0]
 
 
-class QCritic(RowNetwork):
-    """Its first layer has one more input than V's: the row's own score."""
+class LinearQCritic(RowNetwork):
+    """Qᵢ = level(gᵢ) + slope(gᵢ)·uᵢ. The slope is all that the actor learns from, so it has an output of its own."""
+
+    def __init__(self, task: Task, settings: PSPSettings, rng: np.random.Generator) -> None:
+        super().__init__(task, settings, 2, rng)
+
+    def forward(self, rows: Rows) -> Callable[[Tensor], Tensor]:
+        level, slope = self.rest(self.first(rows)).unbind(dim=1)
+        return lambda scores: level + slope * scores
+
+
+class JointQCritic(RowNetwork):
+    """The usual critic, whose first layer has one more input than V's: the row's own score."""
 
     def __init__(self, task: Task, settings: PSPSettings, rng: np.random.Generator) -> None:
         super().__init__(task, settings, 1, rng)
         self.by_score = uniform(rng, 0.1, settings.hidden)
 
-    def forward(self, rows: Rows, scores: Tensor) -> Tensor:
-        return self.rest(self.first(rows).addr(scores, self.by_score))[:, 0]
+    def forward(self, rows: Rows) -> Callable[[Tensor], Tensor]:
+        first = self.first(rows)
+        return lambda scores: self.rest(first.addr(scores, self.by_score))[:, 0]
+
+
+Q_CRITICS = {"linear": LinearQCritic, "joint": JointQCritic}

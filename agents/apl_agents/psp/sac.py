@@ -10,9 +10,9 @@ from tianshou.algorithm.optim import TorchOptimizerFactory
 from torch import Tensor
 
 from apl_agents.agent import states_of
-from apl_agents.psp.actor import centred
+from apl_agents.psp.actor import centred, log_prior
 from apl_agents.psp.alignment import align
-from apl_agents.psp.critics import QCritic, VCritic
+from apl_agents.psp.critics import Q_CRITICS, VCritic
 from apl_agents.psp.networks import Rows
 from apl_agents.psp.standardiser import Standardiser
 from apl_agents.tensors import as_tensor
@@ -56,7 +56,7 @@ class VectorisedSAC(OffPolicyAlgorithm["PSP"], LaggedNetworkPolyakUpdateAlgorith
         super().__init__(policy=policy)
         task, settings = policy.task, policy.settings
         LaggedNetworkPolyakUpdateAlgorithmMixin.__init__(self, tau=settings.tau)
-        self.q = QCritic(task, settings, policy.rng).to(task.device)
+        self.q = Q_CRITICS[settings.q_critic](task, settings, policy.rng).to(task.device)
         self.v = VCritic(task, settings, policy.rng).to(task.device)
         self.target_v = self._add_lagged_network(self.v).requires_grad_(False)
         self.standardised = Standardiser()
@@ -84,16 +84,18 @@ class VectorisedSAC(OffPolicyAlgorithm["PSP"], LaggedNetworkPolyakUpdateAlgorith
         settings, device = self.policy.settings, self.policy.task.device
         rows = Rows.of(state, device)
         draw = self.policy.actor.sample(rows, self.policy.rng)
-        scores, log_pi = centred(draw.scores), settings.temperature * draw.log_pi
+        scores = centred(draw.scores)
+        log_pi = settings.temperature * (draw.log_pi - log_prior(draw.scores) if settings.score_prior else draw.log_pi)
         if settings.standardise_rewards:
             reward = self.standardised(reward)
 
+        q_of = self.q(rows)
         with torch.no_grad():
-            fresh_q = self.q(rows, scores)
+            fresh_q = q_of(scores)
         j_v = value_loss(self.v(rows), fresh_q, log_pi)
         self.v_optimiser.step(j_v)
 
-        taken_q = self.q(rows, scores_behind(as_tensor(action[state.indices], device)))
+        taken_q = q_of(scores_behind(as_tensor(action[state.indices], device)))
         if next_state is None:  # the last step does not bootstrap
             j_q = q_loss(taken_q, torch.full_like(taken_q, reward))
         else:
@@ -102,7 +104,7 @@ class VectorisedSAC(OffPolicyAlgorithm["PSP"], LaggedNetworkPolyakUpdateAlgorith
         self.q_optimiser.step(j_q)
 
         self.q.requires_grad_(False)  # the actor needs only Q's slope in the action
-        j_pi = actor_loss(log_pi, self.q(rows, scores)) + settings.mean_penalty * draw.mean.square().mean() / 2
+        j_pi = actor_loss(log_pi, self.q(rows)(scores))
         self.q.requires_grad_(True)
         self.actor_optimiser.step(j_pi)
 

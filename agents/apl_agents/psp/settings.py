@@ -1,6 +1,6 @@
 """PSP's settings."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
@@ -19,12 +19,14 @@ class PSPSettings:
     """The discount, γ."""
     tau: Annotated[float, Field(gt=0, le=1)] = 0.1
     """The share of V that each update mixes into the target V, τ."""
-    temperature: NonNegativeFloat = 1.0
+    q_critic: Literal["linear", "joint"] = "linear"
+    """Whether a row's score multiplies an output of Q, or is an input of its first layer."""
+    score_prior: bool = True
+    """Whether log π is taken relative to N(0, 1). Without that, μ and σ grow until the action is one-hot."""
+    temperature: NonNegativeFloat = 0.03
     """The weight of log π in eq. 6 and 12."""
-    mean_penalty: NonNegativeFloat = 0.0
-    """The weight of ½·mean μ² in the actor's loss. Without it μ grows until the actor stops exploring."""
-    standardise_rewards: bool = False
-    """Whether rewards are brought to mean 0 and variance 1, so that the two weights above suit any reward."""
+    standardise_rewards: bool = True
+    """Whether rewards are brought to mean 0 and variance 1, so that one temperature suits any reward."""
     buffer_threshold: NonNegativeInt = 1
     """τ_b: updates begin once the replay holds more transitions than this."""
     updates_per_round: NonNegativeInt = 4
@@ -37,3 +39,8 @@ class PSPSettings:
     """The γ of eq. 20's soft minimum."""
     full_table_rows: NonNegativeInt | None = 5000
     """Soft-DTW fills its whole table up to this many rows, and only the band above. None is always the whole."""
+
+
+PAPER = PSPSettings(
+    q_critic="joint", score_prior=False, temperature=1.0, standardise_rewards=False, full_table_rows=None
+)
