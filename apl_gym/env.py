@@ -56,10 +56,11 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         if bank.pool_labels is None:
             raise InputError(f"The oracle needs `pool_labels`, which the data {bank.name!r} lacks.")
         self._true_labels = bank.pool_labels
-        self._evaluation = HeldOut(bank, settings.evaluate_on, device, "Measuring accuracy")
+        classes = Classes.of(bank, settings, device)
+        self._evaluation = HeldOut(bank, settings.evaluate_on, classes, "Measuring accuracy")
         is_hybrid = settings.reward == "hybrid"
-        self._validation = None if is_hybrid else HeldOut(bank, "val", device, f"The {settings.reward} reward")
-        self._pool = Pool(bank, Classes.of(bank, settings, device), device)
+        self._validation = None if is_hybrid else HeldOut(bank, "val", classes, f"The {settings.reward} reward")
+        self._pool = Pool(bank, classes)
         self.task = Task(
             pool_size=self._pool.size,
             n_classes=len(bank.class_names),
@@ -76,7 +77,7 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
                 f"max_candidates={settings.max_candidates} is below the query size, {self.task.query_size}."
             )
         check_initial_labels(settings.initial_labels, self._pool.size)
-        self.learner: Learner = make_learner(self._pool.classes, settings)
+        self.learner: Learner = make_learner(classes, settings)
         self.observation_space = observation_space(self.task)
         self.action_space = gymnasium.spaces.Box(0, 1, (self._pool.size,), np.float32)
         self._is_running = False

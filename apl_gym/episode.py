@@ -11,6 +11,7 @@ from apl_gym.pool import Pool
 from apl_gym.self_training import NOTHING, Labelled, pseudo_label
 from apl_gym.settings import EnvSettings
 from apl_gym.state import State, residuals
+from apl_gym.vectors import Samples
 
 
 class Episode:
@@ -59,11 +60,13 @@ class Episode:
         self._is_fitted = True
 
     @torch.no_grad()
-    def logits(self, features: Tensor) -> Tensor:
+    def logits(self, samples: Samples) -> Tensor:
         """The current classifier's."""
+        features, learner = samples.features, self.learner
         if not self._is_fitted or not len(features):
             return self.pool.classes.zero_shot.logits(features)
-        logits = torch.as_tensor(self.learner.logits(features), dtype=torch.float32, device=features.device)
+        raw = learner.logits_given(*samples) if isinstance(learner, Learner) else learner.logits(features)
+        logits = torch.as_tensor(raw, dtype=torch.float32, device=features.device)
         if logits.shape != (expected := (len(features), len(self.pool.classes))):
             raise InputError(f"The learner gave logits of shape {tuple(logits.shape)}, not {expected}.")
         if not logits.amax(dim=1).isfinite().all():
@@ -72,9 +75,8 @@ class Episode:
 
     def state(self) -> State:
         """Every array is new, so an agent may keep or change it."""
-        features = self.pool.features(self.candidates)
-        zero_shot = self.pool.classes.zero_shot.logits(features).softmax(dim=-1)
-        current = self.logits(features).softmax(dim=-1) if self._is_fitted else zero_shot.clone()
+        features, zero_shot = samples = self.pool.samples(self.candidates)
+        current = self.logits(samples).softmax(dim=-1) if self._is_fitted else zero_shot.clone()
         probabilities = current.cpu().numpy()
         return State(
             indices=self.candidates.copy(),

@@ -5,23 +5,22 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from apl_gym.bank.bank import Bank
 from apl_gym.classes import Classes
-from apl_gym.vectors import Vectors
+from apl_gym.vectors import Samples, Vectors
 
 
 class Pool:
     """Ids run from 0 to `size`. Tensors are unit fp32 embeddings on `device`."""
 
-    def __init__(self, bank: Bank, classes: Classes, device: torch.device) -> None:
+    def __init__(self, bank: Bank, classes: Classes) -> None:
         self.classes = classes
-        self.device = device
+        self.device = classes.text.device
         self.size, self.dim = bank.pool.shape
-        self._features = Vectors(bank, "pool", device)
-        self._views = None if bank.pool_views is None else Vectors(bank, "pool_views", device)
+        self._features = Vectors(bank, "pool", classes)
+        self._views = None if bank.pool_views is None else Vectors(bank, "pool_views", classes)
         self._rows = np.arange(self.size)
 
     def reordered(self, rows: np.ndarray) -> Self:
@@ -37,15 +36,19 @@ class Pool:
 
     def features(self, ids: np.ndarray) -> Tensor:
         """(n, D)"""
-        return self._features.take(self._rows[ids])
+        return self._features.features(self._rows[ids])
+
+    def samples(self, ids: np.ndarray) -> Samples:
+        """The features with their zero-shot probabilities (n, K)."""
+        return self._features.samples(self._rows[ids])
 
     def views(self, ids: np.ndarray) -> Tensor:
         """(n, L, D). Without augmented views, the plain embedding is the only one."""
-        return torch.cat(list(self.view_batches(ids)))
+        return self.features(ids)[:, None] if self._views is None else self._views.features(self._rows[ids])
 
-    def view_batches(self, ids: np.ndarray) -> Iterator[Tensor]:
+    def view_batches(self, ids: np.ndarray) -> Iterator[Samples]:
         if self._views is None:
-            return (batch[:, None] for batch in self._features.batches(self._rows[ids]))
+            return (Samples(*(part[:, None] for part in batch)) for batch in self._features.batches(self._rows[ids]))
         return self._views.batches(self._rows[ids])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

@@ -17,7 +17,7 @@ def mean_gap(scores: Tensor, labels: Tensor) -> float:
 
 
 def student_gap(episode: Episode, examples: Labelled, settings: HybridSettings) -> float:
-    logits = episode.logits(episode.pool.features(examples.ids))
+    logits = episode.logits(episode.pool.samples(examples.ids))
     scores = logits.softmax(dim=1) if settings.gaps == "probabilities" else logits / episode.pool.classes.logit_scale
     return mean_gap(scores, torch.tensor(examples.labels, device=logits.device))
 

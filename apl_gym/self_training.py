@@ -9,6 +9,7 @@ from torch import Tensor
 
 from apl_gym.pool import Pool
 from apl_gym.settings import SelfTrainingSettings
+from apl_gym.vectors import Samples
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ NOTHING = Labelled(np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
 def pseudo_label(
-    teacher: Callable[[Tensor], Tensor],
+    teacher: Callable[[Samples], Tensor],
     pool: Pool,
     ids: np.ndarray,
     settings: SelfTrainingSettings,
@@ -35,7 +36,10 @@ def pseudo_label(
 ) -> Labelled:
     if not len(ids):
         return NOTHING
-    judged = [judge(teacher(views.flatten(0, 1)).unflatten(0, views.shape[:2])) for views in pool.view_batches(ids)]
+    judged = [
+        judge(teacher(Samples(*(part.flatten(0, 1) for part in views))).unflatten(0, views.features.shape[:2]))
+        for views in pool.view_batches(ids)
+    ]
     log_probabilities, uncertainty = (torch.cat(parts).cpu().numpy() for parts in zip(*judged, strict=True))
     confidence = np.exp(log_probabilities.max(axis=1), dtype=np.float64)
     size = settings.batch_size

@@ -26,3 +26,7 @@ class Learner(ABC):
     @abstractmethod
     def logits(self, features: Tensor) -> Tensor:
         """(n, K) for unit embeddings (n, D). Before an episode's first `fit`, the zero-shot classifier stands in."""
+
+    def logits_given(self, features: Tensor, zero_shot: Tensor) -> Tensor:
+        """The same as `logits`. Override it to save computing the zero-shot probabilities (n, K), which are at hand."""
+        return self.logits(features)

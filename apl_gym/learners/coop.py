@@ -56,10 +56,15 @@ class CoOp(Learner):
         random = self._words.new_tensor(rng.normal(scale=_RANDOM_STD, size=shape))
         return torch.cat([random, self._words.expand(self._n_contexts, -1, -1)], dim=1).flatten(0, 1)
 
-    @torch.enable_grad()
     def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
         is_fast = self.settings.schedule == "fast"
         context = self.prompts.context.clone() if self.prompts and is_fast else self.first_context(self.rng)
+        self.train(context, ids, targets, weights)
+        self.prompts = Prompts(self.layout, context)
+
+    @torch.enable_grad()
+    def train(self, context: Tensor, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
+        """One round of the schedule, which changes `context` in place."""
         context.requires_grad_()
 
         def loss(features: Tensor, examples: Tensor) -> Tensor:
@@ -68,11 +73,10 @@ class CoOp(Learner):
             )
             return losses @ weights[examples] / weights[examples].sum()
 
-        if is_fast:
+        if self.settings.schedule == "fast":
             schedules.train_fast(context, loss, self.pool.features(ids), self.settings)
         else:
             schedules.train_paper(context, loss, self.pool.views(ids), self.settings, self.rng)
-        self.prompts = Prompts(self.layout, context)
 
     def logits(self, features: Tensor) -> Tensor:
         return (self.prompts or self.pool.classes.zero_shot).logits(features)

@@ -11,6 +11,7 @@ from apl_gym.pool import Pool
 from apl_gym.settings import ResidualSettings
 
 _SHORTEST = 1e-2  # a feature this near the pool's mean has no reliable direction
+_GRAM_BLOCK = 192
 
 
 class Residual(Learner):
@@ -25,12 +26,16 @@ class Residual(Learner):
         self.coefficients = None
 
     def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
-        features = self.pool.features(ids)
+        features, zero_shot = self.pool.samples(ids)
         roots = weights.sqrt()[:, None]
         inputs = normalize(features - self.pool.mean, dim=-1, eps=_SHORTEST)
-        self.coefficients = ridge(roots * inputs, roots * (targets - self._prior(features)), self.settings.ridge)
+        errors = targets - self.settings.prior * zero_shot
+        self.coefficients = ridge(roots * inputs, roots * errors, self.settings.ridge)
 
     def logits(self, features: Tensor) -> Tensor:
+        return self.logits_given(features, self.pool.classes.zero_shot.logits(features).softmax(dim=-1))
+
+    def logits_given(self, features: Tensor, zero_shot: Tensor) -> Tensor:
         if self.coefficients is None:
             return self.pool.classes.zero_shot.logits(features)
         # xW is expanded, so that the centred features, as large as the input, are never formed.
@@ -38,19 +43,26 @@ class Residual(Learner):
         products = dot_rows(features, torch.cat([self.coefficients, mean[None]]))
         distances = (1 - 2 * products[:, -1:] + mean @ mean).clamp(min=_SHORTEST**2).sqrt()
         correction = (products[:, :-1] - self.coefficients @ mean) / distances
-        return self.settings.scale * (self._prior(features) + correction)
-
-    def _prior(self, features: Tensor) -> Tensor:
-        return self.settings.prior * self.pool.classes.zero_shot.logits(features).softmax(dim=-1)
+        return self.settings.scale * (self.settings.prior * zero_shot + correction)
 
 
 def ridge(inputs: Tensor, outputs: Tensor, penalty: float) -> Tensor:
     """Wᵀ for the W that minimises ‖inputs·W − outputs‖² + penalty·‖W‖², from the smaller Gram matrix."""
     is_wide = len(inputs) < inputs.shape[1]
     factor = inputs if is_wide else inputs.T.contiguous()
-    gram = dot_rows(factor, factor)
+    gram = _gram(factor)
     gram.diagonal().add_(penalty)
     root = torch.linalg.cholesky(gram)
     if is_wide:
         return torch.cholesky_solve(outputs, root).T @ inputs
     return torch.cholesky_solve(factor @ outputs, root).T.contiguous()
+
+
+def _gram(rows: Tensor) -> Tensor:
+    """`rows @ rows.T`, with only the blocks of one triangle computed."""
+    gram = rows.new_empty(len(rows), len(rows))
+    for start in range(0, len(rows), _GRAM_BLOCK):
+        stop = start + _GRAM_BLOCK
+        gram[:stop, start:stop] = block = dot_rows(rows[:stop], rows[start:stop])
+        gram[start:stop, :start] = block[:start].T
+    return gram

@@ -5,10 +5,12 @@ from scipy.special import softmax
 from support import made_up_bank, made_up_env, play, unit
 
 from apl_gym import vectors
+from apl_gym.learners import residual
 
 
 @pytest.mark.parametrize("count", [1, 10, 16, 100])  # on both sides of D = 16
-def test_the_logits_are_weighted_ridge_regression_on_the_zero_shot_error(count):
+def test_the_logits_are_weighted_ridge_regression_on_the_zero_shot_error(count, monkeypatch):
+    monkeypatch.setattr(residual, "_GRAM_BLOCK", 6)
     bank = made_up_bank()
     env = made_up_env(bank)
     obs, _ = env.reset(seed=0)
@@ -39,7 +41,7 @@ def test_a_pool_of_identical_images_gives_finite_probabilities():
 def test_a_bank_that_is_read_in_pieces_plays_the_same_episode(monkeypatch):
     expected = play(made_up_env())[-1]
     monkeypatch.setitem(vectors._RESIDENT_BYTES, "cpu", 0)
-    monkeypatch.setattr(vectors, "_BATCH_VECTORS", 7)
+    monkeypatch.setitem(vectors._BATCH_VECTORS, "cpu", 7)
     obs, _, info = play(made_up_env())[-1]
     np.testing.assert_allclose(obs["probabilities"], expected[0]["probabilities"], atol=1e-4)
     assert info["accuracy"] == expected[2]["accuracy"]

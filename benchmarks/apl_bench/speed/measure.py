@@ -1,5 +1,7 @@
 """A row of the speed table, and the timing behind it."""
 
+import resource
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,6 +39,17 @@ def best_time(work: Callable[[], object], repeats: int = 3, warm_up: int = 1) ->
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return min(times[warm_up:])
+
+
+def turn_times(*works: Callable[[], object], repeats: int = 3) -> list[float]:
+    """Each work's best time. They take turns, so that a busy spell slows them all."""
+    turns = [[best_time(work, repeats=1, warm_up=0) for work in works] for _ in range(1 + repeats)]
+    return [min(times) for times in zip(*turns[1:], strict=True)]
+
+
+def peak_memory() -> float:
+    """This process's largest resident size so far, in GB."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
 
 
 def duration(seconds: float) -> str:
