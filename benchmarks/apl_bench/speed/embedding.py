@@ -1,10 +1,12 @@
 """Embedding images: the whole way from files to a cached bank, against the bare model on ready tensors."""
 
 import contextlib
+import functools
 import io
 import json
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -22,8 +24,9 @@ from apl_gym.errors import InputError
 
 MODEL = "ViT-B-32-quickgelu"
 SIZES = {"64 px tiles": (64, 64), "500 × 375 photos": (500, 375)}
-BATCHES = 12
-REPEATS = 3
+TURN_SECONDS = 4
+MIN_BATCHES, MAX_BATCHES = 2, 16
+REPEATS = 2
 
 
 def embedding(data: Path) -> list[Row]:
@@ -32,42 +35,50 @@ def embedding(data: Path) -> list[Row]:
     if not tiles:
         raise InputError(f"The embedding benchmark needs EuroSAT's images in {data / 'eurosat/2750'}.")
     with tempfile.TemporaryDirectory() as scratch:
-        backbone = _random_model(Path(scratch, "model"))
-        return [_row(kind, tiles, backbone, Path(scratch, str(number))) for number, kind in enumerate(SIZES)]
+        return _rows(tiles, _random_model(Path(scratch, "model")), Path(scratch))
 
 
-def _row(kind: str, tiles: list[Path], name: str, folder: Path) -> Row:
+def _rows(tiles: list[Path], name: str, scratch: Path) -> list[Row]:
     backbone = load_backbone(name)
     batch = torch.randn(GPU_BATCH if backbone.device.type == "cuda" else CPU_BATCH, 3, *[backbone.image_size] * 2)
-    n_vectors = BATCHES * len(batch)
+    batch_time = best_time(lambda: backbone.encode_images(batch), repeats=1)
+    n_batches = min(MAX_BATCHES, max(MIN_BATCHES, round(TURN_SECONDS / batch_time)))
+    n_vectors = n_batches * len(batch)
     # Two files without views for each one with them: a share that is high, and so costly, among the named sets.
     n_pool = n_vectors // (1 + DEFAULT_VIEWS + 2)
-    _write_images(tiles, SIZES[kind], folder, {"train": n_pool, "test": 2 * n_pool})
+    for size in SIZES.values():
+        _write_images(tiles, size, scratch / str(size), {"train": n_pool, "test": 2 * n_pool})
 
     def bare() -> None:
-        for _ in range(BATCHES):
+        for _ in range(n_batches):
             backbone.encode_images(batch)
 
-    def from_files() -> None:
-        with (
-            tempfile.TemporaryDirectory() as cache,
-            mock.patch.dict(os.environ, APL_CACHE=cache),
-            contextlib.redirect_stderr(io.StringIO()),
-        ):
-            open_bank(BankSettings(data=folder, backbone=name))
+    works: list[Callable[[], None]] = [bare]
+    works += [functools.partial(_from_files, scratch / str(size), name) for size in SIZES.values()]
+    # They take turns, so that a busy neighbour slows all of them alike.
+    turns = [[best_time(work, repeats=1, warm_up=0) for work in works] for _ in range(REPEATS)]
+    baseline, *times = map(min, zip(*turns, strict=True))
+    return [
+        Row(
+            work=f"embedding {kind}, ViT-B/32, with decoding and views",
+            ours=f"{n_vectors / ours:.1f} images/s",
+            baseline=f"{n_vectors / baseline:.1f} images/s",
+            figure=100 * baseline / ours,
+            unit="%",
+            target=90,
+            note=f"random weights; {3 * n_pool} JPEG files made of EuroSAT's tiles, {n_vectors} vectors, empty cache",
+        )
+        for kind, ours in zip(SIZES, times, strict=True)
+    ]
 
-    backbone.encode_images(batch)
-    turns = [[best_time(work, repeats=1, warm_up=0) for work in (from_files, bare)] for _ in range(REPEATS)]
-    ours, baseline = map(min, zip(*turns, strict=True))
-    return Row(
-        work=f"embedding {kind}, ViT-B/32, with decoding and views",
-        ours=f"{n_vectors / ours:.0f} images/s",
-        baseline=f"{n_vectors / baseline:.0f} images/s",
-        figure=100 * baseline / ours,
-        unit="%",
-        target=90,
-        note=f"random weights; {3 * n_pool} JPEG files made of EuroSAT's tiles, {n_vectors} vectors, an empty cache",
-    )
+
+def _from_files(folder: Path, backbone: str) -> None:
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, APL_CACHE=cache),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        open_bank(BankSettings(data=folder, backbone=backbone))
 
 
 def _write_images(tiles: list[Path], size: tuple[int, int], folder: Path, counts: dict[str, int]) -> None:
@@ -88,6 +99,6 @@ def _random_model(folder: Path) -> str:
     folder.mkdir()
     config = open_clip.get_model_config(MODEL)
     (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
-    weights = open_clip.create_model(MODEL).state_dict()
+    weights = open_clip.CLIP(**config).state_dict()
     save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / "open_clip_model.safetensors")
     return str(folder)
