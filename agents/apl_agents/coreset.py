@@ -1,35 +1,44 @@
 """The greedy core set (Sener and Savarese, 2018)."""
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from apl_agents.heuristic import Heuristic
-from apl_agents.tensors import as_tensor, dot_with_row
-from apl_gym.hardware import dot_rows
+from apl_agents.points import Points
 from apl_gym.state import State
 
-CENTRES_AT_ONCE = 256  # bounds the table of similarities
+SHORTLIST = 256  # rows that are kept up to date between two passes over the pool
 
 
 class Coreset(Heuristic):
     """Picks, again and again, the row that is farthest from all that is labelled or picked."""
 
     def select(self, state: State, count: int) -> np.ndarray:
-        features = as_tensor(state.features, self.task.device)
-        return farthest_first(features, as_tensor(state.labelled_features, self.task.device), count)
+        points = Points.of(state.features, device=self.task.device)
+        return farthest_first(points, Points.of(state.labelled_features, device=self.task.device), count)
 
 
-def farthest_first(points: Tensor, centres: Tensor, count: int) -> np.ndarray:
+def farthest_first(points: Points, centres: Points, count: int) -> np.ndarray:
     """The positions of `count` points, each the farthest from `centres` and the points before it."""
-    squared_norms = torch.linalg.vector_norm(points, dim=1).square()
-    distances = torch.full_like(squared_norms, torch.inf)
-    for some in centres.split(CENTRES_AT_ONCE):
-        nearest = dot_rows(points, some).mul_(-2).add_(some.square().sum(dim=1)).amin(dim=1)
-        distances = distances.minimum(squared_norms + nearest)
-    picked = np.empty(count, np.int64)
-    for turn in range(count):
-        picked[turn] = position = int(distances.argmax())
-        distances = distances.minimum(squared_norms + squared_norms[position] - 2 * dot_with_row(points, position))
-        distances[position] = -torch.inf  # among identical points, rounding could make it the farthest again
+    picked: list[int] = []
+    distances = np.full(len(points), np.inf)
+    while len(picked) < count:
+        np.minimum(distances, points.to_nearest(centres), out=distances)
+        newest = _next_farthest(points, distances, count - len(picked))
+        distances[newest] = -np.inf  # among identical points, 0 could be the farthest again
+        centres = points[newest]
+        picked += newest
+    return np.array(picked)
+
+
+def _next_farthest(points: Points, distances: np.ndarray, most: int) -> list[int]:
+    """A pick can only shorten distances, so a shortlist of the farthest rows gives several picks, exactly."""
+    size = min(SHORTLIST, len(distances))
+    shortlist = np.argpartition(distances, -size)[-size:]
+    between, present = points[shortlist].between(), distances[shortlist]
+    floor = max(present.min(), 0)  # no row outside lies farther
+    picked: list[int] = []
+    while len(picked) < most and present[best := present.argmax()] >= floor:
+        picked.append(int(shortlist[best]))
+        np.minimum(present, between[best], out=present)
+        present[best] = -np.inf
     return picked

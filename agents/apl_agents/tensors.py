@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from apl_gym.hardware import ONEDNN
+from apl_gym.hardware import ONEDNN, dot_rows
 
 
 def as_tensor(array: np.ndarray, device: str) -> Tensor:
@@ -12,12 +12,11 @@ def as_tensor(array: np.ndarray, device: str) -> Tensor:
     return torch.from_numpy(np.require(array, requirements="CW")).to(device, torch.float32)
 
 
-def dot_with_row(matrix: Tensor, row: int) -> Tensor:
-    """Every row's product with one of them. On AMD processors torch's `mv` takes twenty times as long as NumPy."""
-    if matrix.is_cpu:
-        array = matrix.numpy()
-        return torch.from_numpy(np.vecdot(array, array[row]))
-    return matrix @ matrix[row]
+def dot_few_rows(left: Tensor, right: Tensor) -> Tensor:
+    """`dot_rows`, where `right` may be one row. On AMD processors torch then takes twenty times as long as NumPy."""
+    if left.is_cpu and len(right) == 1:
+        return torch.from_numpy(np.vecdot(left.numpy(), right.numpy()))[:, None]
+    return dot_rows(left, right)
 
 
 def dot_columns(left: Tensor, right: Tensor) -> Tensor:

@@ -3,12 +3,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import torch
 from scipy.spatial.distance import cdist
 from scipy.stats import chisquare, entropy
 
 import apl_agents
-from apl_agents.badge import Gradients
+from apl_agents import badge, coreset, points
 from apl_gym.state import gradient_embeddings
 
 SELECTING = ["entropy", "margin", "coreset", "badge"]
@@ -34,8 +33,10 @@ def test_margin_and_entropy_differ_on_a_worked_case(scene):
 
 
 @pytest.mark.parametrize("labelled", [1, 300])
-def test_coreset_agrees_with_brute_force(scene, labelled):
-    task, state = scene(rows=400, dim=48, labels=[0] * labelled, query_size=12)
+@pytest.mark.parametrize(("dim", "shortlist"), [(48, 256), (3, 256), (3, 5), (3, 1000)])
+def test_coreset_agrees_with_brute_force(scene, monkeypatch, labelled, dim, shortlist):
+    monkeypatch.setattr(coreset, "SHORTLIST", shortlist)
+    task, state = scene(rows=400, dim=dim, labels=[0] * labelled, query_size=12)
     expected = []
     for _ in range(12):
         centres = np.concatenate([state.labelled_features, state.features[expected]])
@@ -43,16 +44,21 @@ def test_coreset_agrees_with_brute_force(scene, labelled):
     assert picked("coreset", task, state) == set(expected)
 
 
-def test_factored_distances_agree_with_dense_gradient_embeddings(scene):
+def test_factored_distances_agree_with_dense_gradient_embeddings(scene, monkeypatch):
     _, state = scene()
     dense = gradient_embeddings(state)
-    gradients = Gradients(torch.from_numpy(state.residuals), torch.from_numpy(state.features))
-    distances = [gradients.squared_distances_to(row) for row in range(len(dense))]
-    np.testing.assert_allclose(distances, cdist(dense, dense, "sqeuclidean"), atol=1e-6)
+    monkeypatch.setattr(points, "BLOCK", 7)
+    gradients, expected = points.Points.of(state.residuals, state.features, device="cpu"), cdist(dense, dense) ** 2
+    np.testing.assert_allclose(gradients.between(), expected, atol=2e-5)
+    np.testing.assert_allclose(gradients.to_nearest(gradients[5:20]), expected[:, 5:20].min(axis=1), atol=2e-5)
 
 
-def test_badge_draws_as_k_means_plus_plus_does(scene):
-    task, state = scene(rows=5, query_size=3)
+@pytest.mark.parametrize("trials", [2, 256])
+def test_badge_draws_as_k_means_plus_plus_does(scene, monkeypatch, trials):
+    monkeypatch.setattr(badge, "MOST_TRIALS", trials)
+    # Two pairs of near copies, so that a draw by outdated distances would show.
+    probabilities = [[0.5, 0.5, 0], [0.2, 0.8, 0], [0.26, 0.74, 0], [0, 0.3, 0.7], [0, 0.4, 0.6]]
+    task, state = scene(probabilities=probabilities, features=np.eye(8, dtype="f")[[0, 1, 1, 2, 2]], query_size=3)
     dense = gradient_embeddings(state).astype(np.float64)
     distances, first = cdist(dense, dense, "sqeuclidean"), np.linalg.norm(dense, axis=1).argmax()
     expected = Counter()
