@@ -1,6 +1,8 @@
 """The `apl` command. Each subcommand imports the heavy libraries only when it runs."""
 
 import functools
+import io
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +22,8 @@ def _plainly(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(*args: Any, **kwargs: Any) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a class name may not fit the terminal's encoding
+            sys.stdout.reconfigure(errors="backslashreplace")
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {message}", err=True)
             try:

@@ -1,4 +1,4 @@
-"""Checks against reference figures on real embeddings. Accuracy targets are in benchmarks/accuracy.py."""
+"""Checks against reference figures on real embeddings."""
 
 import gymnasium as gym
 import pytest

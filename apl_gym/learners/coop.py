@@ -31,7 +31,7 @@ class CoOp(Learner):
                 f"prompt.length is {self.length}, but the template {template!r} has {len(words)} tokens. "
                 "Give more, or set prompt.start to 'random'."
             )
-        self._words = tower.tokens[torch.tensor(words, dtype=torch.int64)]
+        self._words = tower.tokens[torch.tensor(words, dtype=torch.int64, device=tower.tokens.device)]
         places = {None: self.length - len(wording.after), "front": 0, "middle": self.length // 2, "end": self.length}
         owners = _context_owners(settings.context, wording.counts)
         self._n_contexts = int(owners[-1]) + 1

@@ -116,6 +116,11 @@ def test_coop_runs_one_seed_on_a_cpu(tiny_clip):
     assert [(row["learner"], row["seed"]) for row in results(round="3")] == [("coop", "0")]
 
 
+def test_a_terminal_that_knows_only_ascii_gets_its_table():
+    words = ["compare", "--data", "things.npz", "--learner", "residual", "--agents", "random"]
+    assert "standard deviation" in CliRunner(charset="ascii").invoke(app, words, catch_exceptions=False).output
+
+
 def test_earlier_results_are_kept():
     compare("--agents random --seeds 1")
     first = Path("results/results.csv").read_bytes()

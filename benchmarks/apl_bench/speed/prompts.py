@@ -30,7 +30,7 @@ _PAPER_CONTEXT = {"start": "random", "length": CONTEXT}
 _STEPS_AT_ONCE = 3
 
 
-def steps(_: Path | None) -> Iterator[Row]:
+def steps() -> Iterator[Row]:
     """One training step, the tower's rate, and whole episodes."""
     bank, device = with_views(_dtd(512), 5), choose_device()
     # A step of the baseline costs the same whoever owns the context, but each is timed beside its own.
@@ -60,7 +60,7 @@ def steps(_: Path | None) -> Iterator[Row]:
                 yield Row(work=work, ours=duration(seconds), figure=seconds, unit=" s", target=target, at_most=True)
 
 
-def siglip(_: Path | None) -> Iterator[Row]:
+def siglip() -> Iterator[Row]:
     """SigLIP's tower attends to its padding, so none can be dropped."""
     backbone, names = load_backbone(SIGLIP), list(shipped_descriptions("eurosat"))
     env = _env(random_bank(names, 100, 10, backbone.dim), {"steps": _STEPS_AT_ONCE}, backbone=SIGLIP)
@@ -73,7 +73,7 @@ def siglip(_: Path | None) -> Iterator[Row]:
     yield _matrix_rate(env, f"SigLIP, {backbone.precision}")
 
 
-def cars(_: Path | None) -> Iterator[Row]:
+def cars() -> Iterator[Row]:
     """Memory with many descriptions. Every step needs the same, so one is run."""
     shipped = shipped_descriptions("cars")
     described = {name: [*texts, *(f"also {text}" for text in texts)] for name, texts in shipped.items()}

@@ -1,0 +1,28 @@
+"""Measure each piece of work beside its baseline. docs/performance.md has the method."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from apl_app.cli import run_alone
+
+
+def speed(
+    groups: Annotated[list[str] | None, typer.Argument(help="By default all but `schedules`.")] = None,
+    data_root: Annotated[
+        Path | None, typer.Option(help="Holds eurosat/, dtd-72px.npz and eurosat-20pct.npz.", envvar="APL_DATA")
+    ] = None,
+    seeds: Annotated[int, typer.Option(help="For `schedules`.", min=1)] = 1,
+) -> None:
+    """The groups: coop, siglip, cars, residual, heuristics, psp, scaling, embedding, imagenet-entropy, imagenet-psp
+    and schedules."""
+    from rich.console import Console
+
+    from apl_bench.speed import suite
+
+    suite.run(suite.groups(data_root, seeds), groups or [], Console(markup=False, highlight=False))
+
+
+if __name__ == "__main__":
+    run_alone(speed)

@@ -1,0 +1,52 @@
+"""The bank, the towers and the learners work on the chosen device, and observations come back as arrays."""
+
+import numpy as np
+import pytest
+import torch
+from stand_in_device import ELSEWHERE, StandIn
+from support import made_up_bank, made_up_env, play
+
+from apl_gym import backbones, env, hardware, vectors
+
+DESCRIPTIONS = {f"thing {number}": ["is brown", "is lazy"][: 1 + number % 2] for number in range(4)}
+CASES = {
+    "residual": {"reward": "likelihood"},
+    "coop": {"learner": "coop", "prompt": {"steps": 2}},
+    "coop, paper": {
+        "learner": "coop",
+        "preset": "paper",
+        "descriptions": DESCRIPTIONS,
+        "prompt": {"epochs": 2, "combine": "log_mean_exp"},
+    },
+}
+
+
+@pytest.fixture(params=[("residual", 0), ("coop", 0), ("coop", 1), ("coop, paper", 0)], ids=str)
+def probabilities(request, tiny_clip, tiny_siglip):
+    case, is_siglip = request.param
+    backbone, dim = (tiny_siglip, 32) if is_siglip else (tiny_clip, 16)
+
+    def on(device):
+        keywords = {"backbone": backbone, "device": device, "precision": "fp32", "rounds": 2, **CASES[case]}
+        return play(made_up_env(made_up_bank(dim=dim), **keywords))[-1][0]["probabilities"]
+
+    return on
+
+
+def test_on_a_stand_in_device_the_episode_is_the_cpus(probabilities, monkeypatch):
+    expected = probabilities("cpu")
+    monkeypatch.setattr(backbones, "_load", backbones._load.__wrapped__)
+    monkeypatch.setitem(vectors._RESIDENT_BYTES, ELSEWHERE.type, 1 << 30)
+    for module in (env, hardware):
+        monkeypatch.setattr(module, "choose_device", lambda _: ELSEWHERE)
+    tensor = torch.tensor  # asked for a meta tensor, it would drop a list's values
+    monkeypatch.setattr(torch, "tensor", lambda data, device="cpu", **options: tensor(data, **options).to(device))
+    with StandIn() as device:
+        found = probabilities("auto")
+    assert device.operations > 100
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_on_a_gpu_the_episode_is_the_cpus(probabilities):
+    np.testing.assert_allclose(probabilities("cuda"), probabilities("cpu"), atol=1e-2)
