@@ -22,6 +22,6 @@ def test_the_benchmark_gives_both_sides_the_same_number_of_vectors(tmp_path, tin
 
     monkeypatch.setattr(backbone, "encode_images", counted)
     monkeypatch.setattr(embedding, "best_time", a_second_a_vector)
-    monkeypatch.setattr(embedding, "_random_model", lambda _: tiny_clip)
+    monkeypatch.setattr(embedding, "random_clip", lambda _: tiny_clip)
     assert [row.figure for row in embedding.embedding(tmp_path)] == [100, 100]
     assert len(set(counts[1:])) == 1

@@ -1,5 +1,7 @@
 """The bank, the towers and the learners work on the chosen device, and observations come back as arrays."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -39,7 +41,7 @@ def test_on_a_stand_in_device_the_episode_is_the_cpus(probabilities, monkeypatch
     monkeypatch.setitem(vectors._RESIDENT_BYTES, ELSEWHERE.type, 1 << 30)
     for module in (env, hardware):
         monkeypatch.setattr(module, "choose_device", lambda _: ELSEWHERE)
-    tensor = torch.tensor  # asked for a meta tensor, it would drop a list's values
+    tensor = partial(torch.tensor, device="cpu")  # asked for a meta tensor, it would drop a list's values
     monkeypatch.setattr(torch, "tensor", lambda data, device="cpu", **options: tensor(data, **options).to(device))
     with StandIn() as device:
         found = probabilities("auto")

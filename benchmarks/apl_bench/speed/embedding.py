@@ -3,18 +3,16 @@
 import contextlib
 import functools
 import io
-import json
 import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
-import open_clip
 import torch
 from PIL import Image
-from safetensors.torch import save_file
 
+from apl_bench.speed.made_up import random_clip
 from apl_bench.speed.measure import Row, best_time
 from apl_gym.backbones import load_backbone
 from apl_gym.bank.encoding import CPU_BATCH, GPU_BATCH
@@ -22,7 +20,6 @@ from apl_gym.bank.opening import open_bank
 from apl_gym.bank.settings import DEFAULT_VIEWS, BankSettings
 from apl_gym.errors import InputError
 
-MODEL = "ViT-B-32-quickgelu"
 SIZES = {"64 px tiles": (64, 64), "500 × 375 photos": (500, 375)}
 TURN_SECONDS = 4
 MIN_BATCHES, MAX_BATCHES = 2, 16
@@ -35,7 +32,7 @@ def embedding(data: Path) -> list[Row]:
     if not tiles:
         raise InputError(f"The embedding benchmark needs EuroSAT's images in {data / 'eurosat/2750'}.")
     with tempfile.TemporaryDirectory() as scratch:
-        return _rows(tiles, _random_model(Path(scratch, "model")), Path(scratch))
+        return _rows(tiles, random_clip(Path(scratch, "model")), Path(scratch))
 
 
 def _rows(tiles: list[Path], name: str, scratch: Path) -> list[Row]:
@@ -93,12 +90,3 @@ def _write_images(tiles: list[Path], size: tuple[int, int], folder: Path, counts
         file = folder / part / ("odd" if number % 2 else "even") / f"{number}.jpg"
         file.parent.mkdir(parents=True, exist_ok=True)
         image.save(file, quality=90)
-
-
-def _random_model(folder: Path) -> str:
-    folder.mkdir()
-    config = open_clip.get_model_config(MODEL)
-    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
-    weights = open_clip.CLIP(**config).state_dict()
-    save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / "open_clip_model.safetensors")
-    return str(folder)

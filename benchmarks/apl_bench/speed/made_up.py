@@ -10,7 +10,7 @@ import open_clip
 from safetensors.torch import save_file
 
 from apl_gym.bank.bank import Bank
-from apl_gym.data import descriptions
+from apl_gym.data.descriptions import SHIPPED_FOLDER
 
 CLIP = "ViT-B-32-quickgelu"
 
@@ -18,15 +18,16 @@ CLIP = "ViT-B-32-quickgelu"
 def random_clip(folder: Path) -> str:
     """Save ViT-B/32 with random weights, and give its name as a backbone."""
     folder.mkdir(exist_ok=True)
-    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": open_clip.get_model_config(CLIP)}))
-    weights = open_clip.create_model(CLIP).state_dict()
+    config = open_clip.get_model_config(CLIP)
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    weights = open_clip.CLIP(**config).state_dict()
     save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / "open_clip_model.safetensors")
     return str(folder)
 
 
 def shipped_descriptions(name: str) -> dict[str, list[str]]:
     """A named set's classes. Real words matter, since their length decides the text tower's work."""
-    file = Path(descriptions.__file__).with_name("described") / f"{name}.json"
+    file = SHIPPED_FOLDER / f"{name}.json"
     return json.loads(file.read_text(encoding="utf-8"))["descriptions"]
 
 

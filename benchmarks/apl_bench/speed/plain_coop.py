@@ -18,7 +18,7 @@ class PlainCoOp:
     """
 
     def __init__(self, class_names: Sequence[str], device: torch.device, *, shared: bool) -> None:
-        self.model = open_clip.create_model(CLIP, device=device).eval().requires_grad_(False)
+        self.model = open_clip.CLIP(**open_clip.get_model_config(CLIP)).to(device).eval().requires_grad_(False)
         tokens = open_clip.get_tokenizer(CLIP)([f"{'X ' * CONTEXT}{name}." for name in class_names]).to(device)
         self.words, self.ends = self.model.token_embedding(tokens), tokens.argmax(dim=1)
         shape = (1 if shared else len(tokens), CONTEXT, self.words.shape[2])
