@@ -20,7 +20,7 @@ from apl_gym.data.finding import DEMO_FILE
 BACKBONE = "google/siglip-base-patch16-224"
 CLASSES = ("t-shirt or top", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot")
 # The official files are in random order, so their first rows are a fair sample.
-ROWS = {"train": ("train", range(1000)), "val": ("train", range(1000, 1500)), "test": ("t10k", range(1000))}
+ROWS = {"train": ("train", range(1000)), "val": ("train", range(1000, 1250)), "test": ("t10k", range(750))}
 # At 28 pixels, a small crop is a blur; and there is no colour to change.
 VIEWS = ViewSettings(crop_scale=(0.75, 1.0), greyscale=0.0, jitter=(0.2, 0.2, 0.0, 0.0))
 
@@ -48,7 +48,7 @@ def write_images(fashion_mnist: Path, folder: Path) -> Path:
 def main(fashion_mnist: Path, out: Path = DEMO_FILE) -> None:
     with tempfile.TemporaryDirectory() as folder:
         table = write_images(fashion_mnist, Path(folder))
-        save_bank(open_bank(BankSettings(data=table, backbone=BACKBONE, views=4, view_recipe=VIEWS)), out)
+        save_bank(open_bank(BankSettings(data=table, backbone=BACKBONE, views=2, view_recipe=VIEWS)), out)
 
 
 if __name__ == "__main__":
