@@ -9,7 +9,7 @@ from apl_gym.hardware import ONEDNN, dot_rows
 
 def as_tensor(array: np.ndarray, device: str) -> Tensor:
     """A float32 tensor that shares the array's memory where it can: treat it as read-only."""
-    return torch.from_numpy(np.require(array, requirements="CW")).to(device, torch.float32)
+    return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(device, torch.float32)
 
 
 def dot_few_rows(left: Tensor, right: Tensor) -> Tensor:

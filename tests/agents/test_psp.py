@@ -10,6 +10,7 @@ from torch.nn.utils import parameters_to_vector
 import apl_agents
 from apl_agents.psp.replay import Replay
 from apl_agents.psp.settings import PSPSettings
+from apl_bench.runs import Entry
 from apl_bench.sac_learning import useful_share
 from apl_gym.errors import InputError
 
@@ -38,6 +39,15 @@ def test_every_network_changes_within_an_episode_and_goes_on_in_the_next(make_en
         play(agent, env, episode)
         assert not any(map(torch.equal, before, vectors(psp)))
     assert len(psp.replay) == 6
+
+
+def test_it_learns_in_the_comparison(make_env, monkeypatch):
+    entry = Entry(data="made up", env=make_env().unwrapped, agent="psp", agent_settings={}, changed_settings="")
+    agent = entry.make_agent(0)
+    monkeypatch.setattr(apl_agents, "make", lambda *_: agent)
+    before = vectors(agent)
+    list(entry.play(0))
+    assert not any(map(torch.equal, before, vectors(agent)))
 
 
 def test_no_updates_freezes_the_agent(make_env, play):
