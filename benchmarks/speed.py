@@ -9,14 +9,14 @@ from apl_app.cli import run_alone
 
 
 def speed(
-    groups: Annotated[list[str] | None, typer.Argument(help="By default all but `schedules`.")] = None,
+    groups: Annotated[list[str] | None, typer.Argument(help="By default all but the last two.")] = None,
     data_root: Annotated[
         Path | None, typer.Option(help="Holds eurosat/, dtd-72px.npz and eurosat-20pct.npz.", envvar="APL_DATA")
     ] = None,
     seeds: Annotated[int, typer.Option(help="For `schedules`.", min=1)] = 1,
 ) -> None:
-    """The groups: coop, siglip, cars, residual, heuristics, psp, scaling, embedding, imagenet-entropy, imagenet-psp
-    and schedules."""
+    """The groups: coop, siglip, cars, residual, heuristics, psp, scaling, embedding, imagenet-entropy, imagenet-psp,
+    schedules and psp-accuracy."""
     from rich.console import Console
 
     from apl_bench.speed import suite

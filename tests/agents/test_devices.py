@@ -6,46 +6,10 @@ import sys
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from stand_in_device import ELSEWHERE, StandIn
 
 import apl_agents
 from apl_agents.registry import AGENTS
-
-ELSEWHERE = torch.device("meta")
-
-
-class Remote(torch.Tensor):
-    """Claims to lie on another device, and so refuses `.numpy()`, but holds real numbers."""
-
-    def __new__(cls, held):
-        tensor = cls._make_wrapper_subclass(cls, held.shape, held.stride(), dtype=held.dtype, device=ELSEWHERE)
-        tensor.held = held
-        return tensor
-
-    @classmethod
-    def __torch_dispatch__(cls, *_):
-        return NotImplemented
-
-
-class StandIn(TorchDispatchMode):
-    operations = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        is_remote = any(isinstance(tensor, Remote) for tensor in tensors)
-        self.operations += is_remote
-        if is_remote and function is not torch.ops.aten.copy_.default:
-            assert all(isinstance(tensor, Remote) or tensor.ndim == 0 for tensor in tensors), (
-                f"{function} mixes devices"
-            )
-        held_args, held_kwargs = tree_map_only(Remote, lambda tensor: tensor.held, (args, kwargs or {}))
-        if held_kwargs.get("device") is not None:
-            is_remote, held_kwargs["device"] = held_kwargs["device"] == ELSEWHERE, torch.device("cpu")
-        result = function(*held_args, **held_kwargs)
-        if held_args and result is held_args[0]:  # in place
-            return args[0]
-        return tree_map_only(torch.Tensor, Remote, result) if is_remote else result
 
 
 def actions(name, task, state, folder):

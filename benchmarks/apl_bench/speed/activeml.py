@@ -15,7 +15,7 @@ def their_queries(state: State) -> dict[str, Callable[[], np.ndarray]]:
         from skactiveml.base import SkactivemlClassifier
         from skactiveml.pool import Badge, CoreSet, UncertaintySampling
     except ImportError as error:
-        raise InputError(f'The baseline is scikit-activeml: pip install "apl-gym[bench]". ({error})') from None
+        raise InputError(f'The baseline is scikit-activeml: in the clone, pip install ".[bench]". ({error})') from None
 
     class Given(SkactivemlClassifier):
         def fit(self, *_: Any, **__: Any) -> Self:

@@ -12,13 +12,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from apl_bench.speed import agents, embedding, episodes, prompts, schedules
+from apl_bench.speed import agents, embedding, episodes, prompts, psp_accuracy, schedules
 from apl_bench.speed.measure import Row, peak_memory
 from apl_gym.errors import AplError, InputError, unknown_name
 from apl_gym.hardware import choose_device, choose_precision
 
 Group = Callable[[], Iterable[Row]]
-ON_REQUEST = ("schedules",)  # a quarter of an hour a seed on a CPU
+ON_REQUEST = ("schedules", "psp-accuracy")  # they measure accuracy, and are slow
 
 
 def groups(data_root: Path | None, seeds: int) -> dict[str, Group]:
@@ -36,6 +36,7 @@ def groups(data_root: Path | None, seeds: int) -> dict[str, Group]:
         "imagenet-entropy": partial(episodes.imagenet, "entropy"),
         "imagenet-psp": partial(episodes.imagenet, "psp"),
         "schedules": partial(schedules.accuracy, root / "eurosat-20pct.npz", seeds),
+        "psp-accuracy": partial(psp_accuracy.psp_accuracy, dtd),
     }
 
 
