@@ -76,9 +76,10 @@ def compare(
         _assign(keywords, assignment, agent_names)
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    file = ResultsFile(out.expanduser())
-    entries = plan(agent_names, [data] if os.path.exists(data) else _split(data), keywords)  # noqa: PTH110 (never raises)
-    results = run_comparison(entries, seeds or default_seeds(entries), file, console)
+    sources = [data] if os.path.exists(data) else _split(data)  # noqa: PTH110 (never raises)
+    with ResultsFile(out.expanduser()) as file:
+        entries = plan(agent_names, sources, keywords)
+        results = run_comparison(entries, seeds or default_seeds(entries), file, console)
     show(results, console)
     if len({result.self_training for result in results}) > 1:
         matched = shlex.join([*_own_arguments(context), "--self-training", "on"])

@@ -1,16 +1,18 @@
 """A task's classes: their words, the backbone that reads them, and the zero-shot classifier."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from apl_gym.backbones import canonical_name, load_backbone
+from apl_gym.backbones import load_backbone
 from apl_gym.backbones.base import Backbone
 from apl_gym.bank.bank import Bank
+from apl_gym.bank.origin import backbone_name, check_origin
 from apl_gym.classifier import TextClassifier
 from apl_gym.data.descriptions import class_descriptions
 from apl_gym.errors import InputError
@@ -30,18 +32,26 @@ class Classes:
     combine: str
     backbone_name: str | None
     precision: str
+    _origin: Bank = field(repr=False)  # the classes' part of the bank, without any image or label
 
     @classmethod
     def of(cls, bank: Bank, settings: EnvSettings, device: torch.device) -> Self:
         return cls(
             names=tuple(bank.class_names),
-            descriptions=_descriptions(bank, settings),
+            descriptions=chosen_descriptions(settings, bank.class_names),
             template=bank.template or _PLAIN_TEMPLATE,
             text=torch.tensor(bank.text, dtype=torch.float32, device=device),
             logit_scale=bank.logit_scale,
             combine=settings.prompt.combine,
-            backbone_name=_backbone_name(bank, settings.backbone),
+            backbone_name=backbone_name(bank, settings.backbone),
             precision=settings.precision,
+            _origin=Bank(
+                pool=np.zeros((0, bank.text.shape[1])),
+                text=bank.text,
+                class_names=bank.class_names,
+                backbone=bank.backbone,
+                template=bank.template,
+            ),
         )
 
     def __len__(self) -> int:
@@ -61,6 +71,11 @@ class Classes:
                 f"The backbone {backbone.name!r} gives {backbone.dim} dimensions, but the embeddings have "
                 f"{self.text.shape[1]}, so another one made them."
             )
+        check_origin(
+            self._origin,
+            backbone.name,
+            lambda template, names: backbone.encode_text([template.replace("{}", name) for name in names]).numpy(),
+        )
         return backbone
 
     @cached_property
@@ -73,25 +88,12 @@ class Classes:
         return TextClassifier(embeddings, wording.counts, self.logit_scale, self.combine)
 
 
-def _descriptions(bank: Bank, settings: EnvSettings) -> tuple[tuple[str, ...], ...] | None:
+def chosen_descriptions(settings: EnvSettings, names: Sequence[str]) -> tuple[tuple[str, ...], ...] | None:
     if settings.descriptions is None:
         return None
     try:
-        return class_descriptions(settings.descriptions, bank.class_names)
+        return class_descriptions(settings.descriptions, names)
     except InputError as error:
         if settings.preset != "paper":
             raise
         raise InputError(f"{error} The paper preset uses descriptions, unless `descriptions` is None.") from None
-
-
-def _backbone_name(bank: Bank, asked: str | None) -> str | None:
-    if asked is None or bank.backbone is None:
-        return asked or bank.backbone
-    names = canonical_name(asked), canonical_name(bank.backbone)
-    # A folder may be a copy of the model that the bank names, for working offline.
-    if names[0] != names[1] and not any(Path(name).is_absolute() for name in names):
-        raise InputError(
-            f"These embeddings were made with {bank.backbone!r}, so the backbone {asked!r} cannot be used with them. "
-            "Leave `backbone` out, or embed the images again with `apl embed`."
-        )
-    return asked

@@ -9,15 +9,16 @@ from gymnasium.error import ResetNeeded
 from numpy.typing import ArrayLike
 
 from apl_gym import rewards
-from apl_gym.bank.opening import open_bank
+from apl_gym.bank.opening import embed_data, usable_data
 from apl_gym.classes import Classes
 from apl_gym.episode import Episode
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.evaluation import HeldOut
+from apl_gym.evaluation import HeldOut, rows_unlike_test
 from apl_gym.hardware import choose_device
 from apl_gym.learners import Learner, check_learner, make_learner
 from apl_gym.oracle import Oracle
 from apl_gym.pool import Pool
+from apl_gym.preflight import check_against_data
 from apl_gym.query import check_initial_labels, draw_query, row_weights
 from apl_gym.self_training import NOTHING, Labelled
 from apl_gym.settings import env_settings
@@ -52,14 +53,14 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         self.settings = settings = env_settings(**keywords)
         check_learner(settings.learner)
         device = choose_device(settings.device)
-        self.bank = bank = open_bank(settings)
-        if bank.pool_labels is None:
-            raise InputError(f"The oracle needs `pool_labels`, which the data {bank.name!r} lacks.")
-        self._true_labels = bank.pool_labels
+        found = usable_data(settings)
+        check_against_data(settings, found)
+        self.bank = bank = embed_data(found, settings)
+        self._true_labels = np.asarray(bank.pool_labels)
         classes = Classes.of(bank, settings, device)
-        self._evaluation = HeldOut(bank, settings.evaluate_on, classes, "Measuring accuracy")
+        self._evaluation = HeldOut(bank, settings.evaluate_on, classes)
         is_hybrid = settings.reward == "hybrid"
-        self._validation = None if is_hybrid else HeldOut(bank, "val", classes, f"The {settings.reward} reward")
+        self._validation = None if is_hybrid else HeldOut(bank, "val", classes, rows_unlike_test(bank))
         self._pool = Pool(bank, classes)
         self.task = Task(
             pool_size=self._pool.size,
@@ -72,11 +73,6 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
             sampling=settings.sampling,
             reward_has_indicator=is_hybrid and settings.hybrid.indicator != "drop",
         )
-        if settings.max_candidates is not None and settings.max_candidates < self.task.query_size:
-            raise InputError(
-                f"max_candidates={settings.max_candidates} is below the query size, {self.task.query_size}."
-            )
-        check_initial_labels(settings.initial_labels, self._pool.size)
         self.learner: Learner = make_learner(classes, settings)
         self.observation_space = observation_space(self.task)
         self.action_space = gymnasium.spaces.Box(0, 1, (self._pool.size,), np.float32)

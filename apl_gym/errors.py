@@ -16,6 +16,10 @@ class BackboneError(AplError, RuntimeError):
     """A model could not be fetched or loaded."""
 
 
+class DivergenceError(AplError, ArithmeticError):
+    """Training has run off to NaN or infinity."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that is not in a table, with the nearest one that is."""
     choices = sorted(known)

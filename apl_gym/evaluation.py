@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from apl_gym.bank.bank import Bank
+from apl_gym.bank.twins import twin_rows
 from apl_gym.classes import Classes
 from apl_gym.errors import InputError
 from apl_gym.vectors import Samples, Vectors
@@ -17,16 +19,25 @@ Logits = Callable[[Samples], Tensor]
 class HeldOut:
     """A bank's "val" or "test" part."""
 
-    def __init__(self, bank: Bank, part: str, classes: Classes, purpose: str) -> None:
+    def __init__(self, bank: Bank, part: str, classes: Classes, rows: np.ndarray | None = None) -> None:
         labels = getattr(bank, f"{part}_labels")
-        if getattr(bank, part) is None or labels is None or not len(labels):
-            raise InputError(f"{purpose} needs `{part}` and `{part}_labels`, which the data {bank.name!r} lacks.")
         self._vectors = Vectors(bank, part, classes)
-        self._labels = torch.tensor(labels, dtype=torch.int64, device=self._vectors.device)
+        self._rows = np.arange(len(labels)) if rows is None else rows
+        self._labels = torch.tensor(labels[self._rows], dtype=torch.int64, device=self._vectors.device)
 
     def accuracy(self, logits: Logits) -> float:
-        predicted = torch.cat([logits(batch).argmax(dim=1) for batch in self._vectors.batches()])
+        predicted = torch.cat([logits(batch).argmax(dim=1) for batch in self._vectors.batches(self._rows)])
         return int((predicted == self._labels).sum()) / len(predicted)
 
     def log_likelihood(self, logits: Logits) -> float:
-        return -float(cross_entropy(torch.cat([logits(batch) for batch in self._vectors.batches()]), self._labels))
+        scores = torch.cat([logits(batch) for batch in self._vectors.batches(self._rows)])
+        return -float(cross_entropy(scores, self._labels))
+
+
+def rows_unlike_test(bank: Bank) -> np.ndarray:
+    """The validation rows that a reward may use: none that is in the test set too."""
+    val = np.asarray(bank.val)
+    twins = [] if bank.test is None else twin_rows([val], [bank.test.astype(val.dtype, copy=False)])
+    if len(twins) == len(val):
+        raise InputError(f"The validation set of {bank.name!r} is all test images, and no reward may use those.")
+    return np.delete(np.arange(len(val)), twins)

@@ -54,8 +54,8 @@ class SelfTrainingSettings:
     """The most pseudo-labels that a class keeps. None lifts the cap, and lets favoured classes swamp the rest."""
     batch_size: PositiveInt | None = None
     """The thresholds are means over shuffled batches of this size, or by default over the whole pool."""
-    weight: PositiveFloat = 1.0
-    """Of a pseudo-label in training, against 1 for a real label."""
+    weight: PositiveFloat = 0.5
+    """Of a pseudo-label in training, against 1 for a real label. The paper's is 1; see docs/methods.md."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
@@ -94,7 +94,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
         "descriptions": "builtin",
         "prompt": {"schedule": "paper", "context": "description", "start": "random", "learning_rate": 0.002},
-        "ust": {"batch_size": 32},
+        "ust": {"batch_size": 32, "weight": 1.0},
         "hybrid": {"gaps": "cosines"},
     },
 }

@@ -67,9 +67,9 @@ class Vectors:
         index = self._index(rows)
         return Samples(*(part.index_select(0, index) for part in self._resident))
 
-    def batches(self, rows: np.ndarray | None = None) -> Iterator[Samples]:
-        """These rows, or all, a few thousand vectors at a time; one empty batch if there are none."""
-        return map(self.samples, self._split(np.arange(len(self)) if rows is None else rows))
+    def batches(self, rows: np.ndarray) -> Iterator[Samples]:
+        """These rows, a few thousand vectors at a time; one empty batch if there are none."""
+        return map(self.samples, self._split(rows))
 
     def _split(self, rows: np.ndarray) -> list[np.ndarray]:
         size = max(1, _BATCH_VECTORS.get(self.device.type, 4096) // int(np.prod(self._array.shape[1:-1])))

@@ -30,10 +30,16 @@ class Agent(Policy):
     self_training: ClassVar[bool] = False
     """Whether the method is published with self-training."""
     learns_from_reward: bool = False
+    """True by default for a class that writes `observe`."""
 
     # The environment is often given the same seed, and shuffles its pool with it. Sharing its stream
     # would tie an agent's draws to that shuffle.
     _stream: ClassVar[int] = 0xA9E17
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "observe" in vars(cls) and "learns_from_reward" not in vars(cls):
+            cls.learns_from_reward = True
 
     def __init__(self, task: Task | gym.Env, seed: int | None = None, **settings: Any) -> None:
         task = task_of(task)

@@ -1,6 +1,7 @@
 """From a name to an agent."""
 
 import dataclasses
+import difflib
 import importlib
 import inspect
 import sys
@@ -60,6 +61,9 @@ def make(name: str, env: gym.Env | Task, seed: int | None = None, **settings: An
     method = resolve(name)
     pcb_names = [field.name for field in dataclasses.fields(PCBSettings)] if method.balanced else []
     pcb_settings = {key: settings.pop(key) for key in pcb_names if key in settings}
+    for key in settings:
+        if difflib.get_close_matches(key, pcb_names, cutoff=0.9):
+            raise unknown_name("PCB setting", key, pcb_names)
     agent = method.agent_class(task_of(env), seed=seed, **settings)
     if method.balanced:
         agent = PCB(agent, seed, **pcb_settings)

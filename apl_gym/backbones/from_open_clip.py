@@ -22,6 +22,8 @@ def load(name: str, device: str, precision: str) -> Backbone:
     if Path(name).is_absolute():
         architecture = f"local-dir:{name}"
         files = [path for kind in ("safetensors", "bin", "pth") for path in Path(name).glob(f"*.{kind}")]
+        # open_clip takes a file of this name before any other.
+        files = [path for path in files if path.name == "open_clip_model.safetensors"] or files
     elif architecture == "hf-hub":
         architecture, files = name, [Path(download_pretrained_from_hf(tag))]
     else:
@@ -32,7 +34,7 @@ def load(name: str, device: str, precision: str) -> Backbone:
         # Without this, open_clip only warns, and runs OpenAI's weights with the wrong activation.
         options = {"pretrained": tag, "force_quick_gelu": source.get("quick_gelu", False)}
     if not files or any(path.suffix != ".safetensors" for path in files):
-        raise BackboneError("its weights must be in safetensors files only, since other kinds are pickles")
+        raise BackboneError("its weights must be in open_clip_model.safetensors, since other kinds are pickles")
     with torch.random.fork_rng(devices=[]):  # building the model draws from the user's generator
         model, transform = open_clip.create_model_from_pretrained(architecture, **options)
     return OpenClipBackbone(name, model, transform, open_clip.get_tokenizer(architecture), device, precision)

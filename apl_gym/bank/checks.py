@@ -1,5 +1,6 @@
 """What a bank's arrays must satisfy, and how the forms that users save become those."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -8,6 +9,8 @@ from apl_gym.bank.bank import PARTS
 from apl_gym.data.limits import check_class_count
 from apl_gym.data.names import first_few, folded
 from apl_gym.errors import InputError
+
+_USUAL_SCALES_FROM = 6  # the logarithms of CLIP's and SigLIP's scales are below 5
 
 
 def check_shapes(shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -35,6 +38,16 @@ def check_shapes(shapes: Mapping[str, tuple[int, ...]]) -> None:
     for name, (shape, reason) in wanted.items():
         if shapes.get(name, shape) != shape:
             raise InputError(f"{name!r} has shape {shapes[name]}, but must have {shape}: {reason}.")
+
+
+def doubts(class_names: Sequence[str], logit_scale: float) -> list[str]:
+    """What is allowed, but more often a slip."""
+    notes = []
+    if twice := [name for name, count in Counter(map(folded, class_names)).items() if count > 1]:
+        notes.append(f"Several classes share a name, so their prompts start alike: {first_few(twice)}.")
+    if logit_scale < _USUAL_SCALES_FROM:
+        notes.append(f"'logit_scale' is only {logit_scale:g}. It must be the factor itself, not its logarithm.")
+    return notes
 
 
 def unit_rows(vectors: np.ndarray, name: str, first_row: int = 0) -> np.ndarray:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import difflib
+import functools
 import math
 import os
 import uuid
@@ -17,9 +18,10 @@ from apl_gym.bank import mapping
 from apl_gym.bank.archive import DAMAGE, Archive
 from apl_gym.bank.bank import LABELS, VECTORS, Bank
 from apl_gym.bank.cache import BankWriter, cached_bank, key_of
-from apl_gym.bank.checks import as_text, check_shapes, class_numbers, unit_rows
+from apl_gym.bank.checks import as_text, check_shapes, class_numbers, doubts, unit_rows
 from apl_gym.bank.settings import check_template
 from apl_gym.bank.twins import twin_notes
+from apl_gym.data.names import readable
 from apl_gym.errors import InputError
 
 VERSION = 1
@@ -59,9 +61,12 @@ def load_bank(path: str | os.PathLike[str]) -> Bank:
         raise InputError(f"{path} is not an .npz file, or is cut short. Write it with numpy.savez.") from None
     try:
         with zipped:
-            return dataclasses.replace(_load(Archive(zipped)), name=path.stem)
+            bank = _load(Archive(zipped))
     except (InputError, UnicodeError) as error:
         raise InputError(f"Cannot use the embedding file {path}. {error}") from None
+    names = tuple(map(readable, bank.class_names))
+    notes = (*bank.notes, *doubts(names, bank.logit_scale))
+    return dataclasses.replace(bank, name=path.stem, class_names=names, notes=notes)
 
 
 def _load(archive: Archive) -> Bank:
@@ -132,9 +137,7 @@ def _notes(archive: Archive, shapes: dict[str, tuple[int, ...]]) -> tuple[str, .
         if name not in KNOWN
         for meant in difflib.get_close_matches(name.lower(), absent, n=1, cutoff=0.8)
     ]
-    if "test" in shapes:
-        notes += twin_notes(_unit_blocks(archive, "pool"), _unit_blocks(archive, "test"))
-    return tuple(notes)
+    return (*notes, *twin_notes(shapes, functools.partial(_unit_blocks, archive)))
 
 
 def _unit_blocks(archive: Archive, name: str) -> Iterator[np.ndarray]:

@@ -14,6 +14,7 @@ import numpy as np
 from apl_gym.bank.database import Store, open_store
 from apl_gym.bank.progress import batches, progress_bar
 from apl_gym.bank.settings import BankSettings
+from apl_gym.bank.twins import PLACES
 from apl_gym.data import limits
 from apl_gym.data.images import decode
 from apl_gym.data.names import first_few
@@ -49,11 +50,12 @@ class Screened:
         if "pool" not in self.parts or "test" not in self.parts:
             return notes
         in_test = {self.digests[name]: name for name in self.parts["test"].names}
-        pool = self.parts["pool"].names
-        if twins := [f"{name} = {twin}" for name in pool if (twin := in_test.get(self.digests[name]))]:
-            notes.append(
-                f"The same image is in the pool and the test set, which flatters accuracy: {first_few(twins)}."
-            )
+        for part, place in PLACES.items():
+            names = self.parts[part].names if part in self.parts else ()
+            if twins := [f"{name} = {twin}" for name in names if (twin := in_test.get(self.digests[name]))]:
+                notes.append(
+                    f"The same image is in the {place} and the test set, which flatters accuracy: {first_few(twins)}."
+                )
         for part, place in (("pool", "pool"), ("test", "test set")):
             counts = np.bincount(self.parts[part].labels, minlength=len(self.source.class_names))
             absent = [self.source.class_names[label] for label in np.flatnonzero(counts == 0)]

@@ -1,10 +1,12 @@
 """What the `data` keyword means: a set's name, a folder, a table or an embedding file."""
 
 import os
+import warnings
 from pathlib import Path
 
 from apl_gym.data.folders import read_folder
 from apl_gym.data.named import NAMED_SETS, read_named
+from apl_gym.data.places import data_folder
 from apl_gym.data.source import Source
 from apl_gym.data.tables import TABLE_SUFFIXES, read_table
 from apl_gym.errors import InputError, unknown_name
@@ -20,8 +22,10 @@ def find_data(data: object, data_root: Path | None, *, download: bool) -> Source
         raise InputError(f"Say which data to use: data= takes {KINDS}{given}.")
     name = data.lower() if isinstance(data, str) else None
     if name == "demo":
+        _warn_of_folder(str(data), None)
         return DEMO_FILE
     if name in NAMED_SETS:
+        _warn_of_folder(str(data), data_folder(data_root))
         return read_named(NAMED_SETS[name], data_root, download=download)
     path = Path(os.path.expanduser(data))  # noqa: PTH111 (Path's raises on "~" and an unknown user)
     if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
@@ -31,8 +35,13 @@ def find_data(data: object, data_root: Path | None, *, download: bool) -> Source
     if path.is_dir():
         return read_folder(path)
     if path.suffix.lower() in TABLE_SUFFIXES:
-        return read_table(path, data_root)
+        return read_table(path, data_folder(data_root))
     if path.suffix.lower() == ".npz":
         return path
     hint = " Save a spreadsheet as CSV." if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers") else ""
     raise InputError(f"{path} is not {KINDS.partition(', ')[2]}.{hint}")
+
+
+def _warn_of_folder(name: str, data_root: Path | None) -> None:
+    if Path(name).is_dir() and data_root not in (Path.cwd(), Path(name).absolute()):
+        warnings.warn(f"{name!r} is taken as the named set. For the folder here, write ./{name}", stacklevel=2)

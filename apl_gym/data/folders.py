@@ -69,6 +69,7 @@ def read_folder(path: Path) -> Source:
     deeper = []
     for part, class_folders in _class_folders(tree):
         check_class_count(max(2, len(class_folders)))
+        _check_level(tree, class_folders)
         for folder in class_folders:
             label, names = folder_name(folder), list(tree.images(folder))
             entries[part] += ((name, label) for name in names)
@@ -79,12 +80,30 @@ def read_folder(path: Path) -> Source:
     if not any(entries.values()):
         found = f"has images ({first_few(strays, 2)}), but none in a class's folder" if strays else "has no images"
         raise InputError(f"{path} {found}. Make a folder for each class, or give a table of paths and labels.")
+    if len(labels := {label for pairs in entries.values() for _, label in pairs}) == 1:
+        raise InputError(
+            f"At least two classes are needed, but the only folder with images in {tree.root} is {labels.pop()!r}. "
+            "If the classes' folders are inside that one, give its path."
+        )
     notes = [f"Images that are {NO_CLASS} are left out: {first_few(strays, 3)}."] if strays else []
+    if empty := tree.skipped["folders without images"]:
+        notes.append(f"These folders hold no images, and are left out: {first_few(empty)}.")
     if split_file := next(path.glob("split_zhou_*.json"), None):
         notes.append(f"{split_file.name} is not used. To use it, give the set's name, with this folder as data_root.")
     if deeper:
         notes.append(f"Folders inside a class's folder count as that class, as for {deeper[0]}.")
     return own_source(path, tree.root, entries, tree.skipped, notes)
+
+
+def _check_level(tree: Tree, class_folders: list[str]) -> None:
+    """Folders that all hold the same subfolders may be parts or sources, with the classes a level further down."""
+    contents = [Tree(tree.root).children(folder) for folder in class_folders]
+    inner = {tuple(folded(folder_name(folder)) for folder in folders) for folders, _ in contents}
+    if len(contents) > 1 and len(inner) == 1 and len(names := inner.pop()) > 1 and not any(i for _, i in contents):
+        raise InputError(
+            f"In {tree.root}, each of {first_few(class_folders)} holds the folders {first_few(names)}, so it is not "
+            "clear which are the classes. Call the upper ones train, val and test, or give a table of paths and labels."
+        )
 
 
 def _innermost(root: Path) -> Path:

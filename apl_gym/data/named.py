@@ -31,11 +31,13 @@ class NamedSet:
 
     def locate(self, root: Path) -> tuple[Path, Path] | None:
         """The set's folder and its images' folder. `root` may also be the set's own folder."""
-        above = [root.parent] if any(root.name == folder.partition("/")[0] for folder, _ in self.places) else []
-        for start in (root, *above):
-            for folder, images in self.places:
-                if any((start / folder / images).glob(self.landmark or "*")):
-                    return start / folder, start / folder / images
+        places = [(root / folder, images) for folder, images in self.places]
+        for folder, images in self.places:
+            top, _, below = folder.partition("/")
+            places += [(root / below, images)] * (top.casefold() == root.name.casefold())
+        for place, images in places:
+            if any((place / images).glob(self.landmark or "*")):
+                return place, place / images
         return None
 
 

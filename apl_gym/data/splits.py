@@ -11,11 +11,12 @@ from apl_gym.data.names import folded
 
 PUBLISHED = "published"
 NOT_PUBLISHED = "seeded (not the published one)"
-PART_NAMES = {
+_PART_WORDS = {
     **dict.fromkeys(("train", "training", "pool"), "pool"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+PART_NAMES = {word + end: part for word, part in _PART_WORDS.items() for end in ("", " set", "set")}
 
 
 @dataclass(frozen=True)

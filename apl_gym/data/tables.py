@@ -27,7 +27,7 @@ NO_VALUE = re.compile(r"na|n/a|nan|<na>|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 HEADINGS = {
     "path": ("path", "filepath", "imagepath", "imgpath", "file", "filename", "imagefile", "image", "imagename", "img"),
     "label": ("classname", "labelname", "label", "labels", "class", "category", "target"),
-    "split": ("split", "set", "subset", "partition", "phase", "usage"),
+    "split": ("split", "splits", "datasplit", "set", "subset", "partition"),
 }
 
 
@@ -42,7 +42,8 @@ def read_table(path: Path, data_root: Path | None = None) -> Source:
     """Paths in the table start at its folder or, if the images are not there, at `data_root`."""
     try:
         decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
-        rows = list(_rows(decoded.unicode_markup or ""))
+        lines = io.StringIO(decoded.unicode_markup or "", newline="").readlines()
+        rows = list(_rows(lines))
         _check(rows)
         rows = _whole_numbers(rows)
         root, find = _root(rows, [folder.expanduser().absolute() for folder in (path.parent, data_root) if folder])
@@ -51,7 +52,7 @@ def read_table(path: Path, data_root: Path | None = None) -> Source:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except InputError as error:
         raise InputError(f"Cannot use the table {path}. {error}") from None
-    notes = []
+    notes = list(_column_notes(lines))
     doubtful = sorted({row.label for row in rows if not row.label.isascii()})
     if doubtful and not str(decoded.original_encoding).startswith("utf"):
         notes.append(f"{path.name} is not UTF-8. If {first_few(doubtful, 3)} looks wrong, save it as UTF-8.")
@@ -60,8 +61,7 @@ def read_table(path: Path, data_root: Path | None = None) -> Source:
     return own_source(path, root, entries, {"repeated rows": repeats}, notes)
 
 
-def _rows(text: str) -> Iterator[Row]:
-    lines = io.StringIO(text, newline="").readlines()
+def _rows(lines: list[str]) -> Iterator[Row]:
     header_line, delimiter, header = _header(lines)
     columns = _columns(header)
     reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True)
@@ -102,6 +102,21 @@ def _columns(header: list[str]) -> list[int]:
     if twice := [name for name in used if name and header.count(name) > 1]:
         raise InputError(f"Two columns are called {twice[0]!r}. Rename the one that should not be used.")
     return [header.index(name) for name in used if name]
+
+
+def _column_notes(lines: list[str]) -> Iterator[str]:
+    """Columns that are not used, though the user may expect it."""
+    header_line, delimiter, header = _header(lines)
+    titles, *rows = csv.reader(lines[header_line - 1 :], delimiter=delimiter, skipinitialspace=True)
+    used = _columns(header)
+    for (kind, names), chosen in zip(HEADINGS.items(), used, strict=False):
+        for column in (column for column, name in enumerate(header) if name in names and column != chosen):
+            yield f"The {kind} comes from the column {titles[chosen]!r}; {titles[column]!r} is not used."
+    if len(used) < len(HEADINGS):
+        for column in sorted(set(range(len(titles))) - set(used)):
+            values = {folded(row[column]) for row in rows if column < len(row)} - {"", folded(titles[column])}
+            if values and values <= PART_NAMES.keys():
+                yield f"The column {titles[column]!r} looks like a split, but is not used. To use it, call it 'split'."
 
 
 def _check(rows: list[Row]) -> None:

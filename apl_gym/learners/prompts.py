@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from os import PathLike
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -18,6 +19,7 @@ from apl_gym.classifier import TextClassifier
 from apl_gym.errors import InputError
 
 _FORMAT, _VERSION = "apl-gym prompts", 1
+_LEAST_COSINE = 0.98  # allows for another precision
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -69,7 +71,10 @@ class Prompts:
             "layout": json.dumps(saved),
         }
         try:
-            save_file({"context": self.context.cpu().contiguous()}, path, metadata)
+            tensors = {"context": self.context, "check": self._classifier.weights[0]}
+            save_file(
+                {name: tensor.cpu().clone() for name, tensor in tensors.items()}, Path(path).expanduser(), metadata
+            )
         except (OSError, SafetensorError) as error:
             raise InputError(f"Cannot write prompts to {path}: {error}") from None
 
@@ -77,16 +82,24 @@ class Prompts:
     def load(cls, path: str | PathLike[str], *, backbone: str | None = None, device: str = "auto") -> Self:
         """Read what `save` wrote. `backbone` is for a model whose folder has moved."""
         try:
-            with safe_open(path, framework="pt") as file:
+            with safe_open(Path(path).expanduser(), framework="pt") as file:
                 metadata = file.metadata() or {}
                 if metadata.get("format") != _FORMAT:
                     raise InputError(f"{path} is a safetensors file, but holds no prompts.")
                 if metadata["version"] != str(_VERSION):
                     raise InputError(f"{path} has format version {metadata['version']}, which needs a later apl-gym.")
-                context = file.get_tensor("context")
+                context, check = file.get_tensor("context"), file.get_tensor("check")
         except (OSError, SafetensorError) as error:
             raise InputError(f"Cannot read prompts from {path}: {error}") from None
         model = load_backbone(backbone or metadata["backbone"], device, metadata["precision"])
-        if model.text_tower.width != context.shape[1]:
-            raise InputError(f"The prompts in {path} were learned with {metadata['backbone']!r}, not {model.name!r}.")
-        return cls(Layout(backbone=model, **json.loads(metadata["layout"])), context.to(model.device))
+        layout = Layout(backbone=model, **json.loads(metadata["layout"]))
+        tower = model.text_tower
+        fits = (tower.width, model.dim) == (context.shape[1], len(check))
+        if fits and max(map(max, layout.symbols)) < len(tower.tokens) and max(map(len, layout.symbols)) <= tower.room:
+            prompts = cls(layout, context.to(model.device))
+            if torch.cosine_similarity(prompts._classifier.weights[0].cpu(), check, dim=0) > _LEAST_COSINE:
+                return prompts
+        raise InputError(
+            f"The prompts in {path} were learned with {metadata['backbone']!r}, and {model.name!r} is not that model "
+            "as it was then."
+        )

@@ -11,8 +11,20 @@ from apl_bench.runs import Entry
 from apl_gym.env import ActivePromptEnv
 from apl_gym.errors import InputError
 from apl_gym.learners.coop import CoOp
+from apl_gym.state import Task
 
 _SEEDS, _SEEDS_WHEN_SLOW = 5, 1
+_SMALL_TASK = Task(
+    pool_size=2,
+    n_classes=2,
+    dim=2,
+    query_size=1,
+    rounds=1,
+    preset="default",
+    device="cpu",
+    sampling="multinomial",
+    reward_has_indicator=True,
+)
 
 
 def plan(agents: Sequence[str], data: Sequence[str], keywords: Mapping[str, Any]) -> list[Entry]:
@@ -26,6 +38,10 @@ def plan(agents: Sequence[str], data: Sequence[str], keywords: Mapping[str, Any]
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise InputError(f"The {kind} {repeated[0]!r} is named twice.")
     published = {agent: apl_agents.resolve(agent).self_training for agent in agents}
+    for agent in agents:
+        _check_settings(agent, keywords.get(agent, {}))
+    if "data" in keywords:
+        raise InputError("The data is not a setting. Give it as --data.")
     env_keywords = {name: value for name, value in keywords.items() if name not in agents}
     changed = {name: value for name, value in keywords.items() if name not in ("data_root", "learner", "preset")}
     entries = []
@@ -36,19 +52,26 @@ def plan(agents: Sequence[str], data: Sequence[str], keywords: Mapping[str, Any]
             if self_training not in envs:
                 own: dict[str, Any] = {"data": source, "self_training": self_training}
                 envs[self_training] = ActivePromptEnv(**env_keywords | own)
-            agent_settings = keywords.get(agent, {})
-            if not isinstance(agent_settings, Mapping):
-                raise InputError(f"Name one of the agent's settings, as in {agent}.NAME={agent_settings}.")
             entry = Entry(
                 data=source,
                 env=envs[self_training],
                 agent=agent,
-                agent_settings=agent_settings,
+                agent_settings=keywords.get(agent, {}),
                 changed_settings=json.dumps(changed, sort_keys=True, default=str, ensure_ascii=False),
             )
-            entry.make_agent(0)  # refuses wrong settings now, not after the other agents have run
+            entry.make_agent(0)  # a user's agent may refuse, and should before the others have run
             entries.append(entry)
     return _named_briefly(entries)
+
+
+def _check_settings(agent: str, settings: object) -> None:
+    """Before any image is embedded. Only the built-in agents are sure to accept a task that is made up."""
+    if not isinstance(settings, Mapping):
+        raise InputError(f"Name one of the agent's settings, as in {agent}.NAME={settings}.")
+    if taken := sorted(settings.keys() & {"name", "env", "task", "seed", "base"}):
+        raise InputError(f"{agent}.{taken[0]} is not a setting: the comparison chooses it.")
+    if ":" not in agent:
+        apl_agents.make(agent, _SMALL_TASK, 0, **settings)
 
 
 def _named_briefly(entries: list[Entry]) -> list[Entry]:

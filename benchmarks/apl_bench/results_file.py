@@ -3,9 +3,11 @@
 import csv
 import dataclasses
 import itertools
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
 
 from apl_bench.runs import Result
 from apl_gym.errors import InputError
@@ -22,11 +24,21 @@ class ResultsFile:
         self.earlier: Path | None = None
         """Where a file that was there already went."""
         self._is_begun = False
+        self._lock = FileLock(folder / ".results.lock", blocking=False)
+
+    def __enter__(self) -> Self:
+        folder = self.path.parent
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(f"Another comparison is writing in {folder}. Give this one another --out.") from None
         except OSError as error:
             raise InputError(f"Cannot write results in {folder}: {error.strerror}.") from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
 
     def add(self, episode: Iterable[Result]) -> None:
         rows = [[*map(_as_text_cell, dataclasses.astuple(result)), FORMAT_VERSION] for result in episode]

@@ -133,3 +133,9 @@ def test_a_backbone_pickles_by_name(tiny_clip):
 
 def test_the_papers_names_have_one_spelling():
     assert {canonical_name(name) for name in ("ViT-B/32", "ViT-B-32", "ViT-B/32:openai")} == {"ViT-B-32:openai"}
+
+
+def test_a_folder_with_both_kinds_of_weights_loads_the_safetensors(tiny_clip, tmp_path):
+    folder = shutil.copytree(tiny_clip, tmp_path / "model")
+    (folder / "open_clip_pytorch_model.bin").write_bytes(b"never read")
+    assert torch.equal(load_backbone(str(folder)).encode_text(TEXTS), load_backbone(tiny_clip).encode_text(TEXTS))

@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 import apl_agents
 from apl_agents.psp.agent import PSP
 from apl_app.cli import app
+from apl_bench.results_file import ResultsFile
 from apl_gym import backbones
 from apl_gym.bank.files import save_bank
 
@@ -129,6 +130,19 @@ def test_earlier_results_are_kept():
     assert {row["agent"] for row in results()} == {"entropy"}
 
 
+def test_two_comparisons_never_write_in_one_folder():
+    with ResultsFile(Path("results")):
+        assert "Another comparison is writing" in compare("--agents random", fails=True)
+    compare("--agents random")
+
+
+def test_a_users_agent_that_observes_is_marked_too(folder):
+    code = "import apl_agents.uniform as u\nclass Keen(u.Random):\n    def observe(self, *step): self.step = step\n"
+    (folder / "keen.py").write_text(code)
+    compare("--agents keen:Keen,keen:Keen_pcb,random_pcb --seeds 1 --reward accuracy")
+    assert [row["learned_from_validation"] for row in results(round="0")] == ["True", "True", "False"]
+
+
 def test_names_stay_text_in_the_table_and_the_file():
     shutil.copy("things.npz", "=[red]é.npz")
     assert "=[red]é" in compare("--agents random --seeds 1 --data things.npz,=[red]é.npz")
@@ -143,6 +157,10 @@ def test_names_stay_text_in_the_table_and_the_file():
         ("--agents ,", "at least one agent"),
         ("--agents random,nowhere:Agent", "no module 'nowhere'"),
         ("--agents random,psp --set psp.gama=1", "Did you mean 'gamma'"),
+        ("--set psp.gama=1 --data absent.npz", "Did you mean 'gamma'"),
+        ("--set psp.seed=1", "the comparison chooses it"),
+        ("--set badge_pcb.proposal_shar=1", "Did you mean 'proposal_share'"),
+        ("--set data=demo", "Give it as --data"),
         ("--set prompt.steps", "NAME=VALUE"),
         ("--set rounds.more=1", "not a group"),
         ("--data absent.npz", "absent.npz"),

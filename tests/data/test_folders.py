@@ -4,6 +4,7 @@ import pytest
 from data.trees import class_folders, labelled, write_images, write_lines
 
 from apl_gym.data import limits
+from apl_gym.data.finding import find_data
 from apl_gym.data.folders import read_folder
 from apl_gym.errors import InputError
 
@@ -122,3 +123,34 @@ def test_too_many_classes_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_CLASSES", 2)
     with pytest.raises(InputError, match="3 classes; the limit is 2"):
         read_folder(class_folders(tmp_path, "abc", 1))
+
+
+@pytest.mark.parametrize("parts", [("training_set", "test_set"), ("train", "eval"), ("TrainSet", "Validation Set")])
+def test_other_common_names_of_parts_are_no_classes(tmp_path, parts):
+    for part in parts:
+        class_folders(tmp_path / part, count=2)
+    source = read_folder(tmp_path)
+    assert (source.class_names, sizes(source)) == (("cat", "dog"), {"pool": 4, "test": 4})
+
+
+def test_two_levels_that_could_both_be_the_classes_are_refused(tmp_path):
+    for camera in ("north", "south"):
+        class_folders(tmp_path / camera, count=2)
+    with pytest.raises(InputError, match="north/, south/ holds the folders cat, dog"):
+        read_folder(tmp_path)
+
+
+def test_a_lone_folder_and_a_class_without_images_are_named(tmp_path):
+    write_images(tmp_path, ["preview.png"])
+    write_lines(class_folders(tmp_path / "images") / "owl/1.raw", ["?"])
+    with pytest.raises(InputError, match=r"only folder with images .* is 'images'"):
+        read_folder(tmp_path)
+    assert "left out: owl/" in read_folder(tmp_path / "images").notes[0]
+
+
+def test_a_folder_that_a_sets_name_hides_gets_a_warning(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    class_folders(tmp_path / "demo")
+    with pytest.warns(UserWarning, match=r"write \./demo"):
+        find_data("demo", None, download=False)
+    assert find_data("./demo", None, download=False).class_names == ("cat", "dog")

@@ -3,6 +3,7 @@ import unicodedata
 import pytest
 from data.trees import class_folders, labelled, write_images
 
+from apl_gym.data.finding import find_data
 from apl_gym.data.folders import read_folder
 from apl_gym.data.tables import read_table
 from apl_gym.errors import InputError
@@ -111,3 +112,17 @@ def test_a_label_that_looks_like_a_missing_value_gets_a_note(read, label):
 def test_an_unclear_table_names_the_cause(read, content, message):
     with pytest.raises(InputError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("header", "note"),
+    [("path,label,fold", "'fold' looks like a split"), ("path,label,Class", "column 'label'; 'Class' is not used")],
+)
+def test_a_column_that_might_have_been_meant_gets_a_note(read, header, note):
+    assert any(note in each for each in read(CLEAN.replace("path,label,split", header)).notes)
+
+
+def test_paths_may_start_at_apl_data(tmp_path, monkeypatch):
+    monkeypatch.setenv("APL_DATA", str(write_images(tmp_path / "root", [row[0] for row in ROWS])))
+    (tmp_path / "table.csv").write_text(CLEAN, encoding="utf-8")
+    assert labelled(find_data(tmp_path / "table.csv", None, download=False)) == EXPECTED

@@ -45,7 +45,7 @@ def test_each_rounds_pseudo_labels_are_algorithm_2_with_the_last_rounds_learner(
         assert list(ids[:paid]) == list(obs["labelled_indices"])
         assert dict(zip(ids[paid:], labels[paid:], strict=True)) == algorithm_2(teacher, obs["indices"], 5)
         assert info["pseudo_labels"] == len(ids) - paid > 0
-        assert (weights == 1).all()
+        assert list(weights) == [1] * paid + [0.5] * (len(ids) - paid)
 
 
 def test_without_self_training_the_learner_gets_paid_labels_only():

@@ -18,6 +18,7 @@ def test_the_paper_preset_is_the_published_protocol_and_keywords_override_it():
     assert (paper.prompt.schedule, paper.prompt.start, paper.prompt.context) == ("paper", "random", "description")
     assert (paper.prompt.learning_rate, paper.prompt.epochs, paper.prompt.combine) == (0.002, 200, "as")
     assert (paper.descriptions, paper.ust.batch_size, paper.hybrid.gaps) == ("builtin", 32, "cosines")
+    assert paper.ust.weight == 1
     changed = env_settings(preset="paper", descriptions=None, prompt={"epochs": 3})
     assert changed == dataclasses.replace(paper, descriptions=None, prompt=dataclasses.replace(paper.prompt, epochs=3))
     assert env_settings(preset="paper", prompt=PromptSettings()).prompt == PromptSettings()

@@ -27,7 +27,8 @@ def save(algorithm: VectorisedSAC, path: str | os.PathLike) -> None:
             tensors |= {f"adam.{name}.{key}.{part}": value for part, value in states.get(place, unused).items()}
     metadata = {"format": FORMAT, "version": str(VERSION), "sizes": json.dumps(_sizes(algorithm))}
     content = safetensors.torch.save({key: value.detach().cpu() for key, value in tensors.items()}, metadata)
-    partial = Path(f"{os.fspath(path)}.partial")  # an interrupted save must not destroy the last one
+    path = Path(path).expanduser()
+    partial = Path(f"{path}.partial")  # an interrupted save must not destroy the last one
     try:
         partial.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(content)
@@ -64,7 +65,7 @@ def load(algorithm: VectorisedSAC, path: str | os.PathLike) -> None:
 
 def _read(path: str | os.PathLike, sizes: dict[str, Any]) -> dict[str, Tensor]:
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
             _check_metadata(path, file.metadata() or {}, sizes)
             # The copies outlive the mapped file.
             return {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not iterable)

@@ -10,6 +10,8 @@ import math
 import numba
 import numpy as np
 
+from apl_gym.errors import DivergenceError
+
 BOTH, FIRST, SECOND = range(3)  # which sequences a step of the path advances
 
 compiled = numba.njit(cache=True, error_model="numpy", fastmath={"contract"})
@@ -18,7 +20,7 @@ compiled = numba.njit(cache=True, error_model="numpy", fastmath={"contract"})
 def soft_dtw_path(first: np.ndarray, second: np.ndarray, smoothing: float, banded: bool) -> np.ndarray:
     """Eq. 21: the path's pairs (i, j), in order. The band keeps i − j between 0 and the difference in length."""
     if not (np.isfinite(first).all() and np.isfinite(second).all()):  # the walk back would leave the table
-        raise ArithmeticError("The critics' values are NaN or infinite: training has diverged. Lower learning_rate.")
+        raise DivergenceError("The critics' values are NaN or infinite: training has diverged. Lower learning_rate.")
     n, m = len(first), len(second)
     low, high = (min(0, n - m), max(0, n - m)) if banded else (1 - m, n - 1)
     sums = np.arange(n + m - 1)  # the antidiagonal i + j = s holds the cells with starts[s] <= i < stops[s]

@@ -5,6 +5,7 @@ import tracemalloc
 from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 from torch.profiler import ProfilerActivity, profile
 
@@ -46,18 +47,24 @@ def scaling(data: Path | None) -> list[Row]:
     small, large = Round.of(bank), Round.of(enlarged(bank, 10))
     proposal = round(small.task.pool_size / 10)
     rows = []
-    for name in (base + suffix for base in AGENTS for suffix in ("", PCB_SUFFIX)):
-        settings = {"proposal_size": proposal} if name.endswith(PCB_SUFFIX) else {}
+    cases: list[tuple[str, str, dict[str, Any]]] = [
+        *((name, name, {}) for name in AGENTS),
+        *((name + PCB_SUFFIX, name + PCB_SUFFIX, {"proposal_size": proposal}) for name in AGENTS),
+        # By default the two sizes fall on either side of PSP's change from the whole table to the band.
+        ("psp, always the band", "psp", {"full_table_rows": 0}),
+        ("psp, always the whole table", "psp", {"full_table_rows": None}),
+    ]
+    for label, name, settings in cases:
         works = [middle.work(name, **settings) for middle in (small, large)]
         notes = [f"{small.task.pool_size:,} rows, then {large.task.pool_size:,} with noisy copies; no subsampling"]
-        notes += [f"PCB's proposal is held at {proposal}, 1% of the larger pool"] * bool(settings)
-        notes += ["one update; Soft-DTW keeps to the band above 5,000 rows"] * name.startswith("psp")
+        notes += [f"PCB's proposal is held at {proposal}, 1% of the larger pool"] * name.endswith(PCB_SUFFIX)
+        notes += ["one update; by default Soft-DTW keeps to the band above 5,000 rows"] * name.startswith("psp")
         times = _times(*works)
         sizes = [working_memory(work) for work in works]
         for kind, (before, after), shown in (("time", times, duration), ("memory", sizes, _megabytes)):
             rows.append(
                 Row(
-                    work=f"ten times the pool, {name}: {kind}",
+                    work=f"ten times the pool, {label}: {kind}",
                     ours=shown(after),
                     baseline=shown(before),
                     figure=after / before,

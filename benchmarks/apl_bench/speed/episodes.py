@@ -43,7 +43,7 @@ def residual(data: Path | None) -> Iterator[Row]:
             figure=1 / step,
             unit=" steps/s",
             target=target,
-            note="five made-up views" if self_training else "",
+            note=f"the best of {_EPISODES} episodes; self-training has five made-up views",
         )
         if not self_training:
             reset = best_time(env.reset, repeats=_EPISODES)

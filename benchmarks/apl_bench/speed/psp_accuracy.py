@@ -21,7 +21,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 def psp_accuracy(data: Path | None, seeds: int = 5, full_rank: bool = False) -> list[Row]:
     """Each variant's last accuracy, less that of the shipped settings. `full_rank` takes minutes for each seed."""
     bank = bank_of(data)
-    env = ActivePromptEnv(data=bank, learner="residual", self_training=True)
+    env = ActivePromptEnv(data=bank, learner="residual", self_training=True, ust={"weight": 1})
 
     def accuracies(settings: dict[str, Any]) -> np.ndarray:
         entry = Entry(data=bank.name, env=env, agent="psp", agent_settings=settings, changed_settings="")
@@ -37,7 +37,7 @@ def psp_accuracy(data: Path | None, seeds: int = 5, full_rank: bool = False) -> 
                 baseline=f"{shipped.mean():.1f}%",
                 figure=float(np.mean(changed - shipped)),
                 unit=" points",
-                note=f"residual, self-training, {seeds} seeds; standard error {sem(changed - shipped):.1f} points",
+                note=f"residual, self-training at the paper's weight, {seeds} seeds; standard error {sem(changed - shipped):.1f} points",
             )
         )
     return rows
