@@ -39,4 +39,4 @@ def checked(bank: Bank) -> Bank:
         raise InputError(f"Cannot use the bank {bank.name!r}. {error}") from None
     names = tuple(map(readable, bank.class_names))
     notes = (*bank.notes, *doubts(names, bank.logit_scale), *twin_notes(arrays, blocks))
-    return dataclasses.replace(bank, **arrays, class_names=names, notes=tuple(dict.fromkeys(notes)))  # type: ignore[arg-type]
+    return dataclasses.replace(bank, **arrays, class_names=names, notes=tuple(dict.fromkeys(notes)))

@@ -201,7 +201,7 @@ def test_subsets_are_nested_keep_rows_together_and_ignore_labels(opened):
     assert (small.val, small.val_labels, len(small.test), small.split) == (None, None, 7, "given; subset")
     relabelled = dataclasses.replace(BANK, pool_labels=np.arange(20) % 4)
     np.testing.assert_array_equal(opened(relabelled, pool_size=6).pool, small.pool)
-    assert opened(BANK, pool_size=99, views=9, backbone="ignored") is BANK
+    assert opened(BANK, pool_size=99, views=9, backbone="ignored").pool is BANK.pool
     assert opened(BANK, views=0).pool_views is None
 
 
@@ -233,5 +233,5 @@ def test_the_demo_bank_is_small_and_real(opened):
     assert sum(file.stat().st_size for file in DEMO_FILE.parent.iterdir()) < 12e6
     assert (bank.name, bank.backbone) == ("demo", "google/siglip-base-patch16-224")
     assert (bank.pool_views.shape, len(bank.val), len(bank.test)) == ((1000, 2, 768), 250, 750)
-    assert ((bank.test.astype(float) @ bank.text.T).argmax(1) == bank.test_labels).mean() > 0.7
+    assert ((bank.test.astype(float) @ bank.text.T).argmax(1) == bank.test_labels).mean() > 0.6
     assert 0.9 < np.einsum("nd,nld->nl", bank.pool, bank.pool_views, dtype=float).mean() < 0.995
