@@ -42,8 +42,8 @@ class Residual(Learner):
         mean = self.pool.mean
         products = dot_rows(features, torch.cat([self.coefficients, mean[None]]))
         distances = (1 - 2 * products[:, -1:] + mean @ mean).clamp(min=_SHORTEST**2).sqrt()
-        correction = (products[:, :-1] - self.coefficients @ mean) / distances
-        return self.settings.scale * (self.settings.prior * zero_shot + correction)
+        correction = (products[:, :-1] - self.coefficients @ mean).mul_(self.settings.scale / distances)
+        return correction.add_(zero_shot, alpha=self.settings.scale * self.settings.prior)
 
 
 def ridge(inputs: Tensor, outputs: Tensor, penalty: float) -> Tensor:
