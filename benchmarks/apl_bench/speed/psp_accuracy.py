@@ -37,7 +37,7 @@ def psp_accuracy(data: Path | None, seeds: int = 5, full_rank: bool = False) -> 
                 baseline=f"{shipped.mean():.1f}%",
                 figure=float(np.mean(changed - shipped)),
                 unit=" points",
-                note=f"residual, self-training at the paper's weight, {seeds} seeds; standard error {sem(changed - shipped):.1f} points",
+                note=f"residual, ust.weight=1, {seeds} seeds; standard error {sem(changed - shipped):.1f} points",
             )
         )
     return rows
