@@ -15,11 +15,10 @@ from apl_gym.bank.bank import Bank
 from apl_gym.bank.origin import backbone_name, check_origin
 from apl_gym.classifier import TextClassifier
 from apl_gym.data.descriptions import class_descriptions
+from apl_gym.data.source import DEFAULT_TEMPLATE
 from apl_gym.errors import InputError
 from apl_gym.settings import EnvSettings
 from apl_gym.wording import Wording
-
-_PLAIN_TEMPLATE = "a photo of a {}."
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,7 +38,7 @@ class Classes:
         return cls(
             names=tuple(bank.class_names),
             descriptions=chosen_descriptions(settings, bank.class_names),
-            template=bank.template or _PLAIN_TEMPLATE,
+            template=bank.template or DEFAULT_TEMPLATE,
             text=torch.tensor(bank.text, dtype=torch.float32, device=device),
             logit_scale=bank.logit_scale,
             combine=settings.prompt.combine,

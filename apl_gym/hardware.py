@@ -46,10 +46,15 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if choose_precision(precision, device) == "bf16" else torch.float32
 
 
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`rows @ weight.T + bias` through torch's private oneDNN operator, which has no gradient."""
+    return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight, bias, "none", [], "")
+
+
 def dot_rows(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.T` for (..., D) and (K, D), through oneDNN where that pays and no gradient is wanted."""
     needs_gradient = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
     large = left.numel() * len(right) >= 1 << 22
     if ONEDNN and large and left.is_cpu and left.dtype == torch.float32 and not needs_gradient:
-        return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.contiguous(), None, "none", [], "")
+        return onednn_linear(left, right.contiguous())
     return left @ right.T

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from apl_gym.hardware import ONEDNN, dot_rows
+from apl_gym.hardware import ONEDNN, dot_rows, onednn_linear
 
 
 def as_tensor(array: np.ndarray, device: str) -> Tensor:
@@ -22,5 +22,5 @@ def dot_few_rows(left: Tensor, right: Tensor) -> Tensor:
 def dot_columns(left: Tensor, right: Tensor) -> Tensor:
     """`left.T @ right`, without a gradient. `dot_rows` would spend longer transposing `right` than multiplying."""
     if ONEDNN and left.is_cpu and left.dtype == torch.float32 and left.numel() * right.shape[1] >= 1 << 22:
-        return torch.ops.mkldnn._linear_pointwise(left.T.contiguous(), right.contiguous().T, None, "none", [], "")
+        return onednn_linear(left.T, right.contiguous().T)
     return left.T @ right

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from apl_gym.backbones.weights import Affine
-from apl_gym.hardware import ONEDNN
+from apl_gym.hardware import ONEDNN, onednn_linear
 
 _TYPICAL_ROWS = 512  # oneDNN lays a weight out for about this many rows; any number works
 
@@ -37,18 +37,14 @@ def _pack(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
 
 
-def _product(rows: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), packed, bias, "none", [], "")
-
-
 class _PackedProduct(torch.autograd.Function):
     """oneDNN's product with a weight laid out once. Torch has no gradient for it."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, layer: FrozenLinear) -> Tensor:
         ctx.layer = layer
-        return _product(rows, layer.weight, layer.bias)
+        return onednn_linear(rows, layer.weight, layer.bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _product(gradient, ctx.layer.transposed, None), None
+        return onednn_linear(gradient, ctx.layer.transposed), None

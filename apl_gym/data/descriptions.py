@@ -54,10 +54,10 @@ def class_descriptions(source: DescriptionSource, class_names: Sequence[str]) ->
     stray spaces or Unicode normal form. A class without an entry is an `InputError`; spare entries are ignored.
     """
     origin, table = _load(source, class_names)
-    missing = [name for name in class_names if _match_key(name) not in table]
+    missing = [name for name in class_names if folded(name) not in table]
     if missing:
         raise _missing_classes(origin, missing, class_names, table)
-    return tuple(table[_match_key(name)] for name in class_names)
+    return tuple(table[folded(name)] for name in class_names)
 
 
 def described_name(name: str, description: str) -> str:
@@ -76,12 +76,8 @@ def described_name(name: str, description: str) -> str:
     return f"{name}, which {'is' if _COMPLEMENT.match(phrase) else 'has'} {phrase}"
 
 
-def _match_key(name: str) -> str:
-    return folded(unicodedata.normalize("NFKC", name))
-
-
 def _load(source: DescriptionSource, class_names: Sequence[str]) -> tuple[str, _Table]:
-    """The source as messages call it, and its descriptions by match key."""
+    """The source as messages call it, and its descriptions by folded name."""
     if isinstance(source, Mapping):
         origin = "The mapping of descriptions"
         return origin, _checked_table(source, origin)
@@ -91,7 +87,7 @@ def _load(source: DescriptionSource, class_names: Sequence[str]) -> tuple[str, _
             f"{_EXPECTED_SHAPE}, not {reprlib.repr(source)}."
         )
     if isinstance(source, str):
-        name = _match_key(source)
+        name = folded(source)
         if name == BUILTIN:
             name = _best_shipped_set(class_names)
         if name in shipped_sets():
@@ -106,7 +102,7 @@ def _shipped_table(name: str) -> _Table:
 
 
 def _best_shipped_set(class_names: Sequence[str]) -> str:
-    wanted = {_match_key(name) for name in class_names}
+    wanted = {folded(name) for name in class_names}
     covered = {name: len(wanted & _shipped_table(name).keys()) for name in shipped_sets()}
     if not any(covered.values()):
         raise InputError(
@@ -155,7 +151,7 @@ def _without_clashes(entries: Iterable[tuple[object, object]], origin: str) -> d
     for name, entry in entries:
         if not isinstance(name, str):
             raise InputError(f"{origin} must have class names as keys, not {name!r}.")
-        key = _match_key(name)
+        key = folded(name)
         if key in by_key:
             raise InputError(f"{origin} has two entries for one class: {by_key[key][0]!r} and {name!r}. Merge them.")
         by_key[key] = name, entry
@@ -164,7 +160,7 @@ def _without_clashes(entries: Iterable[tuple[object, object]], origin: str) -> d
 
 def _checked_table(entries: Mapping[str, object], origin: str) -> _Table:
     return {
-        _match_key(name): _checked_entry(name, entry, origin)
+        folded(name): _checked_entry(name, entry, origin)
         for name, entry in _without_clashes(entries.items(), origin).items()
     }
 
@@ -183,10 +179,10 @@ def _checked_entry(name: str, entry: object, origin: str) -> tuple[str, ...]:
 
 
 def _missing_classes(origin: str, missing: Sequence[str], class_names: Sequence[str], table: _Table) -> InputError:
-    spare_keys = table.keys() - {_match_key(name) for name in class_names}
+    spare_keys = table.keys() - {folded(name) for name in class_names}
     entries = [repr(name) for name in missing]
     for index, name in enumerate(missing[:MAX_LISTED_CLASSES]):
-        if nearest := difflib.get_close_matches(_match_key(name), spare_keys, n=1):
+        if nearest := difflib.get_close_matches(folded(name), spare_keys, n=1):
             entries[index] += f" (nearest entry: {nearest[0]!r})"
     return InputError(
         f"{origin} has no entry for {len(missing)} of {len(class_names)} classes: "

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 import apl_agents
+from apl_bench.speed.agent_work import bank_of
 from apl_bench.speed.made_up import clusters, random_bank, with_views
 from apl_bench.speed.measure import Row, best_time, duration, peak_memory
 from apl_gym.bank.bank import Bank
-from apl_gym.bank.files import load_bank
 from apl_gym.env import ActivePromptEnv
 
 _EPISODES = 10
@@ -32,13 +32,13 @@ def play(env: ActivePromptEnv, name: str) -> None:
 
 def residual(data: Path | None) -> Iterator[Row]:
     """`data` is an embedding file; without one, a bank of dtd-72px's shape is made up."""
-    bank = load_bank(data) if data else random_bank([f"class {number}" for number in range(47)], 1880, 1128, 768)
+    bank = with_views(bank_of(data), 5)
     for self_training, target in ((False, 50), (True, 25)):
-        env = ActivePromptEnv(data=with_views(bank, 5), learner="residual", self_training=self_training)
+        env = ActivePromptEnv(data=bank, learner="residual", self_training=self_training)
         # The best episode's mean, since later rounds cost more than early ones.
         step = min(_mean_step(env, seed) for seed in range(_EPISODES))
         yield Row(
-            work=f"residual env, {bank.name if data else 'made-up data'}" + ", self-training" * self_training,
+            work=f"residual env, {bank.name}" + ", self-training" * self_training,
             ours=duration(step),
             figure=1 / step,
             unit=" steps/s",
