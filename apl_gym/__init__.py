@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 if TYPE_CHECKING:
+    from apl_gym.annotators import Annotator as Annotator
     from apl_gym.bank.bank import Bank as Bank
     from apl_gym.bank.settings import ViewSettings as ViewSettings
     from apl_gym.env import ActivePromptEnv as ActivePromptEnv
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `import apl_gym` does not wait for torch.
 _HOMES = {
     "ActivePromptEnv": "env",
+    "Annotator": "annotators",
     "Bank": "bank.bank",
     "HybridSettings": "settings",
     "Learner": "learners.base",

@@ -30,7 +30,11 @@ class TextClassifier:
 
     def logits(self, features: Tensor) -> Tensor:
         """(n, K) for unit image embeddings (n, D)."""
-        logits = dot_rows(features, self.weights)
-        if self.log_shares is None:
-            return logits
-        return (logits.unflatten(-1, self.log_shares.shape) + self.log_shares).logsumexp(dim=-1)  # eq. 15–16
+        return text_logits(features, self.weights, self.log_shares)
+
+
+def text_logits(features: Tensor, weights: Tensor, log_shares: Tensor | None) -> Tensor:
+    logits = dot_rows(features, weights)
+    if log_shares is None:
+        return logits
+    return (logits.unflatten(-1, log_shares.shape) + log_shares).logsumexp(dim=-1)  # eq. 15–16

@@ -9,6 +9,7 @@ from gymnasium.error import ResetNeeded
 from numpy.typing import ArrayLike
 
 from apl_gym import rewards
+from apl_gym.annotators import make_annotator
 from apl_gym.bank.opening import embed_data, usable_data
 from apl_gym.classes import Classes
 from apl_gym.episode import Episode
@@ -42,14 +43,15 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
     The episode terminates after `rounds` steps or when the pool is empty. It is never truncated.
 
     info, which is for reports and not for agents: `accuracy`, `labels_used`, `queried` (bank rows, padded with −1),
-    `ms_indicator`, `real_gap`, `pseudo_gap`, `pseudo_labels` and `pseudo_accuracy`.
+    `wrong_labels`, `ms_indicator`, `real_gap`, `pseudo_gap`, `pseudo_labels` and `pseudo_accuracy`.
     """
 
-    metadata: ClassVar[dict[str, Any]] = {"render_modes": []}  # type: ignore[misc]
+    metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 1}  # type: ignore[misc]
 
-    def __init__(self, *, render_mode: None = None, **keywords: Any) -> None:
-        if render_mode is not None:
-            raise InputError(f"render_mode={render_mode!r}, but the environment does not render.")
+    def __init__(self, *, render_mode: str | None = None, **keywords: Any) -> None:
+        if render_mode not in (None, *self.metadata["render_modes"]):
+            raise unknown_name("render_mode", str(render_mode), self.metadata["render_modes"])
+        self.render_mode = render_mode
         self.settings = settings = env_settings(**keywords)
         check_learner(settings.learner)
         device = choose_device(settings.device)
@@ -57,6 +59,7 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         check_against_data(settings, found)
         self.bank = bank = embed_data(found, settings)
         self._true_labels = np.asarray(bank.pool_labels)
+        self._annotator = make_annotator(settings, bank.class_names, len(bank.pool))
         classes = Classes.of(bank, settings, device)
         self._evaluation = HeldOut(bank, settings.evaluate_on, classes)
         is_hybrid = settings.reward == "hybrid"
@@ -82,28 +85,25 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         """`options` may hold `initial_labels`: a count, or rows of the bank."""
         for name in (options or {}).keys() - {"initial_labels"}:
             raise unknown_name("option", name, ["initial_labels"])
-        initial = check_initial_labels(
-            (options or {}).get("initial_labels", self.settings.initial_labels), self._pool.size
-        )
+        choice = (options or {}).get("initial_labels", self.settings.initial_labels)
+        initial = check_initial_labels(choice, self._pool.size, self.settings.shots)
         super().reset(seed=seed)
         # Seeded by draws, not spawned, so that a generator whose state was restored repeats the episode.
         root = np.random.default_rng(self.np_random.integers(1 << 63, size=2))
-        episode_rng, self._query_rng, order_rng = root.spawn(3)
+        episode_rng, self._query_rng, order_rng, annotator_rng = root.spawn(4)
         self._rows = order_rng.permutation(self._pool.size)  # the bank row of each pool id
-        self._oracle = Oracle(self._true_labels[self._rows])
+        if self._annotator is not None and hasattr(self._annotator, "reset"):
+            self._annotator.reset(annotator_rng)
+        self._oracle = Oracle(self._true_labels[self._rows], self._annotator, self._rows, self.task.n_classes)
         self._episode = episode = Episode(self._pool.reordered(self._rows), self.learner, self.settings, episode_rng)
-        ids = (
-            order_rng.choice(len(self._rows), initial, replace=False)
-            if isinstance(initial, int)
-            else self._ids(initial)
-        )
-        if len(ids):
+        self._last_query = NOTHING
+        if len(ids := self._initial_ids(initial, order_rng)):
             episode.tell(self._oracle.ask(ids))
             episode.fit()
             episode.show_candidates()
         self._score = 0.0
         self._validation_gain()
-        self._is_running = True
+        self._is_running = self._can_go_on()
         return episode.state().to_observation(), self._info(NOTHING, 0.0, 0.0, 0.0)
 
     def step(self, action: ArrayLike) -> tuple[Observation, float, bool, bool, Info]:
@@ -112,7 +112,7 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         self._is_running = False  # until the round is whole: an interrupted one cannot be continued
 
         query = draw_query(weights, episode.query_size, self._query_rng, settings.sampling)
-        answers = self._oracle.ask(episode.candidates[query.positions])
+        self._last_query = answers = self._oracle.ask(episode.candidates[query.positions])
         episode.tell(answers)
         if settings.self_training:
             episode.self_train()
@@ -127,8 +127,34 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         episode.round += 1
         episode.show_candidates()
         observation, info = episode.state().to_observation(), self._info(answers, query.ms_indicator, *gaps)
-        self._is_running = episode.round < settings.rounds and len(episode.candidates) > 0
+        self._is_running = self._can_go_on()
         return observation, reward, not self._is_running, False, info
+
+    def render(self) -> Any:
+        """With `render_mode="rgb_array"`: the pool in two dimensions, as (height, width, 3) bytes."""
+        if self.render_mode is None:
+            return None
+        from apl_gym.rendering import draw  # matplotlib is slow to import
+
+        return draw(self.episode, self._last_query)
+
+    @property
+    def episode(self) -> Episode:
+        """The latest episode: its pool, its learner and the answers so far. It holds no unpaid label."""
+        if not hasattr(self, "_episode"):
+            raise ResetNeeded("No episode has begun. Call reset().")
+        return self._episode
+
+    @property
+    def is_running(self) -> bool:
+        """Whether `step` may be called. With `shots`, an episode can be over as soon as it is reset."""
+        return self._is_running
+
+    @property
+    def labelled_rows(self) -> np.ndarray:
+        """For reports: the bank's row for each label so far, in the order asked, initial labels included."""
+        ids = self.episode.labelled.ids
+        return self._rows[ids]
 
     def clone(self) -> Self:
         """A copy that goes on independently, for looking ahead. It shares the bank and the backbone."""
@@ -145,8 +171,15 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
             raise InputError("Another env has reset this env's learner. Give each its own object, or pass the class.")
         return self._episode
 
-    def _ids(self, rows: np.ndarray) -> np.ndarray:
-        return np.argsort(self._rows)[rows]
+    def _can_go_on(self) -> bool:
+        return self._episode.round < self.settings.rounds and len(self._episode.candidates) > 0
+
+    def _initial_ids(self, initial: int | np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        if (shots := self.settings.shots) is not None:
+            return self._oracle.few_shot_ids(self._pool.size if shots == "all" else shots)
+        if isinstance(initial, int):
+            return rng.choice(len(self._rows), initial, replace=False)
+        return np.argsort(self._rows)[initial]
 
     def _validation_gain(self) -> float:
         before = self._score
@@ -162,6 +195,7 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
             "accuracy": self._evaluation.accuracy(episode.logits),
             "labels_used": len(episode.labelled),
             "queried": queried,
+            "wrong_labels": self._oracle.count_wrong(episode.labelled),
             "ms_indicator": ms_indicator,
             "real_gap": real_gap,
             "pseudo_gap": pseudo_gap,

@@ -48,6 +48,8 @@ class Episode:
 
     def self_train(self) -> None:
         """Rebuild the pseudo-labels. Called before `fit`, so the teacher is the last round's learner."""
+        if not getattr(self.learner, "takes_pseudo_labels", True):
+            return
         ids = self.candidates[~np.isin(self.candidates, self.labelled.ids)]
         self.pseudo_labelled = pseudo_label(self.logits, self.pool, ids, self._ust, self._ust_rng)
 

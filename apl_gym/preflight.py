@@ -1,5 +1,6 @@
 """Settings that cannot work with the data are refused before any image is embedded."""
 
+from apl_gym.annotators import noise_matrix
 from apl_gym.bank.bank import PARTS, Bank
 from apl_gym.bank.screening import Screened
 from apl_gym.classes import chosen_descriptions
@@ -24,5 +25,6 @@ def check_against_data(settings: EnvSettings, found: Bank | Screened) -> None:
     query_size = min(settings.query_size or len(class_names), sizes["pool"])
     if settings.max_candidates is not None and settings.max_candidates < query_size:
         raise InputError(f"max_candidates={settings.max_candidates} is below the query size, {query_size}.")
-    check_initial_labels(settings.initial_labels, sizes["pool"])
+    check_initial_labels(settings.initial_labels, sizes["pool"], settings.shots)
+    noise_matrix(settings, class_names)
     chosen_descriptions(settings, class_names)

@@ -68,12 +68,14 @@ def draw_query(weights: np.ndarray, size: int, rng: np.random.Generator, samplin
     return Query(positions, ms_indicator(counts, probabilities))
 
 
-def check_initial_labels(choice: object, pool_size: int) -> int | np.ndarray:
+def check_initial_labels(choice: object, pool_size: int, shots: object = None) -> int | np.ndarray:
     """The labels given before the first round: a count, or distinct rows of the bank."""
     rows = np.asarray(choice)
     if rows.ndim > 1 or (rows.size and rows.dtype.kind not in "iu"):
         raise InputError(f"initial_labels must be a count or a list of bank rows, not {choice!r}.")
     count = len(rows) if rows.ndim else int(rows)
+    if count and shots is not None:
+        raise InputError("Give `initial_labels` or `shots`, not both.")
     if not 0 <= count < pool_size:
         raise InputError(f"initial_labels asks for {count} labels. It may be 0 to {pool_size - 1}, to leave a choice.")
     if rows.ndim and (len(np.unique(rows)) < count or ((rows < 0) | (rows >= pool_size)).any()):

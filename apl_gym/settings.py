@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from apl_gym.bank.settings import BankSettings
-from apl_gym.errors import unknown_name
+from apl_gym.bank.settings import BankSettings, Share
+from apl_gym.errors import InputError, unknown_name
+from apl_gym.mixture.settings import DistilledSettings, TransductiveSettings
 from apl_gym.options import CHECKED, override
 
 Combine = Literal["as", "ae", "log_mean_exp"]
@@ -74,17 +75,23 @@ class EnvSettings(BankSettings):
 
     learner: Any = "coop"
     descriptions: Any = None
-    rounds: PositiveInt = 8
+    rounds: NonNegativeInt = 8
     query_size: PositiveInt | None = None
     initial_labels: Any = 0
+    shots: NonNegativeInt | Literal["all"] | None = None
     max_candidates: PositiveInt | None = None
     sampling: Literal["multinomial", "top_k"] = "multinomial"
     self_training: bool = True
     reward: Literal["hybrid", "accuracy", "likelihood"] = "hybrid"
+    noise: Any = None
+    noise_rate: Share | None = None
+    oracle: Any = None
     evaluate_on: Literal["test", "val"] = "test"
     preset: Literal["default", "paper"] = "default"
     prompt: PromptSettings = PromptSettings()
     residual: ResidualSettings = ResidualSettings()
+    transductive: TransductiveSettings = TransductiveSettings()
+    distilled: DistilledSettings = DistilledSettings()
     ust: SelfTrainingSettings = SelfTrainingSettings()
     hybrid: HybridSettings = HybridSettings()
 
@@ -111,4 +118,7 @@ def env_settings(**keywords: Any) -> EnvSettings:
         implied.pop("descriptions", None)  # in the protocol they are part of the learned prompts
     if isinstance(data := keywords.get("data"), str) and data.lower() == "imagenet":
         implied["max_candidates"] = _IMAGENET_CANDIDATES
-    return override(override(EnvSettings(), implied), keywords)
+    settings = override(override(EnvSettings(), implied), keywords)
+    if settings.rounds == 0 and settings.shots is None:
+        raise InputError("Bad setting rounds=0: an episode without queries needs `shots`, which is 0 for zero-shot.")
+    return settings

@@ -15,6 +15,7 @@ from apl_agents.agent import Agent, task_of
 from apl_agents.badge import Badge
 from apl_agents.coreset import Coreset
 from apl_agents.entropy import Entropy
+from apl_agents.herding import Herding
 from apl_agents.margin import Margin
 from apl_agents.pcb import PCB, PCBSettings
 from apl_agents.psp.agent import PSP
@@ -29,6 +30,7 @@ AGENTS: dict[str, type[Agent]] = {
     "margin": Margin,
     "coreset": Coreset,
     "badge": Badge,
+    "herding": Herding,
 }
 PCB_SUFFIX = "_pcb"
 

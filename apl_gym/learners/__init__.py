@@ -5,15 +5,21 @@ from typing import Any
 
 from apl_gym.classes import Classes
 from apl_gym.errors import InputError, unknown_name
+from apl_gym.heads import Head, LinearHead, TextHead
 from apl_gym.learners.base import Learner
 from apl_gym.learners.coop import CoOp
+from apl_gym.learners.distilled import Distilled
 from apl_gym.learners.residual import Residual
+from apl_gym.learners.transductive import Transductive
 from apl_gym.settings import EnvSettings
 
 LEARNERS: dict[str, Callable[[Classes, EnvSettings], Learner]] = {
     "coop": lambda classes, settings: CoOp(classes, settings.prompt),
     "residual": lambda classes, settings: Residual(settings.residual),
+    "transductive": lambda classes, settings: Transductive(settings.transductive),
+    "distilled": Distilled,
 }
+HEADS: dict[str, type[Head]] = {head.kind: head for head in (TextHead, LinearHead)}
 
 
 def check_learner(choice: Any) -> None:

@@ -1,10 +1,13 @@
 """What the environment asks of a learner."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 import numpy as np
 from torch import Tensor
 
+from apl_gym.errors import InputError
+from apl_gym.heads import Head
 from apl_gym.pool import Pool
 
 
@@ -13,6 +16,8 @@ class Learner(ABC):
 
     pool: Pool
     rng: np.random.Generator
+    takes_pseudo_labels: bool = True
+    """False for a learner that makes its own use of the unlabelled pool. Self-training is then skipped."""
 
     def reset(self, pool: Pool, rng: np.random.Generator) -> None:
         """Begin an episode: forget all training. Every random choice must come from `rng`."""
@@ -30,3 +35,15 @@ class Learner(ABC):
     def logits_given(self, features: Tensor, zero_shot: Tensor) -> Tensor:
         """The same as `logits`. Override it to save computing the zero-shot probabilities (n, K), which are at hand."""
         return self.logits(features)
+
+    def head(self) -> Head:
+        """The classifier as it stands, without the pool, for export."""
+        raise InputError(f"{type(self).__name__} cannot be exported: it needs a `head` method.")
+
+    def snapshot(self) -> dict[str, Tensor] | None:
+        """All that `fit` has changed, but for `rng`, so that a slow run can resume. None: just fit again."""
+        return None
+
+    def restore(self, snapshot: Mapping[str, Tensor]) -> None:
+        """After `reset`, take up what `snapshot` gave."""
+        raise NotImplementedError

@@ -1,5 +1,7 @@
 """CoOp (Zhou et al. 2022): context vectors around each class name, trained through the frozen text tower."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from apl_gym.classes import Classes
 from apl_gym.errors import InputError
+from apl_gym.heads import Head, TextHead
 from apl_gym.learners import schedules
 from apl_gym.learners.base import Learner
 from apl_gym.learners.prompts import Layout, Prompts
@@ -80,6 +83,15 @@ class CoOp(Learner):
 
     def logits(self, features: Tensor) -> Tensor:
         return (self.prompts or self.pool.classes.zero_shot).logits(features)
+
+    def head(self) -> Head:
+        return self.prompts.head() if self.prompts else TextHead.of(self.pool.classes.zero_shot)
+
+    def snapshot(self) -> dict[str, Tensor] | None:
+        return {"context": self.prompts.context} if self.prompts else None
+
+    def restore(self, snapshot: Mapping[str, Tensor]) -> None:
+        self.prompts = Prompts(self.layout, snapshot["context"].to(self.pool.device))
 
     def text_passes(self, examples: int) -> int:
         """Training steps in a round with this many examples."""

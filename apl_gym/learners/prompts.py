@@ -17,6 +17,7 @@ from apl_gym.backbones.base import Backbone
 from apl_gym.backbones.packing import Chunk
 from apl_gym.classifier import TextClassifier
 from apl_gym.errors import InputError
+from apl_gym.heads import TextHead
 
 _FORMAT, _VERSION = "apl-gym prompts", 1
 _LEAST_COSINE = 0.98  # allows for another precision
@@ -58,6 +59,10 @@ class Prompts:
     def logits(self, features: Any) -> Tensor:
         """(n, K) for unit image embeddings (n, D) from the same backbone."""
         return self._classifier.logits(torch.as_tensor(features, dtype=torch.float32, device=self.context.device))
+
+    def head(self) -> TextHead:
+        """The class embeddings that these prompts give."""
+        return TextHead.of(self._classifier)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a safetensors file."""

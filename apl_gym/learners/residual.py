@@ -6,11 +6,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from apl_gym.hardware import dot_rows
+from apl_gym.heads import SHORTEST, Head, LinearHead, TextHead
 from apl_gym.learners.base import Learner
 from apl_gym.pool import Pool
 from apl_gym.settings import ResidualSettings
 
-_SHORTEST = 1e-2  # a feature this near the pool's mean has no reliable direction
 _GRAM_BLOCK = 192
 
 
@@ -28,7 +28,7 @@ class Residual(Learner):
     def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
         features, zero_shot = self.pool.samples(ids)
         roots = weights.sqrt()[:, None]
-        inputs = normalize(features - self.pool.mean, dim=-1, eps=_SHORTEST)
+        inputs = normalize(features - self.pool.mean, dim=-1, eps=SHORTEST)
         errors = targets - self.settings.prior * zero_shot
         self.coefficients = ridge(roots * inputs, roots * errors, self.settings.ridge)
 
@@ -41,9 +41,21 @@ class Residual(Learner):
         # xW is expanded, so that the centred features, as large as the input, are never formed.
         mean = self.pool.mean
         products = dot_rows(features, torch.cat([self.coefficients, mean[None]]))
-        distances = (1 - 2 * products[:, -1:] + mean @ mean).clamp(min=_SHORTEST**2).sqrt()
+        distances = (1 - 2 * products[:, -1:] + mean @ mean).clamp(min=SHORTEST**2).sqrt()
         correction = (products[:, :-1] - self.coefficients @ mean).mul_(self.settings.scale / distances)
         return correction.add_(zero_shot, alpha=self.settings.scale * self.settings.prior)
+
+    def head(self) -> Head:
+        zero_shot = TextHead.of(self.pool.classes.zero_shot)
+        if self.coefficients is None:
+            return zero_shot
+        return LinearHead(
+            **vars(zero_shot),
+            mean=self.pool.mean,
+            coefficients=self.settings.scale * self.coefficients,
+            bias=self.coefficients.new_zeros(len(self.coefficients)),
+            probability_weight=self.settings.scale * self.settings.prior,
+        )
 
 
 def ridge(inputs: Tensor, outputs: Tensor, penalty: float) -> Tensor:
