@@ -11,6 +11,7 @@ from apl_gym.mixture.settings import DistilledSettings, TransductiveSettings
 from apl_gym.options import CHECKED, override
 
 Combine = Literal["as", "ae", "log_mean_exp"]
+Training = Literal["plain", "gce", "joapr", "joapr_star"]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -74,6 +75,7 @@ class EnvSettings(BankSettings):
     """See docs/environment.md."""
 
     learner: Any = "coop"
+    training: Training = "plain"
     descriptions: Any = None
     rounds: NonNegativeInt = 8
     query_size: PositiveInt | None = None
