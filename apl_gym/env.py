@@ -99,6 +99,7 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         self._last_query = NOTHING
         if len(ids := self._initial_ids(initial, order_rng)):
             episode.tell(self._oracle.ask(ids))
+        if len(ids) or (self.settings.shots == 0 and not getattr(self.learner, "needs_labels", True)):
             episode.fit()
             episode.show_candidates()
         self._score = 0.0

@@ -18,6 +18,8 @@ class Learner(ABC):
     rng: np.random.Generator
     takes_pseudo_labels: bool = True
     """False for a learner that makes its own use of the unlabelled pool. Self-training is then skipped."""
+    needs_labels: bool = True
+    """False for a learner that can be fitted to no examples. With `shots=0` it then is, at reset."""
 
     def reset(self, pool: Pool, rng: np.random.Generator) -> None:
         """Begin an episode: forget all training. Every random choice must come from `rng`."""
