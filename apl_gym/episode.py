@@ -1,5 +1,7 @@
 """One run of active learning. It knows only the labels that it is told, so it cannot leak another."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -34,10 +36,10 @@ class Episode:
     def query_size(self) -> int:
         return min(self._full_query, len(self.candidates))
 
-    def show_candidates(self) -> None:
+    def show_candidates(self, without: np.ndarray = NOTHING.ids) -> None:
         """Choose the unlabelled ids that the agent may pick from next."""
         is_free = np.ones(self.pool.size, bool)
-        is_free[self.labelled.ids] = False
+        is_free[self.labelled.ids] = is_free[without] = False
         ids = np.flatnonzero(is_free)
         if self._max_candidates is not None and len(ids) > self._max_candidates:
             ids = np.sort(self._candidate_rng.choice(ids, self._max_candidates, replace=False))
@@ -59,6 +61,11 @@ class Episode:
         weights = targets.new_ones(len(examples))
         weights[len(self.labelled) :] = self._ust.weight
         self.learner.fit(examples.ids, targets, weights)
+        self._is_fitted = True
+
+    def restore(self, snapshot: Mapping[str, Tensor]) -> None:
+        """Take up the learner's `snapshot`, in place of a `fit`."""
+        self.learner.restore(snapshot)
         self._is_fitted = True
 
     @torch.no_grad()

@@ -24,9 +24,9 @@ class Pool:
         self._rows = np.arange(self.size)
 
     def reordered(self, rows: np.ndarray) -> Self:
-        """The same pool, with id i for the bank's row `rows[i]`."""
+        """The same pool, with id i for the bank's row `rows[i]`. Rows may be left out."""
         pool = copy.copy(self)
-        pool._rows = rows
+        pool._rows, pool.size = rows, len(rows)
         return pool
 
     @property
