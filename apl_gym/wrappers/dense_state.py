@@ -1,0 +1,53 @@
+"""The state as the paper writes it."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from apl_gym.errors import InputError
+from apl_gym.spaces import Rows
+from apl_gym.state import Observation, gradient_embeddings
+from apl_gym.wrappers.inner import check_inner
+
+MAX_BYTES = 10**9
+
+
+class DenseState(gym.ObservationWrapper[np.ndarray, Any, Observation], gym.utils.RecordConstructorArgs):
+    """Observation: eq. 2's gradient embedding of each candidate, (n, K·D). The action stays the env's.
+
+    With `padded`, it is a fixed (N, K·D) instead: a row for each pool id, and zeros for those that are no candidates.
+    Over a task sampler, N, K and D are the largest that it can draw, and a smaller task is filled up with zeros.
+    An env whose observation could pass `max_bytes` is refused.
+    """
+
+    def __init__(self, env: gym.Env, padded: bool = False, max_bytes: float = MAX_BYTES) -> None:
+        check_inner(env, "DenseState")
+        gym.utils.RecordConstructorArgs.__init__(self, padded=padded, max_bytes=max_bytes)
+        super().__init__(env)
+        self.padded = padded
+        is_sampler = env.has_wrapper_attr("largest_task")
+        self._task = task = env.get_wrapper_attr("largest_task" if is_sampler else "task")
+        rows, width = task.pool_size, task.n_classes * task.dim
+        if not padded and not is_sampler:
+            rows = min(rows, env.get_wrapper_attr("settings").max_candidates or rows)
+        if 4 * rows * width > max_bytes:
+            raise InputError(
+                f"A dense state of {rows:,} × {task.n_classes:,} × {task.dim:,} takes {4e-6 * rows * width:,.1f} MB, "
+                f"and the limit is {max_bytes / 1e6:,.1f} MB. Use the env's `residuals` and `features`, which are its "
+                f"factors; or lower `{'pool_size' if padded else 'max_candidates'}`; or raise `max_bytes`."
+            )
+        box = gym.spaces.Box(-1, 1, (rows, width) if padded else (width,), np.float32)
+        self.observation_space = box if padded else Rows(box)
+
+    def observation(self, observation: Observation) -> np.ndarray:
+        task = self._task
+        factors = {
+            name: np.pad(observation[name], ((0, 0), (0, width - observation[name].shape[1])))
+            for name, width in (("residuals", task.n_classes), ("features", task.dim))
+        }
+        if self.padded:
+            for name, factor in factors.items():
+                factors[name] = np.zeros((task.pool_size, factor.shape[1]), np.float32)
+                factors[name][observation["indices"]] = factor
+        return gradient_embeddings(observation | factors)

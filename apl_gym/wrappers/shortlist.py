@@ -1,0 +1,129 @@
+"""The environment with a flat observation and an action of fixed size, for stock SAC and PPO."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.error import ResetNeeded
+from numpy.typing import ArrayLike
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from apl_gym.errors import InputError, unknown_name
+from apl_gym.options import CHECKED, override
+from apl_gym.state import Observation, State
+from apl_gym.wrappers.inner import check_inner
+from apl_gym.wrappers.nominees import RULES, Nominees
+
+_CHOICE = 4  # candidates on offer for each label that is wanted, at least
+_FEWEST_NOMINEES = 256
+
+
+@dataclass(frozen=True, kw_only=True, config=CHECKED)
+class ShortlistSettings:
+    size: int = Field(default=64, ge=2, le=65_536)
+    rules: tuple[str, ...] = Field(default=("margin", "coverage", "balance", "random"), min_length=1)
+
+
+class Shortlist(gym.Wrapper[np.ndarray, ArrayLike, Observation, ArrayLike], gym.utils.RecordConstructorArgs):
+    """Offers `size` slots of candidates. The `rules` fill them in turn, best first, so a slot keeps its meaning.
+
+    Observation: `SLOT_FEATURES` for each slot, then `ROUND_FEATURES`; flat, and from 0 to 1. An empty slot is zeros.
+
+    Action: a score for each slot. The highest slots are labelled until the query is full; ties fall at random.
+
+    A slot holds one candidate. If the query is above a quarter of `size`, it holds as many as keep four on offer for
+    each label, and shows their mean. So one policy fits any number of classes.
+    """
+
+    SLOT_FEATURES = ("filled", *Nominees.MEASURES)
+    ROUND_FEATURES = ("progress", "shots", "classes_seen", "pool_doubt", "share_wanted")
+
+    def __init__(
+        self, env: gym.Env, size: int = ShortlistSettings().size, rules: Sequence[str] = ShortlistSettings().rules
+    ) -> None:
+        check_inner(env, "Shortlist")
+        changes = {"size": size, "rules": [rules] if isinstance(rules, str) else rules}
+        settings = override(ShortlistSettings(), changes)
+        for name in set(settings.rules) - RULES.keys():
+            raise unknown_name("rule", name, RULES)
+        self.size, self.rules = settings.size, settings.rules
+        gym.utils.RecordConstructorArgs.__init__(self, size=self.size, rules=self.rules)
+        super().__init__(env)
+        length = self.size * len(self.SLOT_FEATURES) + len(self.ROUND_FEATURES)
+        self.observation_space = gym.spaces.Box(0, 1, (length,), np.float32)
+        self.action_space = gym.spaces.Box(-1, 1, (self.size,), np.float32)
+        self._rows = np.full((self.size, 1), -1)  # of the inner observation, for each slot
+        self._ids = np.zeros(0, np.int64)
+
+    @property
+    def slots(self) -> np.ndarray:
+        """(size, candidates in a slot): the pool ids on offer, padded with −1."""
+        return np.append(self._ids, -1)[self._rows]
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        # From a copy of the env's generator, so that a seed gives the same pools with this wrapper as without.
+        source: Any = self.np_random.bit_generator
+        self._rng = np.random.default_rng(source.jumped().random_raw(2))
+        return self._offer(State.from_observation(observation)), info
+
+    def step(self, action: ArrayLike) -> tuple[np.ndarray, SupportsFloat, bool, bool, dict[str, Any]]:
+        if not (len(self._ids) and self.get_wrapper_attr("is_running")):
+            raise ResetNeeded("No episode is running: it has ended, or has not begun. Call reset().")
+        scores = self._checked(action)
+        ranked = self._rows[np.lexsort((self._rng.random(self.size), -scores))].ravel()
+        weights = np.zeros(len(self._ids), np.float32)
+        weights[ranked[ranked >= 0][: self._query_size]] = 1
+        observation, *outcome = self.env.step(weights)
+        return self._offer(State.from_observation(observation)), *outcome  # type: ignore[return-value]
+
+    def _checked(self, action: ArrayLike) -> np.ndarray:
+        try:
+            scores = np.asarray(action, dtype=np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"The action must be an array of numbers: {error}") from None
+        if scores.shape != (self.size,):
+            raise InputError(f"The action has shape {scores.shape}. It must be {self.size} scores, one for each slot.")
+        if len(wrong := np.flatnonzero(~np.isfinite(scores))):
+            raise InputError(f"The action has {len(wrong)} NaN or infinite scores, the first for slot {wrong[0]}.")
+        return scores
+
+    def _offer(self, state: State) -> np.ndarray:
+        self._ids, self._query_size = state.indices, int(state.query_size)
+        count, n_classes = state.probabilities.shape
+        depth = max(1, math.ceil(min(_CHOICE * self._query_size, count) / self.size))
+        self._rows = np.full((self.size, depth), -1)
+        table, pool_doubt = np.zeros((self.size, len(self.SLOT_FEATURES))), 0.0
+        if count:
+            rows = self._rng.choice(count, min(count, max(_FEWEST_NOMINEES, _CHOICE * self._rows.size)), replace=False)
+            nominees = Nominees(state, rows)
+            chosen = self._fill(nominees, depth)
+            held = chosen >= 0
+            self._rows[held] = rows[chosen[held]]
+            sums = (nominees.table()[chosen] * held[:, :, None]).sum(axis=1)
+            table = np.column_stack([held[:, 0], sums / held.sum(axis=1, keepdims=True).clip(min=1)])
+            pool_doubt = nominees.doubt.mean()
+        overall = (
+            state.round / max(1, self.get_wrapper_attr("task").rounds),
+            len(state.labels) / (len(state.labels) + 4 * n_classes),
+            len(np.unique(state.labels)) / n_classes,
+            pool_doubt,
+            self._query_size / max(1, (self._rows >= 0).sum()),
+        )
+        return np.append(table, overall).clip(0, 1).astype(np.float32)
+
+    def _fill(self, nominees: Nominees, depth: int) -> np.ndarray:
+        """(size, depth) positions among the nominees. A rule passes over those that have a slot already."""
+        chosen, taken = np.full((self.size, depth), -1), set[int]()
+        rankings = [(row for row in RULES[name](nominees) if row not in taken) for name in self.rules]
+        for slot, ranking in zip(chosen, itertools.cycle(rankings)):
+            best = list(itertools.islice(ranking, depth))
+            slot[: len(best)] = best
+            taken.update(best)
+        return chosen
