@@ -12,9 +12,11 @@ from typing import Any
 import gymnasium as gym
 
 from apl_agents.agent import Agent, task_of
+from apl_agents.alfa_mix import AlfaMix
 from apl_agents.badge import Badge
 from apl_agents.coreset import Coreset
 from apl_agents.entropy import Entropy
+from apl_agents.gcnal import GCNAL
 from apl_agents.herding import Herding
 from apl_agents.margin import Margin
 from apl_agents.pcb import PCB, PCBSettings
@@ -30,6 +32,8 @@ AGENTS: dict[str, type[Agent]] = {
     "margin": Margin,
     "coreset": Coreset,
     "badge": Badge,
+    "alfa_mix": AlfaMix,
+    "gcnal": GCNAL,
     "herding": Herding,
 }
 PCB_SUFFIX = "_pcb"
