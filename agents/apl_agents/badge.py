@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from apl_agents.heuristic import Heuristic
+from apl_agents.heuristic import Heuristic, filled_up
 from apl_agents.points import Points
 from apl_gym.state import State
 
@@ -14,17 +14,21 @@ class Badge(Heuristic):
 
     def select(self, state: State, count: int) -> np.ndarray:
         gradients = Points.of(state.residuals, state.features, device=self.task.device)
-        picked = [int(gradients.squared_norms.argmax())]
-        newest, distances = picked.copy(), np.full(len(gradients), np.inf)
-        while len(picked) < count:
-            np.minimum(distances, gradients.to_nearest(gradients[newest]), out=distances)
-            distances[newest] = 0
-            if not distances.any():  # every row left repeats one that is picked
-                left = np.delete(np.arange(len(distances)), picked)
-                return np.concatenate([picked, self.rng.choice(left, count - len(picked), replace=False)])
-            newest = next_seeds(gradients, distances, count - len(picked), self.rng)
-            picked += newest
-        return np.array(picked)
+        return kmeans_seeds(gradients, int(gradients.squared_norms.argmax()), count, self.rng)
+
+
+def kmeans_seeds(points: Points, first: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """The positions of `count` distinct rows by k-means++, from `first`."""
+    picked = [first]
+    newest, distances = picked.copy(), np.full(len(points), np.inf)
+    while len(picked) < count:
+        np.minimum(distances, points.to_nearest(points[newest]), out=distances)
+        distances[newest] = 0
+        if not distances.any():  # every row left repeats one that is picked
+            return filled_up(np.array(picked), count, len(points), rng)
+        newest = next_seeds(points, distances, count - len(picked), rng)
+        picked += newest
+    return np.array(picked)
 
 
 def next_seeds(points: Points, distances: np.ndarray, most: int, rng: np.random.Generator) -> list[int]:

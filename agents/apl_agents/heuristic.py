@@ -31,5 +31,10 @@ def selecting(positions: np.ndarray, rows: int) -> np.ndarray:
     return weights
 
 
+def filled_up(picked: np.ndarray, count: int, rows: int, rng: np.random.Generator) -> np.ndarray:
+    """`picked`, and then other positions at random, up to `count`."""
+    return np.concatenate([picked, rng.choice(np.delete(np.arange(rows), picked), count - len(picked), replace=False)])
+
+
 def highest(scores: Tensor, count: int) -> np.ndarray:
     return scores.topk(count).indices.cpu().numpy()

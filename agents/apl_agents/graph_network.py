@@ -1,0 +1,108 @@
+"""GCNAL's graph and its two-layer network, which learns to tell labelled nodes from unlabelled ones."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from apl_agents.tensors import dot_columns, dot_few_rows
+from apl_gym.hardware import dot_rows
+
+LEAST_MEAN_SIMILARITY = 0.01
+NOISE_LEVELS = 1 << 16
+
+
+class Graph:
+    """A = D⁻¹(S − I) + I, for the cosines S = FFᵀ and their row sums D. It is applied through F, and never formed."""
+
+    def __init__(self, features: Tensor) -> None:
+        self.factor = features
+        if self._degrees().min() < LEAST_MEAN_SIMILARITY * len(features):
+            # Centred embeddings have row sums near 0, or below. Then S = (1 + cosine) / 2.
+            self.factor = pad(features, (0, 1), value=1.0) * 0.5**0.5
+        self.degrees = self._degrees().clamp_min(LEAST_MEAN_SIMILARITY)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """A·values, for (n, C)."""
+        return self._from_others(values) / self.degrees + values
+
+    def spread_back(self, values: Tensor) -> Tensor:
+        """Aᵀ·values."""
+        return self._from_others(values / self.degrees) + values
+
+    def _from_others(self, values: Tensor) -> Tensor:
+        return dot_few_rows(self.factor, values.T @ self.factor) - values
+
+    def _degrees(self) -> Tensor:
+        return dot_few_rows(self.factor, self.factor.sum(dim=0, keepdim=True)) - 1
+
+
+class Ceilings:
+    """For each unit of a linear layer, a bound on its largest output, from the last time that it was computed."""
+
+    def __init__(self, inputs: Tensor, width: int) -> None:
+        self.centre = inputs.mean(dim=0)
+        self.radius = (inputs - self.centre).norm(dim=1).max()
+        self.known = inputs.new_zeros(width, inputs.shape[1])  # the weights at that time
+        self.rises = inputs.new_zeros(width)  # the largest output then, less that at the centre
+
+    def above_zero(self, weight: Tensor, bias: Tensor) -> Tensor:
+        """The units that may be positive on some input. A change Δw adds at most ‖Δw‖·radius to a rise."""
+        ceilings = weight @ self.centre + bias + self.rises + (weight - self.known).norm(dim=1) * self.radius
+        return (ceilings > 0).nonzero()[:, 0]
+
+    def record(self, units: Tensor, weight: Tensor, products: Tensor) -> None:
+        self.known.index_copy_(0, units, weight)
+        self.rises.index_copy_(0, units, products.amax(dim=0) - weight @ self.centre)
+
+
+class GraphNetwork:
+    """hidden = relu(A·F·W₁ + b₁), and score = sigmoid(A·dropout(hidden)·w₂ + b₂).
+
+    A·F is computed once, and the gradient is written out, so that a step is two large products and little else.
+    Image embeddings are much alike, so up to half the units are 0 on every node. The products leave those out.
+    """
+
+    def __init__(self, features: Tensor, width: int, rng: np.random.Generator) -> None:
+        self.graph = Graph(features)
+        self.inputs = self.graph.spread(features)
+        self.ceilings = Ceilings(self.inputs, width)
+        bound = width**-0.5  # each layer starts uniform within 1/√outputs
+        shapes = [((width, features.shape[1]), bound), ((width,), bound), ((width,), 1), ((1,), 1)]
+        self.weights = [torch.from_numpy(rng.uniform(-most, most, shape)).to(features) for shape, most in shapes]
+
+    def hidden(self) -> Tensor:
+        """(n, width)"""
+        first, bias, *_ = self.weights
+        return dot_rows(self.inputs, first).add_(bias).relu_()
+
+    def scores(self, hidden: Tensor) -> Tensor:
+        """(n, 1): the probability of being labelled."""
+        return self._scores(hidden, self.weights[2])
+
+    def set_gradients(self, targets: Tensor, shares: Tensor, dropout: float, rng: np.random.Generator) -> None:
+        """Those of the sum over nodes of share × binary cross-entropy. `targets` and `shares` are (n, 1)."""
+        units = self.ceilings.above_zero(*self.weights[:2])
+        first, bias, second = (weight.index_select(0, units) for weight in self.weights[:3])
+        second /= 1 - dropout
+        kept = dropout_mask(len(self.weights[0]), len(targets), dropout, rng).to(units.device).index_select(0, units)
+        hidden = dot_rows(self.inputs, first)
+        self.ceilings.record(units, first, hidden)
+        hidden.add_(bias).relu_().mul_(kept.T)
+        by_logit = (self._scores(hidden, second) - targets) * shares
+        by_output = self.graph.spread_back(by_logit)
+        by_second = (by_output.T @ hidden)[0] / (1 - dropout)
+        gated = hidden.sign_().mul_(by_output)  # the slope in the first layer's outputs, but for a factor a unit
+        gradients = dot_columns(gated, self.inputs).mul_(second[:, None]), gated.sum(dim=0) * second, by_second
+        for weight, gradient in zip(self.weights[:3], gradients, strict=True):
+            weight.grad = torch.zeros_like(weight).index_copy_(0, units, gradient)
+        self.weights[3].grad = by_logit.sum(dim=0)
+
+    def _scores(self, hidden: Tensor, second: Tensor) -> Tensor:
+        return self.graph.spread(dot_few_rows(hidden, second[None])).add_(self.weights[3]).sigmoid_()
+
+
+def dropout_mask(units: int, nodes: int, dropout: float, rng: np.random.Generator) -> Tensor:
+    """(units, nodes) of 0 or 1. Sixteen raw bits an entry take a fraction of the time that floats would."""
+    noise = rng.bit_generator.random_raw(units * nodes // 4 + 1).view(np.uint16)[: units * nodes]
+    return torch.from_numpy((noise >= int(dropout * NOISE_LEVELS)).view(np.uint8).reshape(units, nodes))
