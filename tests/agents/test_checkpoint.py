@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 
 import pytest
 import safetensors
@@ -37,7 +38,9 @@ def file(fresh, train, tmp_path):
     return tmp_path / "psp.safetensors"
 
 
-@pytest.mark.parametrize("settings", [{}, {"rank": None}, {"q_critic": "joint"}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"rank": None}, {"q_critic": "joint"}, {"state": "features", "alignment": "vae"}]
+)
 @pytest.mark.parametrize("rewards", [[], [-1.0, -7.0, 0.0]], ids=["untrained", "trained"])
 def test_a_loaded_agent_acts_and_goes_on_learning_exactly_as_the_saved_one(fresh, train, tmp_path, settings, rewards):
     saved, loaded, path = fresh(0, **settings), fresh(1, **settings), tmp_path / "new folder" / "psp.safetensors"
@@ -56,6 +59,24 @@ def test_the_loading_agent_keeps_its_settings_and_may_have_another_pool(scene, f
     agent.load(file)
     assert agent.algorithm.q_optimiser.state_dict()["param_groups"][0]["lr"] == 0.5
     assert agent.compute_action(state).shape == (181,)
+
+
+@pytest.mark.parametrize("name", ["psp", "psp_pcb"])
+def test_the_checkpoint_setting_takes_the_networks_and_their_sizes_from_the_file(scene, fresh, train, tmp_path, name):
+    saved, path = fresh(q_critic="joint", state="features"), tmp_path / "psp.safetensors"
+    train(saved, [-1.0, -2.0])
+    saved.save(path)
+    agent = apl_agents.make(name, scene()[0], seed=1, checkpoint=str(path), gamma=0.5)
+    agent = getattr(agent, "base", agent)
+    assert torch.equal(everything(agent), everything(saved))
+    assert (agent.settings.hidden, agent.settings.gamma) == (8, 0.5)
+    with pytest.raises(InputError, match="holds networks for"):
+        apl_agents.make(name, scene()[0], checkpoint=path, hidden=16)
+
+
+def test_a_file_from_the_first_release_goes_on_learning_as_it_did_there(scene, train):
+    agent = apl_agents.make("psp", scene()[0], checkpoint=Path(__file__).with_name("psp-version-1.safetensors"))
+    assert train(agent, [-2.0, -3.0])[1] == pytest.approx([1.04027, 2.84631, 0.149716], rel=1e-4)
 
 
 def rewrite(tensors=None, **metadata):
@@ -78,11 +99,24 @@ def rewrite(tensors=None, **metadata):
         (lambda file: save_file({"weight": torch.ones(1)}, file), "not a saved psp agent"),
         (rewrite(version="2"), "version 2; this apl-gym reads 1"),
         (rewrite(sizes="{"), "Cannot read"),
+        (rewrite(sizes="3"), "does not state its networks' sizes"),
         (rewrite({"target_v.last.bias": None}), "target_v.last.bias is missing"),
         (rewrite({"adam.v.last.bias.exp_avg": torch.ones(3)}), "damaged: adam.v.last.bias.exp_avg"),
         (rewrite({"v.last.bias": torch.tensor([torch.nan])}), "damaged: v.last.bias"),
     ],
-    ids=["absent", "empty", "cut", "pickle", "foreign", "newer", "bad sizes", "missing", "misshapen", "NaN"],
+    ids=[
+        "absent",
+        "empty",
+        "cut",
+        "pickle",
+        "foreign",
+        "newer",
+        "bad sizes",
+        "no sizes",
+        "missing",
+        "misshapen",
+        "NaN",
+    ],
 )
 def test_a_broken_file_is_named_and_changes_nothing(fresh, file, damage, message):
     agent = fresh(1)
@@ -92,9 +126,11 @@ def test_a_broken_file_is_named_and_changes_nothing(fresh, file, damage, message
         agent.load(file)
     assert str(file) in str(error.value)
     assert torch.equal(before, everything(agent))
+    with pytest.raises(InputError, match=message):
+        fresh(checkpoint=file)
 
 
-@pytest.mark.parametrize("settings", [{"hidden": 9}, {"rank": 4}, {"q_critic": "joint"}])
+@pytest.mark.parametrize("settings", [{"hidden": 9}, {"rank": 4}, {"q_critic": "joint"}, {"state": "features"}])
 def test_other_networks_are_told_apart(fresh, file, settings):
     with pytest.raises(InputError, match=r"holds networks for .* but this agent has"):
         fresh(**settings).load(file)

@@ -32,7 +32,7 @@ def collector(make_env):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_agent_fills_a_buffer_from_several_envs(make_env, collector, name, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2] / "examples")
-    agent = apl_agents.make(name, make_env(), seed=0)
+    agent = apl_agents.make(name, make_env(), seed=0, **({"steps": 2} if name.startswith("gcnal") else {}))
     assert isinstance(agent, Policy)
     collecting = collector(agent)
     assert collecting.collect(n_episode=4).lens.tolist() == [3] * 4

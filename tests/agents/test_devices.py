@@ -12,8 +12,9 @@ import apl_agents
 from apl_agents.registry import AGENTS
 
 
-def actions(name, task, state, folder):
-    agent = apl_agents.make(name, task, seed=0, **({"hidden": 8} if name.startswith("psp") else {}))
+def actions(name, task, state, folder, /, **more):
+    settings = {"psp": {"hidden": 8}, "gcnal": {"steps": 2}}.get(name.removesuffix("_pcb"), {}) | more
+    agent = apl_agents.make(name, task, seed=0, **settings)
     taken = []
     for step in range(3):
         taken.append(agent.compute_action(state))
@@ -27,16 +28,21 @@ def actions(name, task, state, folder):
 
 
 NAMES = [name for name in AGENTS if name != "random"] + ["psp_pcb"]
+VARIANTS = [
+    ("psp", {"alignment": "vae", "state": "features"}),
+    ("psp", {"alignment": "id"}),
+    ("gcnal", {"pick": "uncertain"}),
+]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_on_a_stand_in_device_the_actions_are_those_on_the_cpu(scene, name, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "settings"), [(name, {}) for name in NAMES] + VARIANTS, ids=str)
+def test_on_a_stand_in_device_the_actions_are_those_on_the_cpu(scene, name, settings, tmp_path, monkeypatch):
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda _: None)
     task, state = scene()
     with StandIn() as device:
-        found = actions(name, dataclasses.replace(task, device=ELSEWHERE.type), state, tmp_path)
+        found = actions(name, dataclasses.replace(task, device=ELSEWHERE.type), state, tmp_path, **settings)
     assert device.operations > 0
-    np.testing.assert_allclose(found, actions(name, task, state, tmp_path), rtol=1e-4)
+    np.testing.assert_allclose(found, actions(name, task, state, tmp_path, **settings), rtol=1e-4)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -19,7 +19,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def small(name, env, seed=0):
-    return apl_agents.make(name, env, seed, **({"hidden": 16, "updates_per_round": 1} if "psp" in name else {}))
+    settings = {"psp": {"hidden": 16, "updates_per_round": 1}, "gcnal": {"steps": 2}}
+    return apl_agents.make(name, env, seed, **settings.get(name.removesuffix("_pcb"), {}))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -48,7 +49,7 @@ def test_the_seed_reaches_every_random_choice_and_no_global_generator_is_used(ma
     env, before = make_env(rounds=4), global_states()
     first, again, other = (play(small(name, env, seed), env) for seed in (1, 1, 2))
     assert first == again
-    assert (first != other) == (name not in ("random", "entropy", "margin", "coreset"))
+    assert (first != other) == (name not in ("random", "entropy", "margin", "coreset", "herding"))
     assert global_states() == before
 
 

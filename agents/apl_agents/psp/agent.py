@@ -17,6 +17,7 @@ from apl_agents.psp.replay import Replay
 from apl_agents.psp.sac import VectorisedSAC
 from apl_agents.psp.settings import PAPER, PSPSettings
 from apl_gym.errors import InputError
+from apl_gym.options import override
 from apl_gym.query import row_weights
 from apl_gym.state import State, Task
 
@@ -34,11 +35,15 @@ class PSP(Agent):
 
     def __init__(self, task: Task | gym.Env, seed: int | None = None, **settings: Any) -> None:
         super().__init__(task, seed, **settings)
+        if (saved := self.settings.checkpoint) is not None:
+            self.settings = override(self.settings, checkpoint.shaping_settings(saved) | settings)
         self.learns_from_reward = self.settings.updates_per_round > 0
         self.actor = Actor(self.task, self.settings, self.rng).to(self.task.device)
         self.replay = Replay(self.settings)
         # The algorithm has this agent as a submodule. Registering it in turn would send torch round in circles.
         object.__setattr__(self, "algorithm", VectorisedSAC(policy=self))
+        if saved is not None:
+            self.load(saved)
 
     @classmethod
     def default_settings(cls, task: Task) -> PSPSettings:

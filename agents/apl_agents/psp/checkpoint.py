@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from apl_gym.errors import InputError
 
 FORMAT, VERSION = "apl-gym psp", 1
 ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
+SHAPING = ("hidden", "rank", "q_critic")
+RARELY_SHAPING = {"state": "features", "alignment": "vae"}  # in the metadata only at these values
 
 
 def save(algorithm: VectorisedSAC, path: str | os.PathLike) -> None:
@@ -63,37 +66,54 @@ def load(algorithm: VectorisedSAC, path: str | os.PathLike) -> None:
         optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
 
 
+def shaping_settings(path: str | os.PathLike) -> dict[str, Any]:
+    """The settings that an agent needs, to load this file."""
+    with _opened(path) as (_, sizes):
+        return {name: sizes[name] for name in (*SHAPING, *RARELY_SHAPING) if name in sizes}
+
+
 def _read(path: str | os.PathLike, sizes: dict[str, Any]) -> dict[str, Tensor]:
+    with _opened(path) as (file, saved_sizes):
+        if saved_sizes != sizes:
+            raise InputError(f"{path} holds networks for {saved_sizes}, but this agent has {sizes}.")
+        # The copies outlive the mapped file.
+        return {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not iterable)
+
+
+@contextmanager
+def _opened(path: str | os.PathLike) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The file, and the sizes that it states."""
     try:
         with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
-            _check_metadata(path, file.metadata() or {}, sizes)
-            # The copies outlive the mapped file.
-            return {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not iterable)
+            yield file, _stated_sizes(path, file.metadata() or {})
     except (OSError, json.JSONDecodeError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot read a saved agent from {path}: {error}") from None
 
 
-def _check_metadata(path: str | os.PathLike, metadata: dict[str, str], sizes: dict[str, Any]) -> None:
+def _stated_sizes(path: str | os.PathLike, metadata: dict[str, str]) -> dict[str, Any]:
     if metadata.get("format") != FORMAT:
         raise InputError(f"{path} is a safetensors file, but not a saved psp agent.")
     if metadata.get("version") != str(VERSION):
         raise InputError(f"{path} has format version {metadata.get('version')}; this apl-gym reads {VERSION}.")
-    if (saved_sizes := json.loads(metadata.get("sizes", "null"))) != sizes:
-        raise InputError(f"{path} holds networks for {saved_sizes}, but this agent has {sizes}.")
+    if not isinstance(sizes := json.loads(metadata.get("sizes", "null")), dict):
+        raise InputError(f"{path} is damaged: it does not state its networks' sizes.")
+    return sizes
 
 
 def _sizes(algorithm: VectorisedSAC) -> dict[str, Any]:
     task, settings = algorithm.policy.task, algorithm.policy.settings
-    shaping = {name: getattr(settings, name) for name in ("hidden", "rank", "q_critic")}
+    shaping = {name: getattr(settings, name) for name in SHAPING}
+    shaping |= {name: value for name, value in RARELY_SHAPING.items() if getattr(settings, name) == value}
     return {"n_classes": task.n_classes, "dim": task.dim, **shaping}
 
 
 def _trained(algorithm: VectorisedSAC) -> list[tuple[str, torch.nn.Module, Any]]:
-    return [
+    trained: list[tuple[str, torch.nn.Module, Any]] = [
         ("actor", algorithm.policy.actor, algorithm.actor_optimiser),
         ("q", algorithm.q, algorithm.q_optimiser),
         ("v", algorithm.v, algorithm.v_optimiser),
     ]
+    return trained if algorithm.vae is None else [*trained, ("vae", algorithm.vae, algorithm.vae_optimiser)]
 
 
 def _weights(algorithm: VectorisedSAC) -> Iterator[tuple[str, Tensor]]:

@@ -81,13 +81,33 @@ class FullRankLayer(nn.Module):
         return self.dense((rows.residuals[:, :, None] * rows.features[:, None, :]).flatten(1))
 
 
+class FeatureLayer(nn.Module):
+    """A linear layer on f alone."""
+
+    def __init__(self, task: Task, outputs: int, rng: np.random.Generator) -> None:
+        super().__init__()
+        self.plain = Linear(task.dim, outputs, rng)
+
+    def forward(self, rows: Rows) -> Tensor:
+        # A unit vector's entries are tiny. Scaled to unit variance, they give outputs as large as `LowRankLayer`'s.
+        return self.plain(rows.features * rows.features.shape[1] ** 0.5)
+
+
+def first_layer(task: Task, settings: PSPSettings, rng: np.random.Generator) -> nn.Module:
+    if settings.state == "features":
+        return FeatureLayer(task, settings.hidden, rng)
+    if settings.rank is None:
+        return FullRankLayer(task, settings.hidden, rng)
+    return LowRankLayer(task, settings.hidden, settings.rank, rng)
+
+
 class RowNetwork(nn.Module):
     """Two hidden layers, applied to each row alone, so that it takes a pool of any size."""
 
     def __init__(self, task: Task, settings: PSPSettings, outputs: int, rng: np.random.Generator) -> None:
         super().__init__()
-        hidden, rank = settings.hidden, settings.rank
-        self.first = FullRankLayer(task, hidden, rng) if rank is None else LowRankLayer(task, hidden, rank, rng)
+        hidden = settings.hidden
+        self.first = first_layer(task, settings, rng)
         self.second = Linear(hidden, hidden, rng)
         self.last = Linear(hidden, outputs, rng, bound=3e-3)  # small, so that no row is preferred at the start
 

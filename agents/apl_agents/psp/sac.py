@@ -11,10 +11,11 @@ from torch import Tensor
 
 from apl_agents.agent import states_of
 from apl_agents.psp.actor import centred, log_prior
-from apl_agents.psp.alignment import align
+from apl_agents.psp.alignment import align, padded, targets_by_id
 from apl_agents.psp.critics import Q_CRITICS, VCritic
 from apl_agents.psp.networks import Rows
 from apl_agents.psp.standardiser import Standardiser
+from apl_agents.psp.vae import VAE
 from apl_agents.tensors import as_tensor
 from apl_gym.errors import InputError
 
@@ -64,6 +65,9 @@ class VectorisedSAC(OffPolicyAlgorithm["PSP"], LaggedNetworkPolyakUpdateAlgorith
         self.v_optimiser = self._create_optimizer(self.v, adam)
         self.q_optimiser = self._create_optimizer(self.q, adam)
         self.actor_optimiser = self._create_optimizer(policy.actor, adam)
+        self.vae = VAE(policy.rng).to(task.device) if settings.alignment == "vae" else None
+        if self.vae is not None:
+            self.vae_optimiser = self._create_optimizer(self.vae, adam)
 
     def _update_with_batch(self, batch: Any) -> Losses:
         actions, rewards = batch.act, batch.rew
@@ -92,15 +96,15 @@ class VectorisedSAC(OffPolicyAlgorithm["PSP"], LaggedNetworkPolyakUpdateAlgorith
         q_of = self.q(rows)
         with torch.no_grad():
             fresh_q = q_of(scores)
-        j_v = value_loss(self.v(rows), fresh_q, log_pi)
+        j_v = value_loss(self._pooled(self.v(rows)), self._pooled(fresh_q), log_pi)
         self.v_optimiser.step(j_v)
 
-        taken_q = q_of(scores_behind(as_tensor(action[state.indices], device)))
+        taken_q = self._pooled(q_of(scores_behind(as_tensor(action[state.indices], device))))
         if next_state is None:  # the last step does not bootstrap
             j_q = q_loss(taken_q, torch.full_like(taken_q, reward))
         else:
-            targets = q_target(reward, settings.gamma, self.target_v(Rows.of(next_state, device)))
-            j_q = q_loss(*align(taken_q, targets, settings))
+            targets = q_target(reward, settings.gamma, self._pooled(self.target_v(Rows.of(next_state, device))))
+            j_q = q_loss(*self._aligned(taken_q, targets, state.indices, next_state.indices))
         self.q_optimiser.step(j_q)
 
         self.q.requires_grad_(False)  # the actor needs only Q's slope in the action
@@ -110,6 +114,24 @@ class VectorisedSAC(OffPolicyAlgorithm["PSP"], LaggedNetworkPolyakUpdateAlgorith
 
         self._update_lagged_network_weights()
         return [j_v.item(), j_q.item(), j_pi.item()]
+
+    def _pooled(self, values: Tensor) -> Tensor:
+        """A scalar critic is the mean over rows, which equals pooling its last hidden layer."""
+        return values.mean()[None] if self.policy.settings.critics == "scalar" else values
+
+    def _aligned(self, values: Tensor, targets: Tensor, ids: np.ndarray, next_ids: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Eq. 8's W."""
+        settings = self.policy.settings
+        if settings.critics == "scalar":
+            return values, targets
+        if self.vae is not None:
+            self.vae_optimiser.step(self.vae.loss([values, targets], self.policy.rng))
+            return self.vae(values), self.vae(targets)
+        if settings.alignment == "pad":
+            return padded(values, targets)
+        if settings.alignment == "id":
+            return values, targets_by_id(ids, next_ids, targets)
+        return align(values, targets, settings)
 
 
 def scores_behind(weights: Tensor) -> Tensor:

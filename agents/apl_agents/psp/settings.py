@@ -1,5 +1,6 @@
 """PSP's settings."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -39,6 +40,14 @@ class PSPSettings:
     """The γ of eq. 20's soft minimum."""
     full_table_rows: NonNegativeInt | None = 5000
     """Soft-DTW fills its whole table up to this many rows, and only the band above. None is always the whole."""
+    state: Literal["gradients", "features"] = "gradients"
+    """What the networks read of a row: eq. 2's gradient embedding, or the image embedding alone."""
+    critics: Literal["vector", "scalar"] = "vector"
+    """A value for each row, or one for the whole state as in plain SAC, which needs no alignment."""
+    alignment: Literal["soft_dtw", "pad", "vae", "id"] = "soft_dtw"
+    """Eq. 8's W."""
+    checkpoint: Path | None = None
+    """A file that `PSP.save` wrote, to start from. It gives the networks' sizes, unless keywords do."""
 
 
 PAPER = PSPSettings(
