@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from apl_gym.bank import mapping
 from apl_gym.bank.bank import Bank
 from apl_gym.classes import Classes
 
 _RESIDENT_BYTES = {"cpu": 512 << 20, "cuda": 4 << 30}
 _BATCH_VECTORS = {"cpu": 4096, "cuda": 65_536}
+_PIECE_VALUES = 1 << 19  # few enough to stay in the cache from being read to being scaled
 
 
 class Samples(NamedTuple):
@@ -21,6 +23,26 @@ class Samples(NamedTuple):
 
     features: Tensor  # (..., D)
     zero_shot: Tensor  # (..., K)
+
+
+class _Borrowed:
+    """Stands in for an array's unit fp32 copy, bit for bit, but reads the array itself, which workers can share."""
+
+    def __init__(self, array: np.ndarray, lengths: Tensor) -> None:
+        self._vectors = torch.from_dlpack(array)  # unlike from_numpy, it takes a read-only array
+        self._lengths = lengths
+
+    def index_select(self, dim: int, index: Tensor) -> Tensor:
+        result = self._lengths.new_empty(len(index), *self._vectors.shape[1:])
+        size = max(1, _PIECE_VALUES // self._vectors[0].numel())
+        pieces = (whole.split(size) for whole in (result, index, self._lengths.index_select(dim, index)))
+        for piece, rows, lengths in zip(*pieces, strict=True):
+            if self._vectors.dtype == piece.dtype:
+                torch.index_select(self._vectors, dim, rows, out=piece)
+            else:
+                piece.copy_(self._vectors.index_select(dim, rows))
+            piece.div_(lengths)
+        return result
 
 
 class Vectors:
@@ -40,10 +62,17 @@ class Vectors:
         return len(self._array)
 
     @cached_property
-    def _resident(self) -> Samples | None:
-        *leading, dim = self._array.shape
-        fits = 4 * np.prod(leading) * (dim + len(self._classes)) <= _RESIDENT_BYTES.get(self.device.type, 0)
-        return self._scored(self._convert(self._array)) if fits else None
+    def _resident(self) -> tuple[Tensor | _Borrowed, Tensor] | None:
+        """The features and their zero-shot probabilities, if they fit. Only small features are kept as a copy."""
+        array = self._array
+        *leading, dim = array.shape
+        if 4 * np.prod(leading) * (dim + len(self._classes)) > _RESIDENT_BYTES.get(self.device.type, 0):
+            return None
+        if self.device.type != "cpu" or 4 * array.size <= 2 * mapping.MAP_ABOVE_BYTES:
+            return self._scored(self._convert(array))
+        features = torch.tensor(array).float()
+        lengths = features.norm(dim=-1, keepdim=True).clamp_min(1e-12)  # as `normalize` has them
+        return _Borrowed(array, lengths), self._scored(features.div_(lengths)).zero_shot
 
     def _convert(self, array: np.ndarray) -> Tensor:
         return normalize(torch.tensor(array, device=self.device).float(), dim=-1)
@@ -58,7 +87,7 @@ class Vectors:
         """A copy of these rows."""
         if self._resident is None:
             return self._convert(self._array[rows])
-        return self._resident.features.index_select(0, self._index(rows))
+        return self._resident[0].index_select(0, self._index(rows))
 
     def samples(self, rows: np.ndarray) -> Samples:
         """A copy of these rows."""

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from apl_gym.bank.mapping import MappedArray
+from apl_gym.bank.sharing import for_pickling, unpickled
 
 PARTS = ("pool", "val", "test")
 LABELS = tuple(f"{part}_labels" for part in PARTS)
@@ -38,11 +38,11 @@ class Bank:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: MappedArray.of(value) or value for name, value in vars(self).items()}
+        return {name: for_pickling(value) for name, value in vars(self).items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
-            vars(self)[name] = value.open() if isinstance(value, MappedArray) else value
+            vars(self)[name] = unpickled(value)
 
     def __repr__(self) -> str:
         return f"<Bank {self.name!r}: {len(self.pool):,} in the pool, {len(self.class_names):,} classes>"

@@ -22,7 +22,7 @@ from apl_gym.bank.checks import as_text, check_shapes, class_numbers, doubts, un
 from apl_gym.bank.settings import check_template
 from apl_gym.bank.twins import twin_notes
 from apl_gym.data.names import readable
-from apl_gym.errors import InputError
+from apl_gym.errors import AplError, InputError
 
 VERSION = 1
 LISTS = (*LABELS, "class_names", "pool_names")
@@ -77,10 +77,7 @@ def _load(archive: Archive) -> Bank:
     check_shapes(shapes)
     fields = _fields(archive)
     vectors = [name for name in VECTORS if name in shapes]
-    if max(archive.members[name].file_size for name in vectors) <= mapping.MAP_ABOVE_BYTES:
-        fields |= {name: np.concatenate(list(_unit_blocks(archive, name))) for name in vectors}
-        fields |= _lists(archive, shapes, fields["class_names"])
-        return Bank(**fields, notes=_notes(archive, shapes))
+    largest = max(archive.members[name].file_size for name in vectors)
 
     def unpack(writer: BankWriter) -> dict[str, Any]:
         for name, array in _lists(archive, shapes, fields["class_names"]).items():
@@ -89,7 +86,16 @@ def _load(archive: Archive) -> Bank:
             writer.add_blocks(name, shapes[name][0], _unit_blocks(archive, name))
         return fields | {"name": "embedding file", "notes": _notes(archive, shapes)}
 
-    return cached_bank(key_of({name: (m.CRC, m.file_size) for name, m in archive.members.items()}), unpack)
+    if largest > mapping.MAP_ABOVE_BYTES:
+        try:
+            return cached_bank(key_of({name: (m.CRC, m.file_size) for name, m in archive.members.items()}), unpack)
+        except AplError as error:
+            # Below the bulky size the cache serves only to share the arrays, so one that cannot be written is no fault.
+            if isinstance(error, InputError) or mapping.is_bulky(largest):
+                raise
+    fields |= {name: np.concatenate(list(_unit_blocks(archive, name))) for name in vectors}
+    fields |= _lists(archive, shapes, fields["class_names"])
+    return Bank(**fields, notes=_notes(archive, shapes))
 
 
 def _shapes(archive: Archive) -> dict[str, tuple[int, ...]]:

@@ -1,5 +1,6 @@
 """Memory-mapped arrays, and references to them that are cheap to pickle."""
 
+import math
 import mmap
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,12 @@ import numpy as np
 
 from apl_gym.errors import InputError
 
-MAP_ABOVE_BYTES = 64 << 20
+MAP_ABOVE_BYTES = 8 << 20  # so that envs and workers share the array
+
+
+def is_bulky(size: int) -> bool:
+    """Whether an array of this many bytes is too large to read whole, or to copy into a pickle."""
+    return size > 8 * MAP_ABOVE_BYTES
 
 
 def open_array(file: Path) -> np.ndarray:
@@ -39,6 +45,10 @@ class MappedArray:
         if not leading or whole.mode == "c" or not whole.flags.c_contiguous:
             return None
         return cls(Path(whole.filename), whole.offset, whole.dtype, whole.shape, array.shape)
+
+    @property
+    def whole_bytes(self) -> int:
+        return math.prod(self.whole) * self.dtype.itemsize
 
     def open(self) -> np.ndarray:
         try:
