@@ -4,13 +4,22 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from pydantic import PositiveFloat
+from pydantic.dataclasses import dataclass
 
 from apl_gym.errors import InputError
+from apl_gym.options import CHECKED, override
 from apl_gym.spaces import Rows
 from apl_gym.state import Observation, gradient_embeddings
 from apl_gym.wrappers.inner import check_inner
 
 MAX_BYTES = 10**9
+
+
+@dataclass(frozen=True, kw_only=True, config=CHECKED)
+class DenseSettings:
+    padded: bool = False
+    max_bytes: PositiveFloat = MAX_BYTES
 
 
 class DenseState(gym.ObservationWrapper[np.ndarray, Any, Observation], gym.utils.RecordConstructorArgs):
@@ -23,6 +32,8 @@ class DenseState(gym.ObservationWrapper[np.ndarray, Any, Observation], gym.utils
 
     def __init__(self, env: gym.Env, padded: bool = False, max_bytes: float = MAX_BYTES) -> None:
         check_inner(env, "DenseState")
+        settings = override(DenseSettings(), {"padded": padded, "max_bytes": max_bytes})
+        padded, max_bytes = settings.padded, settings.max_bytes
         gym.utils.RecordConstructorArgs.__init__(self, padded=padded, max_bytes=max_bytes)
         super().__init__(env)
         self.padded = padded
