@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 
 from apl_gym.backbones.base import Backbone
 from apl_gym.classifier import TextClassifier, text_logits
+from apl_gym.hardware import dot_rows
 
 SHORTEST = 1e-2  # a feature this near the pool's mean has no reliable direction
 
@@ -55,7 +56,7 @@ class TextHead(Head):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LinearHead(Head):
-    """With x = unit(f − mean) and zero-shot logits z: x·coefficients + bias + a · softmax z + b · z."""
+    """With x = unit(f − mean) and zero-shot logits z: x·coefficients + bias + a · softmax(z − favour)."""
 
     kind = "linear"
     weights: Tensor  # of the zero-shot classifier, as in `TextHead`
@@ -64,9 +65,10 @@ class LinearHead(Head):
     coefficients: Tensor  # (K, D)
     bias: Tensor  # (K,)
     probability_weight: float = 0.0  # a
-    logit_weight: float = 0.0  # b
+    favour: Tensor | None = None  # (K,)
 
     def logits(self, features: Tensor) -> Tensor:
         zero_shot = text_logits(features, self.weights, self.log_shares)
-        linear = normalize(features - self.mean, dim=-1, eps=SHORTEST) @ self.coefficients.T + self.bias
-        return linear + self.probability_weight * zero_shot.softmax(dim=-1) + self.logit_weight * zero_shot
+        guess = (zero_shot if self.favour is None else zero_shot - self.favour).softmax(dim=-1)
+        linear = dot_rows(normalize(features - self.mean, dim=-1, eps=SHORTEST), self.coefficients)
+        return linear + self.bias + self.probability_weight * guess

@@ -19,7 +19,7 @@ from apl_gym.state import State, Task
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
 class HerdingSettings:
-    width: PositiveFloat = 1.0
+    width: PositiveFloat = 0.6
     """The kernel is exp(−‖x − x′‖² / width), on features that are centred and made unit."""
     uncertainty: NonNegativeFloat = 1.0
     """A sample counts by (1 − its margin) to this power. 0 is MaxHerding."""
@@ -75,7 +75,7 @@ def herd(similar: Tensor, covered: Tensor, worth: Tensor, count: int) -> list[in
     """
     gains = torch.cat([(block - covered).clamp_min_(0) @ worth for block in similar.split(256)])
     table, cover, values = (part.cpu().numpy() for part in (similar, covered, worth))
-    queue = [(-gain, row) for row, gain in enumerate(gains.tolist())]
+    queue = [(-gain, row) for row, gain in enumerate(gains.cpu().tolist())]
     heapq.heapify(queue)
     picked: list[int] = []
     while len(picked) < count:

@@ -1,17 +1,26 @@
-"""A Gaussian mixture fitted to the whole pool, with the paid labels clamped."""
+"""A Gaussian mixture fitted to the whole pool, with the paid labels clamped. It needs no text tower."""
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
-from apl_gym.heads import SHORTEST, Head, LinearHead, TextHead
+from apl_gym.heads import Head, LinearHead, TextHead
 from apl_gym.learners.base import Learner
+from apl_gym.mixture.cross_check import USUAL_SCALES, Verdict, cross_check
+from apl_gym.mixture.em import Problem
 from apl_gym.mixture.settings import TransductiveSettings
+from apl_gym.mixture.space import Space
 from apl_gym.pool import Pool
 
 
 class Transductive(Learner):
+    """The result is a linear classifier, so an image outside the pool is scored on its own.
+
+    Attributes:
+        clean_probabilities: for each example of the last `fit`, how likely its label is to be right.
+        noise_rate: the estimated share of wrong labels.
+    """
+
     takes_pseudo_labels = False
 
     def __init__(self, settings: TransductiveSettings | None = None) -> None:
@@ -19,26 +28,31 @@ class Transductive(Learner):
 
     def reset(self, pool: Pool, rng: np.random.Generator) -> None:
         super().reset(pool, rng)
-        self._head: Head = TextHead.of(pool.classes.zero_shot)
+        self.clean_probabilities, self.noise_rate = np.zeros(0, np.float32), 0.0
+        self._zero_shot = TextHead.of(pool.classes.zero_shot)
+        self._head: Head = self._zero_shot
+        self._thinning_rng = rng.spawn(1)[0]
+        self._space: Space | None = None  # made when first needed, since Tianshou resets often
 
+    @torch.no_grad()
     def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
-        features, shares = self.pool.samples(np.arange(self.pool.size))
-        x = normalize(features - self.pool.mean, dim=-1, eps=SHORTEST)
-        shares = 0.1 * shares
-        for _ in range(self.settings.steps):
-            shares[ids] = 10 * targets
-            sizes = shares.sum(dim=0)[:, None] + 1e-6
-            means = shares.T @ x / sizes
-            within = ((x.T * shares.sum(dim=1)) @ x - (sizes * means).T @ means) / sizes.sum()
-            coefficients = torch.linalg.solve(within + 2 * torch.eye(len(within)) / len(within), means.T).T
-            self._head = LinearHead(
-                **vars(TextHead.of(self.pool.classes.zero_shot)),
-                mean=self.pool.mean,
-                coefficients=coefficients,
-                bias=-(coefficients * means).sum(dim=1) / 2,
-                logit_weight=self.settings.prior,
-            )
-            shares = self.logits(features).softmax(dim=1)
+        space = self._space = self._space or Space(self.pool, self.settings, self._thinning_rng)
+        problem = Problem(space, ids, targets, self.settings)
+        if self.settings.cross_check:
+            verdict = cross_check(problem, targets, weights)
+        else:
+            verdict = Verdict(torch.ones_like(weights), 0.0, USUAL_SCALES)
+        self.clean_probabilities, self.noise_rate = verdict.clean.cpu().numpy(), verdict.noise_rate
+        mixture, ridge = problem.fit(weights * verdict.clean, self.settings.steps)
+        mixture_scale, ridge_scale = verdict.scales
+        self._head = LinearHead(
+            **vars(self._zero_shot),
+            mean=self.pool.mean,
+            coefficients=(mixture_scale * mixture.weights + ridge_scale * ridge.weights) @ space.whitener,
+            bias=mixture_scale * mixture.bias,
+            probability_weight=ridge_scale * problem.zero_shot_share,
+            favour=space.favour,
+        )
 
     def logits(self, features: Tensor) -> Tensor:
         return self._head.logits(features)

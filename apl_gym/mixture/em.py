@@ -1,0 +1,115 @@
+"""A few steps of EM for a Gaussian mixture with one covariance, started from ridge regression on the paid labels."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from apl_gym.hardware import dot_rows
+from apl_gym.mixture.settings import TransductiveSettings
+from apl_gym.mixture.space import Space
+
+# Chosen together on validation data: see docs/transductive.md.
+_RIDGE, _ZERO_SHOT_SHARE = 0.5, 0.5
+_START_SCALE, _E_STEP_SCALE = 30.0, 0.63
+_LAST_LABEL_WEIGHT = 0.2  # of `label_weight`: once the pool is sorted, the labels need not lead
+_PRIOR_TILT, _EVENING, _OFFSET = 0.25, 1 / 3, 0.75
+_CHANCE_LABELS, _USUAL_SKILL, _FULL_SKILL = 4, 0.75, 0.5
+
+
+class Linear(NamedTuple):
+    """Scores for whitened rows."""
+
+    weights: Tensor  # (K, d)
+    bias: Tensor  # (K,)
+
+    def __call__(self, whitened: Tensor) -> Tensor:
+        return dot_rows(whitened, self.weights) + self.bias
+
+
+class Problem:
+    """One round's labels in the pool's space. `fit` takes a weight for each, and 0 holds it out."""
+
+    def __init__(self, space: Space, ids: np.ndarray, targets: Tensor, settings: TransductiveSettings) -> None:
+        self._space, self._targets, self._settings = space, targets, settings
+        self.labelled, zero_shot = space.rows(ids)
+        trust = name_trust(zero_shot, targets)
+        self.zero_shot_share = _ZERO_SHOT_SHARE * trust
+        self.labelled_guess = self.zero_shot_share * zero_shot.softmax(dim=1)
+        self._sample_guess = self.zero_shot_share * space.sample.zero_shot.softmax(dim=1)
+        self._text = trust * space.text
+        sampled = np.flatnonzero(space.places[ids] >= 0)
+        self._sampled = torch.as_tensor(sampled, device=targets.device)
+        self._places = torch.as_tensor(space.places[ids[sampled]], device=targets.device)
+
+    def fit(self, weights: Tensor, steps: int) -> tuple[Linear, Linear]:
+        """The mixture's discriminant, and the ridge regression. The second is to be added to the zero-shot guess."""
+        space, settings = self._space, self._settings
+        ridge = self._ridge(weights)
+        scores = _START_SCALE * (ridge(space.sample.whitened) + self._sample_guess)
+        paid = weights[:, None] * self._targets
+        clamp = weights[self._sampled, None].clamp(max=1)
+        paid_sums, paid_counts = paid.T @ self.labelled, paid.sum(dim=0)
+        unseen_variance = settings.balance / max(1, len(paid) / paid.shape[1]) ** 0.5
+        bias = torch.zeros_like(paid_counts)
+        for step in range(1, steps + 1):
+            shares, bias = balanced(scores, bias, unseen_variance)
+            shares[self._places] = shares[self._places].lerp(self._targets[self._sampled], clamp)
+            sums, counts = dot_rows(shares.T.contiguous(), space.columns), shares.sum(dim=0) + 1e-3
+            lead = settings.label_weight * (_LAST_LABEL_WEIGHT if step == steps else 1)
+            means = self._means(sums + lead * paid_sums, counts + lead * paid_counts)
+            mixture = discriminant(means, sums / (counts[:, None] * len(shares)).sqrt())
+            if step < steps:
+                scores = mixture(space.sample.whitened).mul_(_E_STEP_SCALE)
+        return mixture, ridge
+
+    def _ridge(self, weights: Tensor) -> Linear:
+        """As in the `residual` learner, which works on rows that are not whitened."""
+        weighted = self.labelled.T * weights
+        gram = weighted @ self.labelled + torch.diag(_RIDGE / self._space.spread.square())
+        solution = torch.cholesky_solve(weighted @ (self._targets - self.labelled_guess), torch.linalg.cholesky(gram))
+        return Linear(solution.T.contiguous(), solution.new_zeros(solution.shape[1]))
+
+    def _means(self, sums: Tensor, counts: Tensor) -> Tensor:
+        """Drawn toward the names, and shrunk more along the directions in which the pool varies little."""
+        weight = self._settings.text_weight
+        return (sums + weight * self._text) / (counts[:, None] + weight * self._space.prominence**-_PRIOR_TILT)
+
+
+def name_trust(zero_shot: Tensor, targets: Tensor) -> float:
+    """From 0, where the zero-shot classifier ranks the paid labels no better than chance, to 1."""
+    ranks = zero_shot.argsort(dim=1).argsort(dim=1) / max(1, targets.shape[1] - 1)
+    skills = 2 * (ranks * targets).sum(dim=1) - 1
+    skill = (float(skills.sum()) + _CHANCE_LABELS * _USUAL_SKILL) / (len(skills) + _CHANCE_LABELS)
+    return min(1.0, max(0.0, skill / _FULL_SKILL))
+
+
+def balanced(scores: Tensor, bias: Tensor, unseen_variance: float) -> tuple[Tensor, Tensor]:
+    """Each row's share in each class, and the class bias to go on from.
+
+    Two damped Sinkhorn steps even out the class sizes, but only as far as their spread could be error of estimation.
+    """
+    free = scores.softmax(dim=1)
+    variance = (free.sum(dim=0) + 1).log().var(correction=0)
+    strength = unseen_variance**2 / (unseen_variance**2 + variance**2 + 1e-12)
+    even = len(scores) / scores.shape[1] + 1
+    for _ in range(2):
+        odds = bias.exp()
+        sizes = odds * ((free @ odds).reciprocal() @ free)
+        bias = strength * (bias - ((sizes + 1) / even).log())
+    shares = free.mul_(bias.exp())
+    return shares.div_(shares.sum(dim=1, keepdim=True)), bias
+
+
+def discriminant(means: Tensor, between: Tensor) -> Linear:
+    """Fisher's, where the covariance within classes is I − betweenᵀ·between, inverted by Woodbury's identity.
+
+    The classes' lengths are then partly evened, since one with few images has a mean that is shrunk too far.
+    """
+    inner = -between @ between.T
+    inner.diagonal().add_(1 + 1e-4)  # against rounding, where classes are single points
+    weights = means + torch.cholesky_solve(between @ means.T, torch.linalg.cholesky(inner)).T @ between
+    squares = (weights * means).sum(dim=1).clamp(min=1e-6)
+    stretch = (squares / squares.mean()) ** -_EVENING
+    return Linear(stretch[:, None] * weights, -_OFFSET * stretch.square() * squares)

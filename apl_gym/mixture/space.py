@@ -1,0 +1,66 @@
+"""The pool in its principal components: all that the mixture needs and no label changes."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from apl_gym.hardware import dot_rows
+from apl_gym.heads import SHORTEST
+from apl_gym.mixture.settings import TransductiveSettings
+from apl_gym.pool import Pool
+
+_ROWS_PER_CLASS = 20
+_MIDDLING_RANK = 128
+_LEAST_VARIANCE = 0.05  # of an even share, for a pool that is nearly all copies
+_TEXT_LENGTH, _AT_DIMENSIONS = 4.3, 320
+
+
+class Rows(NamedTuple):
+    whitened: Tensor  # (n, d)
+    zero_shot: Tensor  # (n, K) logits, less each class's mean over the pool
+
+
+class Space:
+    """With x = unit(f − pool mean), whitened rows are x · basis / spread. Their shrunken covariance is the identity."""
+
+    def __init__(self, pool: Pool, settings: TransductiveSettings, rng: np.random.Generator) -> None:
+        self._pool, n_classes = pool, len(pool.classes)
+        most = max(settings.most_rows, _ROWS_PER_CLASS * n_classes)
+        ids = np.arange(pool.size) if pool.size <= most else rng.choice(pool.size, most, replace=False)
+        self.places = np.full(pool.size, -1)  # of each pool id in `sample`
+        self.places[ids] = np.arange(len(ids))
+
+        features = pool.features(ids)
+        columns = self._centred(features).T.contiguous()
+        variances, basis = torch.linalg.eigh(dot_rows(columns, columns) / len(ids))
+        kept = min(max(settings.dimensions, 2 * n_classes), pool.dim, len(ids))
+        variances, basis = variances.flip(0)[:kept].clamp(min=0), basis.flip(1)[:, :kept]
+        middling = variances[min(_MIDDLING_RANK, kept // 2)].clamp(min=_LEAST_VARIANCE / pool.dim)
+        self.prominence = variances / middling + settings.shrinkage  # (d,)
+        self.spread = (middling * self.prominence).sqrt()
+        self.whitener = (basis / self.spread).T.contiguous()  # (d, D)
+
+        # A model favours some names whatever the image. The mean over the pool is that favour.
+        self.favour = pool.classes.zero_shot.logits(features).mean(dim=0)
+        self.sample = self._rows(features)
+        self.columns = self.sample.whitened.T.contiguous()
+
+        text = normalize(pool.classes.zero_shot.weights.unflatten(0, (n_classes, -1)).sum(dim=1), dim=1)
+        length = _TEXT_LENGTH * min(1, kept / _AT_DIMENSIONS) ** 0.5
+        self.text = length * normalize(dot_rows(text - text.mean(dim=0), self.whitener), dim=1)  # (K, d)
+
+    def rows(self, ids: np.ndarray) -> Rows:
+        return self._rows(self._pool.features(ids))
+
+    def _centred(self, features: Tensor) -> Tensor:
+        return normalize(features - self._pool.mean, dim=-1, eps=SHORTEST)
+
+    def _rows(self, features: Tensor) -> Rows:
+        zero_shot = self._pool.classes.zero_shot.logits(features) - self.favour
+        return Rows(dot_rows(self._centred(features), self.whitener), zero_shot)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
