@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 from scipy.special import softmax
-from support import unit
+from support import made_up_env, play, unit
 
 from apl_agents.alfa_mix import AlfaMix, candidates, flipping_epsilons, linear_map, representatives
+from apl_gym.state import State
 
 
 def published_flips(classifier, state, epsilon):
@@ -50,6 +51,22 @@ def test_the_rows_that_flip_are_those_of_the_published_procedure(linear_scene, s
     expected = published_flips(classifier, state, epsilon)
     assert 10 < len(expected) < 290
     np.testing.assert_array_equal(np.flatnonzero(flipping_epsilons(state, "cpu") <= epsilon), expected)
+
+
+@pytest.mark.filterwarnings("ignore:These rows of the pool")
+@pytest.mark.parametrize("name", ["dtd-72px", "eurosat-20pct"])
+def test_with_the_curved_residual_learner_most_candidates_are_still_the_published_ones(shared_data, name):
+    env = made_up_env(shared_data / f"{name}.npz", self_training=False)
+    state, pool = State.from_observation(play(env)[-1][0]), env.learner.pool
+
+    def classifier(mixed):
+        centred = torch.nn.functional.normalize(mixed.float() - pool.mean)
+        return 15 * (
+            0.3 * pool.classes.zero_shot.logits(mixed.float()).softmax(1) + centred @ env.learner.coefficients.T
+        )
+
+    expected, found = published_flips(classifier, state, 0.2), np.flatnonzero(flipping_epsilons(state, "cpu") <= 0.2)
+    assert len(np.intersect1d(expected, found)) > 0.7 * max(len(expected), len(found))
 
 
 def test_rows_whose_probabilities_underflow_do_not_bend_the_map(linear_scene):

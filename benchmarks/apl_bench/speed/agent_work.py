@@ -53,5 +53,7 @@ class Round(NamedTuple):
         """Acting and observing, which for PSP means storing the transition and one update."""
         if name.startswith("psp"):
             settings = {"updates_per_round": 1, "buffer_threshold": 0, "replay_size": 1} | settings
+        if name.startswith("gcnal"):
+            settings = {"steps": 10} | settings
         agent = apl_agents.make(name, self.task, seed=0, **settings)
         return lambda: agent.observe(self.state, agent.compute_action(self.state), self.reward, self.next_state, False)

@@ -15,6 +15,11 @@ from apl_bench.speed.agent_work import Round, bank_of, enlarged
 from apl_bench.speed.measure import Row, duration, speed_up, turn_times
 from apl_bench.speed.plain_psp import PlainPSP
 
+_NOTES = {
+    "gcnal": "ten of its 200 steps, on at most 10,000 rows",
+    **dict.fromkeys(("herding", "learned"), "it thins a large pool"),
+}
+
 
 def heuristics(data: Path | None) -> list[Row]:
     """One query, against scikit-activeml's."""
@@ -56,7 +61,8 @@ def scaling(data: Path | None) -> list[Row]:
     ]
     for label, name, settings in cases:
         works = [middle.work(name, **settings) for middle in (small, large)]
-        notes = [f"{small.task.pool_size:,} rows, then {large.task.pool_size:,} with noisy copies; no subsampling"]
+        notes = [f"{small.task.pool_size:,} rows, then {large.task.pool_size:,} with noisy copies"]
+        notes += [_NOTES.get(name.removesuffix(PCB_SUFFIX), "no subsampling")]
         notes += [f"PCB's proposal is held at {proposal}, 1% of the larger pool"] * name.endswith(PCB_SUFFIX)
         notes += ["one update; by default Soft-DTW keeps to the band above 5,000 rows"] * name.startswith("psp")
         times = _times(*works)
