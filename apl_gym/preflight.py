@@ -5,11 +5,13 @@ from apl_gym.bank.bank import PARTS, Bank
 from apl_gym.bank.screening import Screened
 from apl_gym.classes import chosen_descriptions
 from apl_gym.errors import InputError
+from apl_gym.learners import check_training
 from apl_gym.query import check_initial_labels
 from apl_gym.settings import EnvSettings
 
 
 def check_against_data(settings: EnvSettings, found: Bank | Screened) -> None:
+    check_training(settings)
     if isinstance(found, Bank):
         name, class_names = found.name, found.class_names
         sizes = {part: len(labels) for part in PARTS if (labels := getattr(found, f"{part}_labels")) is not None}

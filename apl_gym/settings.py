@@ -1,23 +1,23 @@
 """Every keyword of the environment, and the presets."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
 from apl_gym.bank.settings import BankSettings, Share
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.mixture.settings import DistilledSettings, TransductiveSettings
 from apl_gym.options import CHECKED, override
+from apl_gym.training.settings import Decay as Decay
+from apl_gym.training.settings import RobustSettings, ScheduleSettings, Training
 
 Combine = Literal["as", "ae", "log_mean_exp"]
-Training = Literal["plain", "gce", "joapr", "joapr_star"]
-Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
-class PromptSettings:
-    """The `coop` learner's prompts, and how they are trained."""
+class PromptSettings(ScheduleSettings):
+    """The prompts of `coop` and its kin, and how they are trained."""
 
     context: Literal["shared", "class", "description"] = "class"
     """Who has context vectors of their own."""
@@ -29,23 +29,25 @@ class PromptSettings:
     """Where the class name stands. By default where the template has it, or at the end."""
     combine: Combine = "as"
     """Over a class's descriptions: the mean logit, the mean embedding, or eq. 15–16."""
-    schedule: Literal["fast", "paper"] = "fast"
-    learning_rate: PositiveFloat = 0.002
-    steps: PositiveInt = 10
-    """Full-batch Adam steps a round, on the `fast` schedule."""
-    betas: tuple[Decay, Decay] = (0.7, 0.95)
-    epochs: PositiveInt = 200
-    """Epochs of SGD a round, on the `paper` schedule."""
-    batch_size: PositiveInt = 32
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
-class ResidualSettings:
+class ResidualSettings(ScheduleSettings):
     """The `residual` learner's logits are scale · (prior · zero-shot probabilities + xW)."""
 
     prior: NonNegativeFloat = 0.3
     ridge: PositiveFloat = 0.5
     scale: PositiveFloat = 15.0
+    by_gradient: bool = False
+    """Train W on the schedule, not by ridge regression. Any `training` but "plain" does so anyway."""
+    learning_rate: PositiveFloat = 0.003
+    steps: PositiveInt = 40
+
+
+@dataclass(frozen=True, kw_only=True, config=CHECKED)
+class UPLSettings:
+    per_class: PositiveInt = 16
+    """Zero-shot's most confident images of each class, which stand in for labels."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
@@ -94,6 +96,8 @@ class EnvSettings(BankSettings):
     residual: ResidualSettings = ResidualSettings()
     transductive: TransductiveSettings = TransductiveSettings()
     distilled: DistilledSettings = DistilledSettings()
+    upl: UPLSettings = UPLSettings()
+    robust: RobustSettings = RobustSettings()
     ust: SelfTrainingSettings = SelfTrainingSettings()
     hybrid: HybridSettings = HybridSettings()
 
@@ -103,21 +107,34 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
         "descriptions": "builtin",
         "prompt": {"schedule": "paper", "context": "description", "start": "random", "learning_rate": 0.002},
+        "residual": {"schedule": "paper"},
+        "robust": {"warm_up": 1, "warm_up_loss": "penalised", "equal_parts": True},
         "ust": {"batch_size": 32, "weight": 1.0},
         "hybrid": {"gaps": "cosines"},
     },
+}
+JOAPR_STEPS = 30  # on the `fast` schedule, where a step is an epoch, and the partition needs many
+# The prompt settings that a learner or a way of training brings with it.
+_OWN_PROMPTS: dict[str, dict[str, Any]] = {
+    "cocoop": {"context": "shared", "start": "a photo of a {}.", "epochs": 10, "batch_size": 1},
+    "upl": {"context": "shared"},
+    "joapr": {"steps": JOAPR_STEPS},
+    "joapr_star": {"steps": JOAPR_STEPS},
 }
 _IMAGENET_CANDIDATES = 50_000
 
 
 def env_settings(**keywords: Any) -> EnvSettings:
-    """The defaults, changed by the preset, changed by the keywords."""
+    """The defaults, changed by the preset, by what the learner and its training imply, and by the keywords."""
     preset = str(keywords.pop("preset", None) or "default")
     if preset not in _PRESETS:
         raise unknown_name("preset", preset, _PRESETS)
     implied = {"preset": preset, **_PRESETS[preset]}
     if keywords.get("learner", "coop") != "coop":
         implied.pop("descriptions", None)  # in the protocol they are part of the learned prompts
+    for choice in (keywords.get("learner"), keywords.get("training")):
+        if isinstance(choice, str) and choice in _OWN_PROMPTS:
+            implied["prompt"] = implied.get("prompt", {}) | _OWN_PROMPTS[choice]
     if isinstance(data := keywords.get("data"), str) and data.lower() == "imagenet":
         implied["max_candidates"] = _IMAGENET_CANDIDATES
     settings = override(override(EnvSettings(), implied), keywords)

@@ -42,11 +42,15 @@ class TextTower:
         """How many tokens and context vectors a prompt may have."""
         return self.length - len(self.vocabulary.start) - len(self.vocabulary.end)
 
+    @property
+    def chunk_rows(self) -> int:
+        """How many rows go through the blocks together."""
+        return _CHUNK_ROWS.get(self.tokens.device.type, _CHUNK_ROWS["cpu"])
+
     def prepare(self, prompts: Sequence[Prompt]) -> list[Chunk]:
         """Lay out prompts of at most `room` symbols. The result serves for any values of the context."""
         framed = [(*self.vocabulary.start, *prompt, *self.vocabulary.end) for prompt in prompts]
-        device = self.tokens.device
-        rows = _CHUNK_ROWS.get(device.type, _CHUNK_ROWS["cpu"])
+        device, rows = self.tokens.device, self.chunk_rows
         if self.causal:
             return pack_causal(framed, rows, device)
         return pack_padded(framed, self.length, self.vocabulary.pad, rows, device)

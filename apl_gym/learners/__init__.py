@@ -7,19 +7,34 @@ from apl_gym.classes import Classes
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.heads import Head, LinearHead, TextHead
 from apl_gym.learners.base import Learner
+from apl_gym.learners.cocoop import CoCoOp
+from apl_gym.learners.conditional import ConditionalHead
 from apl_gym.learners.coop import CoOp
 from apl_gym.learners.distilled import Distilled
+from apl_gym.learners.gradient import OBJECTIVES, GradientLearner
+from apl_gym.learners.gradient_residual import GradientResidual
 from apl_gym.learners.residual import Residual
 from apl_gym.learners.transductive import Transductive
+from apl_gym.learners.upl import UPL
 from apl_gym.settings import EnvSettings
+
+
+def _residual(classes: Classes, settings: EnvSettings) -> Learner:
+    by_gradient = settings.residual.by_gradient or settings.training != "plain"
+    return (GradientResidual if by_gradient else Residual)(settings.residual)
+
 
 LEARNERS: dict[str, Callable[[Classes, EnvSettings], Learner]] = {
     "coop": lambda classes, settings: CoOp(classes, settings.prompt),
-    "residual": lambda classes, settings: Residual(settings.residual),
+    "residual": _residual,
     "transductive": lambda classes, settings: Transductive(settings.transductive),
     "distilled": Distilled,
+    "cocoop": lambda classes, settings: CoCoOp(classes, settings.prompt),
+    "upl": UPL,
 }
-HEADS: dict[str, type[Head]] = {head.kind: head for head in (TextHead, LinearHead)}
+ROBUSTLY_TRAINABLE = ("coop", "cocoop", "residual")
+"""Those that can take gradient steps on the labels that they are given, and so take any `training`."""
+HEADS: dict[str, type[Head]] = {head.kind: head for head in (TextHead, LinearHead, ConditionalHead)}
 
 
 def check_learner(choice: Any) -> None:
@@ -31,8 +46,26 @@ def check_learner(choice: Any) -> None:
         raise InputError(f"The learner {choice!r} lacks {', '.join(missing)}. Subclass apl_gym.Learner.")
 
 
+def check_training(settings: EnvSettings) -> None:
+    """Refuse a way of training that the learner would ignore."""
+    choice = settings.learner
+    kind = choice if isinstance(choice, type) else type(choice)
+    is_trainable = choice in ROBUSTLY_TRAINABLE if isinstance(choice, str) else issubclass(kind, GradientLearner)
+    if settings.training != "plain" and not is_trainable:
+        raise InputError(
+            f"training={settings.training!r} needs a learner that takes gradient steps on the labels: "
+            f"{', '.join(ROBUSTLY_TRAINABLE)}, or a subclass of apl_gym.GradientLearner. "
+            f"{choice if isinstance(choice, str) else kind.__name__!r} does not, so leave `training` out for it."
+        )
+
+
 def make_learner(classes: Classes, settings: EnvSettings) -> Learner:
+    check_training(settings)
     choice = settings.learner
     if isinstance(choice, str):
-        return LEARNERS[choice](classes, settings)
-    return choice() if isinstance(choice, type) else choice
+        learner = LEARNERS[choice](classes, settings)
+    else:
+        learner = choice() if isinstance(choice, type) else choice
+    if isinstance(learner, GradientLearner):
+        learner.objective, learner.robust = OBJECTIVES[settings.training], settings.robust
+    return learner

@@ -1,26 +1,32 @@
 """CoOp (Zhou et al. 2022): context vectors around each class name, trained through the frozen text tower."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from apl_gym.classes import Classes
 from apl_gym.errors import InputError
 from apl_gym.heads import Head, TextHead
 from apl_gym.learners import schedules
-from apl_gym.learners.base import Learner
-from apl_gym.learners.prompts import Layout, Prompts
+from apl_gym.learners.gradient import GradientLearner
+from apl_gym.learners.layout import Layout
+from apl_gym.learners.prompts import Prompts
 from apl_gym.pool import Pool
 from apl_gym.settings import PromptSettings
 from apl_gym.wording import Wording
 
+FORWARD_ONLY = 0.5  # the cost of a text pass without gradients, against one with them
 _RANDOM_LENGTH, _RANDOM_STD = 16, 0.02
 
 
-class CoOp(Learner):
+class CoOp(GradientLearner):
+    settings: PromptSettings
+    trains_once = False
+    """True for a learner whose `fit` does nothing after an episode's first."""
+
     def __init__(self, classes: Classes, settings: PromptSettings) -> None:
         self.settings = settings
         self.prompts: Prompts | None = None
@@ -65,21 +71,9 @@ class CoOp(Learner):
         self.train(context, ids, targets, weights)
         self.prompts = Prompts(self.layout, context)
 
-    @torch.enable_grad()
     def train(self, context: Tensor, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
         """One round of the schedule, which changes `context` in place."""
-        context.requires_grad_()
-
-        def loss(features: Tensor, examples: Tensor) -> Tensor:
-            losses = cross_entropy(
-                self.layout.classifier(context).logits(features), targets[examples], reduction="none"
-            )
-            return losses @ weights[examples] / weights[examples].sum()
-
-        if self.settings.schedule == "fast":
-            schedules.train_fast(context, loss, self.pool.features(ids), self.settings)
-        else:
-            schedules.train_paper(context, loss, self.pool.views(ids), self.settings, self.rng)
+        self.descend([context], lambda: self.layout.classifier(context).logits, ids, targets, weights)
 
     def logits(self, features: Tensor) -> Tensor:
         return (self.prompts or self.pool.classes.zero_shot).logits(features)
@@ -88,16 +82,26 @@ class CoOp(Learner):
         return self.prompts.head() if self.prompts else TextHead.of(self.pool.classes.zero_shot)
 
     def snapshot(self) -> dict[str, Tensor] | None:
-        return {"context": self.prompts.context} if self.prompts else None
+        return {"context": self.prompts.context} | self._saved_judgement() if self.prompts else None
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> None:
         self.prompts = Prompts(self.layout, snapshot["context"].to(self.pool.device))
+        self._restore_judgement(snapshot)
+
+    def _saved_judgement(self) -> dict[str, Tensor]:
+        return {"clean_probabilities": torch.tensor(self.clean_probabilities)} if self.objective.judges_labels else {}
+
+    def _restore_judgement(self, snapshot: Mapping[str, Tensor]) -> None:
+        if self.objective.judges_labels:
+            self.clean_probabilities = snapshot["clean_probabilities"].cpu().numpy()
 
     def text_passes(self, examples: int) -> int:
         """Training steps in a round with this many examples."""
-        if self.settings.schedule == "fast":
-            return self.settings.steps
-        return self.settings.epochs * schedules.paper_batches(examples, self.settings.batch_size)
+        return math.prod(schedules.extent(self.settings, examples))
+
+    def scoring_passes(self, images: int) -> float:
+        """The cost, in training steps, of classifying this many embeddings after a `fit`."""
+        return FORWARD_ONLY
 
 
 def _context_owners(sharing: str, counts: list[int]) -> np.ndarray:

@@ -1,8 +1,6 @@
 """Learned prompts: a classifier that needs only its backbone, and can be saved."""
 
 import json
-from dataclasses import dataclass, field, fields
-from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -13,38 +11,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from apl_gym.backbones import load_backbone
-from apl_gym.backbones.base import Backbone
-from apl_gym.backbones.packing import Chunk
-from apl_gym.classifier import TextClassifier
 from apl_gym.errors import InputError
 from apl_gym.heads import TextHead
+from apl_gym.learners.layout import Layout as Layout
 
 _FORMAT, _VERSION = "apl-gym prompts", 1
 _LEAST_COSINE = 0.98  # allows for another precision
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Layout:
-    """All of the prompts but the context's values."""
-
-    backbone: Backbone = field(metadata={"saved": False})
-    class_names: list[str]
-    symbols: list[list[int]]  # for each text: token ids, and ~i for context vector i
-    counts: list[int]  # texts for each class
-    combine: str
-    logit_scale: float
-
-    @cached_property
-    def _chunks(self) -> list[Chunk]:
-        return self.backbone.text_tower.prepare(self.symbols)
-
-    def classifier(self, context: Tensor) -> TextClassifier:
-        """One pass through the text tower."""
-        embeddings = self.backbone.text_tower(self._chunks, context)
-        return TextClassifier(embeddings, self.counts, self.logit_scale, self.combine)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
 
 
 class Prompts:
@@ -64,16 +36,19 @@ class Prompts:
         """The class embeddings that these prompts give."""
         return TextHead.of(self._classifier)
 
+    def gives(self, check: Tensor) -> bool:
+        """Whether the first class's weights are these, as they are only with the right backbone."""
+        return bool(torch.cosine_similarity(self._classifier.weights[0].cpu(), check.cpu(), dim=0) > _LEAST_COSINE)
+
     def save(self, path: str | PathLike[str]) -> None:
         """Write a safetensors file."""
         layout = self._layout
-        saved = {part.name: getattr(layout, part.name) for part in fields(layout) if part.metadata.get("saved", True)}
         metadata = {
             "format": _FORMAT,
             "version": str(_VERSION),
             "backbone": layout.backbone.name,
             "precision": layout.backbone.precision,
-            "layout": json.dumps(saved),
+            "layout": json.dumps(layout.saved()),
         }
         try:
             tensors = {"context": self.context, "check": self._classifier.weights[0]}
@@ -98,12 +73,8 @@ class Prompts:
             raise InputError(f"Cannot read prompts from {path}: {error}") from None
         model = load_backbone(backbone or metadata["backbone"], device, metadata["precision"])
         layout = Layout(backbone=model, **json.loads(metadata["layout"]))
-        tower = model.text_tower
-        fits = (tower.width, model.dim) == (context.shape[1], len(check))
-        if fits and max(map(max, layout.symbols)) < len(tower.tokens) and max(map(len, layout.symbols)) <= tower.room:
-            prompts = cls(layout, context.to(model.device))
-            if torch.cosine_similarity(prompts._classifier.weights[0].cpu(), check, dim=0) > _LEAST_COSINE:
-                return prompts
+        if layout.can_take(context, len(check)) and (prompts := cls(layout, context.to(model.device))).gives(check):
+            return prompts
         raise InputError(
             f"The prompts in {path} were learned with {metadata['backbone']!r}, and {model.name!r} is not that model "
             "as it was then."

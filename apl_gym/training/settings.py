@@ -1,0 +1,44 @@
+"""The settings that every learner trained by gradient shares."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from apl_gym.options import CHECKED
+
+Training = Literal["plain", "gce", "joapr", "joapr_star"]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+@dataclass(frozen=True, kw_only=True, config=CHECKED)
+class ScheduleSettings:
+    """The optimiser's work in one round."""
+
+    schedule: Literal["fast", "paper"] = "fast"
+    learning_rate: PositiveFloat = 0.002
+    steps: PositiveInt = 10
+    """Full-batch Adam steps a round, on the `fast` schedule."""
+    betas: tuple[Decay, Decay] = (0.7, 0.95)
+    epochs: PositiveInt = 200
+    """Epochs of SGD a round, on the `paper` schedule."""
+    batch_size: PositiveInt = 32
+
+
+@dataclass(frozen=True, kw_only=True, config=CHECKED)
+class RobustSettings:
+    """GCE and JoAPR. See docs/noise.md."""
+
+    q: Annotated[float, Field(gt=0, le=1)] = 0.7
+    """GCE's exponent: near 0 it is cross-entropy, and at 1 the absolute error."""
+    warm_up: NonNegativeInt | Literal["auto"] = "auto"
+    """Epochs before the first partition. "auto" takes the more, the cleaner the labels look."""
+    warm_up_loss: Literal["gce", "penalised"] = "gce"
+    entropy_weight: NonNegativeFloat = 0.2
+    """α₁, in the penalised loss CE − α₁·H."""
+    prior_weight: NonNegativeFloat = 1.0
+    """α₂, on KL(uniform ‖ mean prediction)."""
+    mixup: NonNegativeFloat = 0.001
+    """The shares of a mixed pair are drawn from Beta(mixup, mixup). 0 switches mixing off."""
+    equal_parts: bool = False
+    """Whether the clean and the noisy part weigh the same, however large each is."""
