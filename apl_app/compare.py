@@ -1,126 +1,177 @@
 """`apl compare`: agents side by side, on the same seeds, splits and learner."""
 
-import json
-import os
 import shlex
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from apl_app.data import DataRoot
 from apl_app.embed import Size
-from apl_gym.errors import InputError
+from apl_app.flags import Switch as Switch
+from apl_app.flags import assign, count_or_all, given, option, own_arguments, split, split_paths
+from apl_gym.errors import AplError
 
+if TYPE_CHECKING:
+    from rich.console import Console
 
-class Switch(StrEnum):
-    on = "on"
-    off = "off"
+    from apl_bench.experiment import Experiment
+    from apl_bench.runner.session import Outcome
 
+_assign, _option, _split = assign, option, split
 
-def _option(text: str, default: str | bool = False, **more: Any) -> Any:
-    return typer.Option(help=text, show_default=default, **more)
+_LEARNERS = (
+    "coop, cocoop, upl and distilled learn prompts; residual and transductive are far faster, and need no model. "
+    "Several, with commas between, get a table each."
+)
+_NOT_KEYWORDS = (
+    *("context", "file", "agents", "data", "learner", "seeds", "out", "finer"),
+    *("bounds", "baseline", "overlap_seeds", "jobs", "threads", "cluster", "dry_run"),
+)
 
 
 def compare(
     context: typer.Context,
     agents: Annotated[
-        str, _option("Names such as psp, random or badge_pcb, or module:Class, with commas between.", True)
+        str, option("Names such as psp, random or badge_pcb, or module:Class, with commas between.", True)
     ] = "psp,badge_pcb",
-    data: Annotated[str, _option("Names of sets, or paths, with commas between. See `apl data`.", True)] = "demo",
+    data: Annotated[str, option("Names of sets, or paths, with commas between. See `apl data`.", True)] = "demo",
     data_root: DataRoot = None,
-    learner: Annotated[str, _option("coop learns prompts; residual is far faster, and needs no model.", True)] = "coop",
-    seeds: Annotated[int | None, _option("Episodes for each agent.", "5; 1 for prompts on a CPU", min=1)] = None,
-    self_training: Annotated[Switch | None, _option("For every agent.", "as published: on for psp only")] = None,
-    out: Annotated[Path, _option("The folder for results.csv.", True)] = Path("results"),
-    backbone: Annotated[str | None, _option("An open_clip name:tag, a transformers id or a folder.")] = None,
-    preset: Annotated[str | None, _option("`paper` is the published protocol; other flags override it.")] = None,
-    descriptions: Annotated[str | None, _option("builtin, a JSON file, or none.")] = None,
-    template: Annotated[str | None, _option('The zero-shot prompt, such as "a photo of a {}."')] = None,
-    rounds: Annotated[int | None, _option("Queries in an episode.", "8")] = None,
-    query_size: Annotated[int | None, _option("Labels in a query.", "the number of classes")] = None,
-    initial_labels: Annotated[int | None, _option("Random labels given before the first round.", "0")] = None,
-    max_candidates: Annotated[int | None, _option("Show a seeded subset of the pool each round.")] = None,
-    reward: Annotated[str | None, _option("hybrid, accuracy or likelihood.", "hybrid")] = None,
-    sampling: Annotated[str | None, _option("multinomial or top_k.", "multinomial")] = None,
-    evaluate_on: Annotated[str | None, _option("test, or val for choosing settings.", "test")] = None,
-    views: Annotated[int | None, _option("Augmented views of each pool image.", "5")] = None,
+    learner: Annotated[str, option(_LEARNERS, True)] = "coop",
+    seeds: Annotated[int | None, option("Episodes for each agent.", "5; 1 for prompts on a CPU", min=1)] = None,
+    self_training: Annotated[Switch | None, option("For every agent.", "as published: on for psp only")] = None,
+    out: Annotated[Path, option("The folder for the results. Runs that it holds are not played again.", True)] = Path(
+        "results"
+    ),
+    backbone: Annotated[str | None, option("An open_clip name:tag, a transformers id or a folder.")] = None,
+    preset: Annotated[str | None, option("`paper` is the published protocol; other flags override it.")] = None,
+    descriptions: Annotated[str | None, option("builtin, a JSON file, or none.")] = None,
+    template: Annotated[str | None, option('The zero-shot prompt, such as "a photo of a {}."')] = None,
+    rounds: Annotated[int | None, option("Queries in an episode.", "8")] = None,
+    query_size: Annotated[int | None, option("Labels in a query.", "the number of classes")] = None,
+    initial_labels: Annotated[int | None, option("Random labels given before the first round.", "0")] = None,
+    max_candidates: Annotated[int | None, option("Show a seeded subset of the pool each round.")] = None,
+    reward: Annotated[str | None, option("hybrid, accuracy or likelihood.", "hybrid")] = None,
+    sampling: Annotated[str | None, option("multinomial or top_k.", "multinomial")] = None,
+    evaluate_on: Annotated[str | None, option("test, or val for choosing settings.", "test")] = None,
+    views: Annotated[int | None, option("Augmented views of each pool image.", "5")] = None,
     pool_size: Size = None,
     val_size: Size = None,
     test_size: Size = None,
     skip_unreadable: Annotated[bool | None, typer.Option("--skip-unreadable", help="Leave out damaged images.")] = None,
-    device: Annotated[str | None, _option("auto, cpu, cuda or cuda:N.", "auto")] = None,
-    precision: Annotated[str | None, _option("auto, fp32 or bf16.", "auto")] = None,
+    device: Annotated[str | None, option("auto, cpu, cuda or cuda:N.", "auto")] = None,
+    precision: Annotated[str | None, option("auto, fp32 or bf16.", "auto")] = None,
     finer: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="NAME=VALUE", help="A finer setting, as prompt.steps=20 or psp.gamma=0.5."),
     ] = None,
+    noise: Annotated[str | None, option("An oracle that errs: symmetric, pair, or a confusion matrix's file.")] = None,
+    noise_rate: Annotated[float | None, option("The share of wrong answers, such as 0.25.")] = None,
+    training: Annotated[str | None, option("plain, or for wrong answers gce, joapr or joapr_star.", "plain")] = None,
+    shots: Annotated[str | None, option("Labels of each class given before the first round: a number, or all.")] = None,
+    bounds: Annotated[
+        str | None, option("Rows without queries, by labels a class: 0,8,all is zero-shot, 8-shot, fully labelled.")
+    ] = None,
+    baseline: Annotated[str | None, option("The agent that the others are tested against.", "random")] = None,
+    overlap_seeds: Annotated[int | None, option("Seeds whose queries are set beside the heuristics'.", "1")] = None,
+    jobs: Annotated[int, option("Episodes at a time, each in a process; they share out the GPUs.", True, min=1)] = 1,
+    threads: Annotated[int | None, option("For each episode.", "1; every core for prompts", min=1)] = None,
+    cluster: Annotated[str | None, option("A Dask scheduler's address or file.", metavar="ADDRESS")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count the runs and estimate the time.")] = False,
+    file: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[EXPERIMENT]",
+            help="A TOML file, or a shipped one such as leaderboard or psp-table1. Flags override it.",
+            show_default=False,
+        ),
+    ] = None,
 ) -> None:
-    """Compare sampling agents by accuracy after each round, and write results.csv."""
-    own = ("context", "agents", "data", "seeds", "out", "finer")
-    keywords = {name: value for name, value in locals().items() if value is not None and name not in (*own, "own")}
+    """Compare sampling agents by accuracy after each round, and write results.csv. Run it again to resume."""
+    keywords = {name: value for name, value in locals().items() if value is not None and name not in _NOT_KEYWORDS}
 
     from rich.console import Console
 
-    from apl_bench.comparison import run_comparison, show
-    from apl_bench.plan import default_seeds, plan
-    from apl_bench.results_file import ResultsFile
+    from apl_bench.experiment import Experiment, check_names, find_experiment, read_experiment
 
-    if self_training is not None:
-        keywords["self_training"] = self_training is Switch.on
-    if descriptions is not None and descriptions.lower() == "none":
-        keywords["descriptions"] = None
-    agent_names = _split(agents)
-    for assignment in finer or ():
-        _assign(keywords, assignment, agent_names)
+    home = None if file is None else find_experiment(file)
+    experiment = Experiment() if home is None else read_experiment(home)
+    listed = {
+        "data": split_paths(data),
+        "learners": split(learner),
+        "bounds": [count_or_all(each, "--bounds") for each in split(bounds or "")],
+    }
+    changes: dict[str, Any] = {"seeds": seeds, "baseline": baseline, "overlap_seeds": overlap_seeds}
+    changes = {name: value for name, value in changes.items() if value is not None}
+    changes |= {name: value for name, value in listed.items() if given(context, name.replace("learners", "learner"))}
+    names = split(agents)
+    check_names("agent", names)
+    if home is None:
+        changes["agents"] = names
+    only = names if home and given(context, "agents") else None
+    known = [*names, *experiment.agents, *(variant.agent for variant in experiment.variants)]
+    experiment = _overridden(experiment, changes, _settings(keywords, finer or [], known))
+    if only and bounds:
+        from apl_bench.runner.rows import bound_name
+
+        only = list(dict.fromkeys([*only, *map(bound_name, experiment.bounds)]))
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    sources = [data] if os.path.exists(data) else _split(data)  # noqa: PTH110 (never raises)
-    with ResultsFile(out.expanduser()) as file:
-        entries = plan(agent_names, sources, keywords)
-        results = run_comparison(entries, seeds or default_seeds(entries), file, console)
-    show(results, console)
-    if len({result.self_training for result in results}) > 1:
-        matched = shlex.join([*_own_arguments(context), "--self-training", "on"])
+    how: dict[str, Any] = {"only": only, "home": home, "jobs": jobs, "threads": threads, "console": console}
+    if dry_run:
+        from apl_bench.runner import dry_run as trial
+
+        trial.dry_run(experiment, out.expanduser(), **how)
+    else:
+        from apl_bench.runner.session import run_experiment
+
+        outcome = run_experiment(experiment, out.expanduser(), cluster=cluster, **how)
+        _show(outcome, experiment, own_arguments(context), console)
+
+
+def _settings(keywords: dict[str, Any], finer: list[str], agents: list[str]) -> dict[str, Any]:
+    if "self_training" in keywords:
+        keywords["self_training"] = keywords["self_training"] is Switch.on
+    if "shots" in keywords:
+        keywords["shots"] = count_or_all(keywords["shots"], "--shots")
+    for name in ("descriptions", "noise"):
+        if keywords.get(name, "").lower() == "none":
+            keywords[name] = None
+    for assignment in finer:
+        assign(keywords, assignment, agents)
+    return keywords
+
+
+def _overridden(experiment: "Experiment", changes: dict[str, Any], keywords: dict[str, Any]) -> "Experiment":
+    """A flag takes the place of the file's setting, or of its grid's list."""
+    from apl_bench.experiment import as_experiment
+    from apl_bench.keywords import dotted, merged
+
+    if "learner" in keywords:
+        changes["learners"] = [keywords.pop("learner")]
+    fixed = {*dotted(keywords), *["learner"] * ("learners" in changes)}
+    settings = {name: value for name, value in experiment.settings.items() if name not in fixed}
+    grid = {name: values for name, values in dotted(experiment.grid).items() if name not in fixed}
+    checked = as_experiment(dict(experiment) | changes, "the flags")
+    return checked.model_copy(update={"settings": merged(settings, keywords), "grid": grid})
+
+
+def _show(outcome: "Outcome", experiment: "Experiment", arguments: list[str], console: "Console") -> None:
+    from apl_bench.comparison import show
+
+    show(outcome.results, console)
+    chosen = {variant.name for variant in experiment.variants if "self_training" in variant.settings}
+    rows = {(row.condition, row.self_training) for row in outcome.results if not (row.is_bound or row.agent in chosen)}
+    if len(rows) > len(dict(rows)):
         console.print(
             "\nThese agents differ in self-training, as published, so a gap is not due to the sampling alone. "
-            f"The matched comparison is:\n  apl compare {matched}"
+            f"The matched comparison is:\n  apl compare {shlex.join([*arguments, '--self-training', 'on'])}"
         )
-    console.print(f"\nWrote {file.path}" + (f"; the earlier one is now {file.earlier}" if file.earlier else ""))
-
-
-def _split(names: str) -> list[str]:
-    return [name.strip() for name in names.split(",") if name.strip()]
-
-
-def _assign(keywords: dict[str, Any], assignment: str, agents: list[str]) -> None:
-    """Put `group.name=value` in its place. A value is JSON if it can be, and otherwise text."""
-    key, has_value, text = assignment.partition("=")
-    if not has_value:
-        raise InputError(f"--set takes NAME=VALUE, such as prompt.steps=20, not {assignment!r}.")
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None if text.lower() == "none" else text
-    key = key.strip()
-    agent = next((name for name in agents if key.startswith(f"{name}.")), None)
-    path = key.removeprefix(f"{agent}.").replace("-", "_").split(".")
-    *groups, name = [agent, *path] if agent else path
-    for group in groups:
-        keywords = keywords.setdefault(group, {})
-        if not isinstance(keywords, dict):
-            raise InputError(f"--set {assignment}: {group} is not a group of settings.")
-    keywords[name] = value
-
-
-def _own_arguments(context: typer.Context) -> list[str]:
-    """The flags that were given, rebuilt from their values."""
-    words = []
-    for option in context.command.params:
-        value = context.params[option.name or ""]
-        if value in (None, ()) or (str(value) == str(option.default) and option.name != "agents"):
-            continue
-        for each in value if isinstance(value, list | tuple) else [value]:
-            words += option.opts[:1] if each is True else [option.opts[0], str(each)]
-    return words
+    console.print(f"\nWrote {outcome.path}" + f"; the earlier one is now {outcome.earlier}" * bool(outcome.earlier))
+    console.print(f"For tests, curves and tables: apl report {shlex.quote(str(outcome.path.parent))}")
+    if failed := outcome.failed:
+        typer.echo(f"\n{failed[0].traceback}", err=True)
+        raise AplError(
+            f"{len(failed)} run{'s' * (len(failed) > 1)} failed, and the same command tries again. "
+            f"The first: {failed[0].error}"
+        )

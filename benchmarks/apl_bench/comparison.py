@@ -11,16 +11,13 @@ from apl_bench.runs import Entry, Result
 
 
 def run_comparison(entries: Sequence[Entry], seeds: int, file: ResultsFile, console: Console) -> list[Result]:
-    """Every entry plays seeds 0 to `seeds` − 1."""
+    """Every entry plays seeds 0 to `seeds` − 1, here and afresh. `runner.session.run_experiment` can resume."""
     round_seconds = {env: estimate.round_seconds(env) for env in dict.fromkeys(entry.env for entry in entries)}
     total = seeds * sum(sum(round_seconds[entry.env]) for entry in entries)
     episodes = seeds * len(entries)
-    console.print(
-        f"{episodes} episode{'s' * (episodes > 1)} on {entries[0].env.task.device}. "
-        f"Estimated time: about {estimate.in_words(total)}, plus the agents' own."
-    )
+    console.print(estimate.announcement(episodes, entries[0].env.task.device, total))
     results: list[Result] = []
-    with _progress(console) as progress:
+    with progress_bar(console) as progress:
         bar = progress.add_task("", total=total)
         for seed in range(seeds):
             for entry in entries:
@@ -39,15 +36,17 @@ def run_comparison(entries: Sequence[Entry], seeds: int, file: ResultsFile, cons
 
 
 def show(results: Sequence[Result], console: Console) -> None:
-    for data in dict.fromkeys(result.data for result in results):
-        of_data = [result for result in results if result.data == data]
+    tables: dict[tuple[str, str], list[Result]] = {}
+    for result in results:
+        tables.setdefault((result.condition, result.data), []).append(result)
+    for of_data in tables.values():
         console.print(f"\n{table.title(of_data)}", style="bold")
         for part in table.accuracy_tables(of_data):
             console.print(part, "")
         console.print("\n".join(table.notes(of_data)))
 
 
-def _progress(console: Console) -> Progress:
+def progress_bar(console: Console) -> Progress:
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),

@@ -2,18 +2,18 @@
 
 import dataclasses
 import json
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import apl_agents
+from apl_bench.experiment import check_names
 from apl_bench.runs import Entry
 from apl_gym.env import ActivePromptEnv
 from apl_gym.errors import InputError
 from apl_gym.learners.coop import CoOp
 from apl_gym.state import Task
 
-_SEEDS, _SEEDS_WHEN_SLOW = 5, 1
+SEEDS, SEEDS_WHEN_SLOW = 5, 1
 _SMALL_TASK = Task(
     pool_size=2,
     n_classes=2,
@@ -32,18 +32,14 @@ def plan(agents: Sequence[str], data: Sequence[str], keywords: Mapping[str, Any]
 
     Unless `keywords` has `self_training`, each agent runs as it was published.
     """
-    for kind, names in (("agent", agents), ("data set", data)):
-        if not names:
-            raise InputError(f"Name at least one {kind}.")
-        if repeated := [name for name, count in Counter(names).items() if count > 1]:
-            raise InputError(f"The {kind} {repeated[0]!r} is named twice.")
+    check_names("agent", agents)
+    check_names("data set", data)
     published = {agent: apl_agents.resolve(agent).self_training for agent in agents}
     for agent in agents:
-        _check_settings(agent, keywords.get(agent, {}))
+        check_agent_settings(agent, keywords.get(agent, {}))
     if "data" in keywords:
         raise InputError("The data is not a setting. Give it as --data.")
     env_keywords = {name: value for name, value in keywords.items() if name not in agents}
-    changed = {name: value for name, value in keywords.items() if name not in ("data_root", "learner", "preset")}
     entries = []
     for source in data:
         envs: dict[bool, ActivePromptEnv] = {}
@@ -57,21 +53,28 @@ def plan(agents: Sequence[str], data: Sequence[str], keywords: Mapping[str, Any]
                 env=envs[self_training],
                 agent=agent,
                 agent_settings=keywords.get(agent, {}),
-                changed_settings=json.dumps(changed, sort_keys=True, default=str, ensure_ascii=False),
+                changed_settings=as_record(keywords),
             )
             entry.make_agent(0)  # a user's agent may refuse, and should before the others have run
             entries.append(entry)
     return _named_briefly(entries)
 
 
-def _check_settings(agent: str, settings: object) -> None:
+def as_record(keywords: Mapping[str, Any]) -> str:
+    """The `settings` column."""
+    changed = {name: value for name, value in keywords.items() if name not in ("data_root", "learner", "preset")}
+    return json.dumps(changed, sort_keys=True, default=str, ensure_ascii=False)
+
+
+def check_agent_settings(agent: str, settings: object) -> None:
     """Before any image is embedded. Only the built-in agents are sure to accept a task that is made up."""
     if not isinstance(settings, Mapping):
         raise InputError(f"Name one of the agent's settings, as in {agent}.NAME={settings}.")
     if taken := sorted(settings.keys() & {"name", "env", "task", "seed", "base"}):
         raise InputError(f"{agent}.{taken[0]} is not a setting: the comparison chooses it.")
     if ":" not in agent:
-        apl_agents.make(agent, _SMALL_TASK, 0, **settings)
+        own = {name: value for name, value in settings.items() if name != "checkpoint"}  # it suits only the real task
+        apl_agents.make(agent, _SMALL_TASK, 0, **own)
 
 
 def _named_briefly(entries: list[Entry]) -> list[Entry]:
@@ -84,4 +87,4 @@ def _named_briefly(entries: list[Entry]) -> list[Entry]:
 
 def default_seeds(entries: Sequence[Entry]) -> int:
     is_slow = any(isinstance(entry.env.learner, CoOp) and entry.env.task.device == "cpu" for entry in entries)
-    return _SEEDS_WHEN_SLOW if is_slow else _SEEDS
+    return SEEDS_WHEN_SLOW if is_slow else SEEDS

@@ -1,19 +1,26 @@
-"""results.csv."""
+"""results.csv, as it is written."""
 
 import csv
 import dataclasses
+import io
 import itertools
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
 from filelock import FileLock, Timeout
 
-from apl_bench.runs import Result
+from apl_bench.result import Result
 from apl_gym.errors import InputError
 
-FORMAT_VERSION = 1
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+FORMAT_VERSION = 2
+COLUMNS = (
+    *(field.name for field in dataclasses.fields(Result) if field.default is dataclasses.MISSING),
+    "format_version",  # where version 1 has it
+    *(field.name for field in dataclasses.fields(Result) if field.default is not dataclasses.MISSING),
+)
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 class ResultsFile:
@@ -41,23 +48,38 @@ class ResultsFile:
         self._lock.release()
 
     def add(self, episode: Iterable[Result]) -> None:
-        rows = [[*map(_as_text_cell, dataclasses.astuple(result)), FORMAT_VERSION] for result in episode]
+        content = csv_bytes(episode, header=not self._is_begun)
         try:
             if not self._is_begun:
-                self._move_earlier_aside()
-                rows.insert(0, [*(field.name for field in dataclasses.fields(Result)), "format_version"])
+                self.set_aside()
                 self._is_begun = True
-            with self.path.open("a", newline="", encoding="utf-8") as file:
-                csv.writer(file).writerows(rows)
+            with self.path.open("ab") as file:
+                file.write(content)
         except OSError as error:
             raise InputError(f"Cannot write {self.path}: {error.strerror}.") from None
 
-    def _move_earlier_aside(self) -> None:
+    def set_aside(self) -> None:
+        """Rename results.csv, and the results.json that describes it, to the first free results-N."""
+        names = (self.path.with_name(f"results-{number}.csv") for number in itertools.count(1))
+        free = next(name for name in names if not name.exists() and not name.with_suffix(".json").exists())
         if self.path.exists():
-            names = (self.path.with_name(f"results-{number}.csv") for number in itertools.count(1))
-            self.earlier = self.path.rename(next(name for name in names if not name.exists()))
+            self.earlier = self.path.rename(free)
+        if (manifest := self.path.with_suffix(".json")).exists():
+            manifest.rename(free.with_suffix(".json"))
 
 
-def _as_text_cell(value: object) -> object:
+def csv_bytes(results: Iterable[Result], *, header: bool) -> bytes:
+    writer = csv.writer(text := io.StringIO(newline=""))
+    if header:
+        writer.writerow(COLUMNS)
+    for result in results:
+        cells = vars(result) | {"format_version": FORMAT_VERSION}
+        writer.writerow(as_cell(cells[name]) for name in COLUMNS)
+    return text.getvalue().encode("utf-8", "backslashreplace")  # a file's name need not be valid text
+
+
+def as_cell(value: object) -> object:
     """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value

@@ -5,32 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 import apl_agents
+from apl_bench import probes
+from apl_bench.result import Result as Result
 from apl_gym.env import ActivePromptEnv
-
-
-@dataclass(frozen=True, kw_only=True)
-class Result:
-    """A row of results.csv. docs/compare.md says what each column holds."""
-
-    data: str
-    agent: str
-    learner: str
-    seed: int
-    round: int
-    labels: int
-    accuracy: float
-    reward: float
-    seconds: float
-    self_training: bool
-    backbone: str
-    preset: str
-    split: str
-    evaluated_on: str
-    pseudo_labels: int
-    pseudo_accuracy: float
-    learned_from_validation: bool
-    settings: str
+from apl_gym.learners.coop import CoOp
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,43 +27,57 @@ class Entry:
     def make_agent(self, seed: int) -> apl_agents.Agent:
         return apl_agents.make(self.agent, self.env, seed, **self.agent_settings)
 
-    def play(self, seed: int) -> Iterator[Result]:
-        """A fresh agent's episode, from round 0."""
-        agent = self.make_agent(seed)
+    def play(self, seed: int, *, overlap: bool = False) -> Iterator[Result]:
+        """A fresh agent's episode, from round 0. `overlap` also asks the heuristics, which `seconds` leaves out."""
+        env, agent = self.env, self.make_agent(seed)
+        facts, losses = self.facts(agent) | {"seed": seed}, probes.SacLosses(agent)
+        heuristics = probes.Overlap(env.task, seed) if overlap else None
         start = time.perf_counter()
-        observation, info = self.env.reset(seed=seed)
-        number, reward, terminated = 0, 0.0, False
-        while True:
-            yield self._result(agent, seed, number, info, reward, time.perf_counter() - start)
-            if terminated:
-                return
-            start = time.perf_counter()
+        observation, info = env.reset(seed=seed)
+        yield Result(**facts, **self._measures(info, 0.0, start))
+        while env.is_running:
+            if heuristics:
+                heuristics.look(observation)
+            start, known = time.perf_counter(), info["labels_used"]
             action = agent.compute_action(observation)
-            following, reward, terminated, _, info = self.env.step(action)
+            following, reward, terminated, _, info = env.step(action)
             agent.observe(observation, action, reward, following, terminated)
-            observation, number = following, number + 1
+            measures = self._measures(info, reward, start) | losses.take()
+            if heuristics:
+                measures |= heuristics.shares(env.episode.labelled.ids[known:])
+            yield Result(**facts, **measures)
+            observation = following
 
-    def _result(
-        self, agent: apl_agents.Agent, seed: int, number: int, info: dict[str, Any], reward: float, seconds: float
-    ) -> Result:
-        settings, bank = self.env.settings, self.env.bank
-        return Result(
-            data=self.data,
-            agent=self.agent,
-            learner=settings.learner if isinstance(settings.learner, str) else type(self.env.learner).__name__,
-            seed=seed,
-            round=number,
-            labels=info["labels_used"],
-            accuracy=info["accuracy"],
-            reward=reward,
-            seconds=round(seconds, 4),
-            self_training=settings.self_training,
-            backbone=bank.backbone or settings.backbone or "unknown",
-            preset=settings.preset,
-            split=bank.split,
-            evaluated_on=settings.evaluate_on,
-            pseudo_labels=info["pseudo_labels"],
-            pseudo_accuracy=info["pseudo_accuracy"],
-            learned_from_validation=agent.learns_from_reward and settings.reward != "hybrid",
-            settings=self.changed_settings,
-        )
+    def facts(self, agent: apl_agents.Agent) -> dict[str, Any]:
+        """The fields of `Result` that are the same for every seed and round."""
+        settings, bank, learner = self.env.settings, self.env.bank, self.env.learner
+        was_trained = getattr(probes.unwrapped(agent), "learned_from_validation", False)
+        return {
+            "data": self.data,
+            "agent": self.agent,
+            "learner": settings.learner if isinstance(settings.learner, str) else type(learner).__name__,
+            "self_training": settings.self_training and getattr(learner, "takes_pseudo_labels", True),
+            "backbone": bank.backbone or settings.backbone or "unknown",
+            "preset": settings.preset,
+            "split": bank.split,
+            "evaluated_on": settings.evaluate_on,
+            "learned_from_validation": bool(was_trained or (agent.learns_from_reward and settings.reward != "hybrid")),
+            "settings": self.changed_settings,
+            "is_bound": settings.rounds == 0,
+            "schedule": learner.settings.schedule if isinstance(learner, CoOp) else "none",
+        }
+
+    def _measures(self, info: dict[str, Any], reward: float, start: float) -> dict[str, Any]:
+        seconds, env = time.perf_counter() - start, self.env
+        true_classes = np.asarray(env.bank.pool_labels)[env.labelled_rows]
+        return {
+            "round": env.episode.round,
+            "labels": info["labels_used"],
+            "accuracy": info["accuracy"],
+            "reward": float(reward),
+            "seconds": round(seconds, 4),
+            "pseudo_labels": info["pseudo_labels"],
+            "pseudo_accuracy": info["pseudo_accuracy"],
+            "wrong_labels": info["wrong_labels"],
+            "class_balance": probes.class_balance(true_classes, env.task.n_classes),
+        }

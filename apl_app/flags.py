@@ -1,0 +1,73 @@
+"""What the commands' flags share."""
+
+import json
+import os
+from enum import StrEnum
+from typing import Any
+
+import typer
+
+from apl_gym.errors import InputError
+
+
+class Switch(StrEnum):
+    on = "on"
+    off = "off"
+
+
+def option(text: str, default: str | bool = False, **more: Any) -> Any:
+    return typer.Option(help=text, show_default=default, **more)
+
+
+def split(names: str) -> list[str]:
+    return [name.strip() for name in names.split(",") if name.strip()]
+
+
+def split_paths(paths: str) -> list[str]:
+    """One path may have a comma in it."""
+    return [paths] if os.path.exists(paths) else split(paths)  # noqa: PTH110 (never raises)
+
+
+def assign(keywords: dict[str, Any], assignment: str, agents: list[str]) -> None:
+    """Put `group.name=value` in its place. A value is JSON if it can be, and otherwise text."""
+    key, has_value, text = assignment.partition("=")
+    if not has_value:
+        raise InputError(f"--set takes NAME=VALUE, such as prompt.steps=20, not {assignment!r}.")
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None if text.lower() == "none" else text
+    key = key.strip()
+    agent = next((name for name in agents if key.startswith(f"{name}.")), None)
+    path = key.removeprefix(f"{agent}.").replace("-", "_").split(".")
+    *groups, name = [agent, *path] if agent else path
+    for group in groups:
+        keywords = keywords.setdefault(group, {})
+        if not isinstance(keywords, dict):
+            raise InputError(f"--set {assignment}: {group} is not a group of settings.")
+    keywords[name] = value
+
+
+def count_or_all(text: str, flag: str) -> int | str:
+    if text.isdecimal():
+        return int(text)
+    if text.lower() != "all":
+        raise InputError(f"{flag} takes a number of labels for each class, or all, not {text!r}.")
+    return "all"
+
+
+def given(context: typer.Context, name: str) -> bool:
+    """Whether the user typed this flag."""
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
+
+
+def own_arguments(context: typer.Context) -> list[str]:
+    """The command line, rebuilt from the values that were given."""
+    words = []
+    for parameter in context.command.params:
+        if given(context, name := parameter.name or ""):
+            flag = [word for word in parameter.opts[:1] if word.startswith("-")]
+            for each in value if isinstance(value := context.params[name], list | tuple) else [value]:
+                words += flag if each is True else [*flag, str(each)]
+    return words

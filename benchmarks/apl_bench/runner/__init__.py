@@ -1,0 +1,1 @@
+"""Plays an experiment into a folder: here, in several processes, or on a cluster."""

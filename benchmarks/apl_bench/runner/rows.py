@@ -1,0 +1,126 @@
+"""From an experiment to its rows, checked without opening any data."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import apl_agents
+from apl_agents.registry import AGENTS, PCB_SUFFIX
+from apl_bench.experiment import MOST_RUNS, Experiment, Variant, check_names
+from apl_bench.keywords import dotted, merged, nested
+from apl_bench.plan import as_record
+from apl_gym.errors import InputError, unknown_name
+from apl_gym.learners import check_learner
+from apl_gym.settings import env_settings
+
+MOST_ROWS = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Condition:
+    """One combination of the grid. Agents are compared within it, never across."""
+
+    values: dict[str, Any]  # by dotted name
+    keywords: dict[str, Any]  # those with the experiment's settings, the agents' included
+
+    @property
+    def label(self) -> str:
+        spelt = {name: value if isinstance(value, str) else json.dumps(value) for name, value in self.values.items()}
+        return ", ".join(f"{name}={value}" for name, value in spelt.items())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """A line of a table. It is played on every data set."""
+
+    condition: Condition
+    name: str
+    agent: str
+    agent_settings: dict[str, Any]
+    keywords: dict[str, Any]  # the environment's
+    record: str  # the `settings` column
+
+
+def expand(experiment: Experiment, only: Sequence[str] | None = None) -> list[Row]:
+    """`only` picks rows by name; a name that the experiment lacks is taken as one more agent."""
+    check_names("data set", experiment.data)
+    variants = {variant.name: variant for variant in _variants(experiment)}
+    if experiment.baseline is not None and experiment.baseline not in variants:
+        raise unknown_name("baseline", experiment.baseline, variants)
+    if only is not None:
+        check_names("agent", only)
+        for name in only:
+            if variants and name not in variants and ":" not in name and not _is_agent(name):
+                raise unknown_name("row or agent", name, {*variants, *AGENTS})
+    chosen = [variants.get(name) or Variant(name=name, agent=name) for name in (variants if only is None else only)]
+    check_names("agent", [variant.name for variant in chosen])
+    agents = {variant.agent for variant in (*variants.values(), *chosen)}
+    rows = [
+        _row(condition, variant, agents) for condition in _conditions(experiment, len(chosen)) for variant in chosen
+    ]
+    if (runs := len(rows) * len(experiment.data) * (experiment.seeds or 1)) > MOST_RUNS:
+        raise InputError(f"The experiment has {runs:,} runs; the limit is {MOST_RUNS:,}.")
+    return rows
+
+
+def bound_name(shots: int | str) -> str:
+    return {0: "zero-shot", "all": "fully-labelled"}.get(shots, f"{shots}-shot")
+
+
+def _is_agent(name: str) -> bool:
+    return name.removesuffix(PCB_SUFFIX) in AGENTS
+
+
+def _variants(experiment: Experiment) -> list[Variant]:
+    without_queries = {"rounds": 0, "initial_labels": 0, "self_training": False}
+    variants = [
+        *(Variant(name=agent, agent=agent) for agent in experiment.agents),
+        *experiment.variants,
+        *(Variant(name=bound_name(shots), settings=without_queries | {"shots": shots}) for shots in experiment.bounds),
+    ]
+    if variants:
+        check_names("row", [variant.name for variant in variants])
+    return variants
+
+
+def _conditions(experiment: Experiment, rows_in_each: int) -> Iterator[Condition]:
+    settings, grid = experiment.settings, dotted(experiment.grid)
+    if experiment.learners and "learner" in {*settings, *grid}:
+        raise InputError("Give `learners`, or `learner` among the settings, but not both.")
+    if len(experiment.learners) == 1:
+        settings = settings | {"learner": experiment.learners[0]}
+    elif experiment.learners:
+        grid = {"learner": experiment.learners} | grid
+    for name, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise InputError(f"The grid's {name} must be a list of values to try, not {values!r}.")
+        check_names(f"value of {name}", [json.dumps(value, default=str).strip('"') for value in values])
+    if (count := rows_in_each * math.prod(map(len, grid.values()))) > MOST_ROWS:
+        raise InputError(f"The grid has {count:,} rows; the limit is {MOST_ROWS:,}.")
+    for combination in itertools.product(*grid.values()):
+        values = dict(zip(grid, combination, strict=True))
+        yield Condition(values=values, keywords=merged(settings, nested(values)))
+
+
+def _row(condition: Condition, variant: Variant, agents: set[str]) -> Row:
+    agent, method = variant.agent, apl_agents.resolve(variant.agent)
+    given = merged(condition.keywords, variant.settings)
+    if variant.agent_settings:
+        given = merged(given, {agent: variant.agent_settings})
+    if not isinstance(given.get(agent, {}), dict):
+        raise InputError(f"Name one of the agent's settings, as in {agent}.NAME={given[agent]}.")
+    if "data" in given:
+        raise InputError("The data is not a setting. Give it as --data, or as `data` at the top of the file.")
+    keywords = {"self_training": method.self_training} | {key: given[key] for key in given if key not in agents}
+    check_learner(env_settings(**keywords).learner)
+    return Row(
+        condition=condition,
+        name=variant.name,
+        agent=agent,
+        agent_settings=dict(given.get(agent, {})),
+        keywords=keywords,
+        record=as_record(given),
+    )
