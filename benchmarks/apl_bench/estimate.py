@@ -9,8 +9,6 @@ from apl_gym.env import ActivePromptEnv
 from apl_gym.learners.coop import CoOp
 
 _pass_seconds: dict[tuple[object, ...], float] = {}  # a pass can take a minute, and rows often share their prompts
-    tuple[object, ...], float
-] = {}  # a pass can take a minute, and many rows share their prompts' shape
 
 
 def round_seconds(env: ActivePromptEnv) -> list[float]:
