@@ -1,29 +1,69 @@
-"""Real prompts, trained on the `transductive` learner's soft labels over the pool."""
+"""Real prompts, trained to give the `transductive` learner's logits over the pool."""
+
+from collections.abc import Mapping
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from apl_gym.classes import Classes
+from apl_gym.hardware import dot_rows
+from apl_gym.learners import schedules
 from apl_gym.learners.coop import CoOp
 from apl_gym.learners.transductive import Transductive
+from apl_gym.mixture.space import middling
 from apl_gym.options import override
 from apl_gym.pool import Pool
 from apl_gym.settings import EnvSettings
 
 
 class Distilled(CoOp):
+    """Its `prompts` are like `coop`'s, and classify without the pool or the teacher."""
+
     takes_pseudo_labels = False
 
     def __init__(self, classes: Classes, settings: EnvSettings) -> None:
-        super().__init__(classes, override(settings.prompt, vars(settings.distilled)))
+        own = settings.distilled
+        schedule = {"schedule": "fast", "steps": own.steps, "learning_rate": own.learning_rate}
+        super().__init__(classes, override(settings.prompt, schedule))
         self.teacher = Transductive(settings.transductive)
+        self._damping = own.damping
 
     def reset(self, pool: Pool, rng: np.random.Generator) -> None:
         super().reset(pool, rng)
         self.teacher.reset(pool, rng)
+        self.clean_probabilities = self.teacher.clean_probabilities
 
-    def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
+    def train(self, context: Tensor, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
         self.teacher.fit(ids, targets, weights)
-        everything = np.arange(self.pool.size)
-        soft = self.teacher.logits(self.pool.features(everything)).softmax(dim=1)
-        super().fit(everything, soft, soft.new_ones(len(soft)))
+        self.clean_probabilities = self.teacher.clean_probabilities
+        features = self.pool.features(self.teacher.space.ids)
+        taught, probes = self.teacher.logits(features), whitened_columns(features, self._damping)
+
+        def loss(seen: Tensor, _: Tensor) -> Tensor:
+            errors = self.layout.classifier(context).logits(seen) - taught
+            return (probes @ (errors - errors.mean(dim=1, keepdim=True))).square().sum()
+
+        with torch.enable_grad():
+            schedules.train_fast([context.requires_grad_()], loss, features, self.settings)
+
+    def snapshot(self) -> dict[str, Tensor] | None:
+        saved = super().snapshot()
+        return saved and saved | {"clean_probabilities": torch.tensor(self.clean_probabilities)}
+
+    def restore(self, snapshot: Mapping[str, Tensor]) -> None:
+        super().restore(snapshot)
+        self.clean_probabilities = snapshot["clean_probabilities"].cpu().numpy()
+
+
+def whitened_columns(features: Tensor, damping: float) -> Tensor:
+    """(D, n): projecting logit errors on these weighs the pool's directions nearly alike.
+
+    Under a plain loss the pool's mean direction weighs a thousand times those that tell classes apart, and a few steps
+    would mend little else.
+    """
+    columns = features.T.contiguous()
+    variances, basis = torch.linalg.eigh(dot_rows(columns, columns) / len(features))
+    variances = variances.clamp(min=0)
+    floor = damping * middling(variances.flip(0)[: len(features)], 1e-3 / len(variances))
+    return dot_rows((basis / (variances + floor).sqrt()).T, features) / len(features)

@@ -34,9 +34,14 @@ class Transductive(Learner):
         self._thinning_rng = rng.spawn(1)[0]
         self._space: Space | None = None  # made when first needed, since Tianshou resets often
 
+    @property
+    def space(self) -> Space:
+        self._space = self._space or Space(self.pool, self.settings, self._thinning_rng)
+        return self._space
+
     @torch.no_grad()
     def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
-        space = self._space = self._space or Space(self.pool, self.settings, self._thinning_rng)
+        space = self.space
         problem = Problem(space, ids, targets, self.settings)
         if self.settings.cross_check:
             verdict = cross_check(problem, targets, weights)

@@ -28,5 +28,8 @@ class TransductiveSettings:
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
 class DistilledSettings:
-    steps: PositiveInt = 4
-    learning_rate: PositiveFloat = 0.02
+    steps: PositiveInt = 6
+    """Adam steps a round. The context is carried over."""
+    learning_rate: PositiveFloat = 0.05
+    damping: PositiveFloat = 10.0
+    """Directions in which the pool varies less than this many middling eigenvalues weigh less in the loss."""

@@ -29,7 +29,7 @@ class Space:
     def __init__(self, pool: Pool, settings: TransductiveSettings, rng: np.random.Generator) -> None:
         self._pool, n_classes = pool, len(pool.classes)
         most = max(settings.most_rows, _ROWS_PER_CLASS * n_classes)
-        ids = np.arange(pool.size) if pool.size <= most else rng.choice(pool.size, most, replace=False)
+        self.ids = ids = np.arange(pool.size) if pool.size <= most else rng.choice(pool.size, most, replace=False)
         self.places = np.full(pool.size, -1)  # of each pool id in `sample`
         self.places[ids] = np.arange(len(ids))
 
@@ -38,9 +38,9 @@ class Space:
         variances, basis = torch.linalg.eigh(dot_rows(columns, columns) / len(ids))
         kept = min(max(settings.dimensions, 2 * n_classes), pool.dim, len(ids))
         variances, basis = variances.flip(0)[:kept].clamp(min=0), basis.flip(1)[:, :kept]
-        middling = variances[min(_MIDDLING_RANK, kept // 2)].clamp(min=_LEAST_VARIANCE / pool.dim)
-        self.prominence = variances / middling + settings.shrinkage  # (d,)
-        self.spread = (middling * self.prominence).sqrt()
+        unit = middling(variances, _LEAST_VARIANCE / pool.dim)
+        self.prominence = variances / unit + settings.shrinkage  # (d,)
+        self.spread = (unit * self.prominence).sqrt()
         self.whitener = (basis / self.spread).T.contiguous()  # (d, D)
 
         # A model favours some names whatever the image. The mean over the pool is that favour.
@@ -64,3 +64,8 @@ class Space:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
+
+
+def middling(descending: Tensor, least: float) -> Tensor:
+    """An eigenvalue from past the few large ones, as a unit that carries over between data sets."""
+    return descending[min(_MIDDLING_RANK, len(descending) // 2)].clamp(min=least)

@@ -1,0 +1,155 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import softmax
+from sklearn.metrics import roc_auc_score
+from support import made_up_bank, made_up_env, play, unit
+
+from apl_gym.mixture import em
+from apl_gym.mixture.cross_check import weigh
+
+
+def clusters(n_classes=10, per_class=40, noise=0.16, **changes):
+    """Clear to the eye, but with too many dimensions for a few labels alone to find."""
+    return made_up_bank(n_classes=n_classes, per_class=per_class, dim=128, views=0, noise=noise, **changes)
+
+
+def accuracy(bank, learner="transductive", seeds=(0, 1), **keywords):
+    env = made_up_env(bank, learner=learner, **{"shots": 2, "rounds": 0} | keywords)
+    return np.mean([env.reset(seed=seed)[1]["accuracy"] for seed in seeds])
+
+
+def test_the_discriminant_is_fishers_with_the_covariance_inverted_in_full():
+    rng = np.random.default_rng(0)
+    means, between = rng.normal(size=(3, 6)), 0.15 * rng.normal(size=(3, 6))
+    fisher = means @ np.linalg.inv(np.eye(6) - between.T @ between)
+    squares = (fisher * means).sum(axis=1)
+    stretch = (squares.mean() / squares) ** (1 / 3)
+    found = em.discriminant(torch.tensor(means), torch.tensor(between))
+    np.testing.assert_allclose(found.weights, stretch[:, None] * fisher, atol=1e-3)
+    np.testing.assert_allclose(found.bias, -0.75 * stretch**2 * squares, atol=1e-3)
+
+
+def test_sizes_are_evened_where_their_spread_could_be_error_and_left_where_it_is_not():
+    def sizes(tilt):
+        scores = torch.tensor(np.random.default_rng(0).normal(size=(600, 3)) + tilt).float()
+        shares, bias = em.balanced(scores, torch.zeros(3), 0.15)
+        np.testing.assert_allclose(shares, softmax(scores + bias, axis=1), atol=1e-5)
+        return softmax(scores, axis=1).sum(axis=0), shares.sum(dim=0).numpy()
+
+    before, after = sizes([0.4, 0, 0])
+    assert np.ptp(before) > 40
+    assert np.ptp(after) < 10
+    before, after = sizes([4, 0, 0])
+    assert np.ptp(after) > 0.98 * np.ptp(before)
+
+
+def test_names_are_trusted_as_far_as_they_rank_the_paid_labels():
+    targets = torch.eye(5).repeat(80, 1)
+    assert em.name_trust(targets, targets) == 1
+    assert em.name_trust(-targets, targets) == 0
+    assert em.name_trust(torch.arange(5.0).expand(400, 5), targets) == pytest.approx(3 / 404 / 0.5)
+
+
+@pytest.mark.parametrize("rate", [0, 0.3, 0.7])
+def test_the_noise_rate_is_recovered_from_held_out_scores(rate):
+    rng = np.random.default_rng(0)
+    logits = 4 * rng.normal(size=(2000, 10))
+    truth = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    labels = np.where(rng.random(2000) < rate, (truth + rng.integers(1, 10, 2000)) % 10, truth)
+    scores = torch.tensor(logits).float()
+    verdict = weigh(scores / 0.175, torch.zeros_like(scores), torch.eye(10)[labels])
+    assert verdict.noise_rate == pytest.approx(rate, abs=0.04)
+    assert float(verdict.clean.mean()) == pytest.approx(1 - rate, abs=0.04)
+    assert verdict.scales[0] == pytest.approx(0.175, rel=0.1)
+
+
+def test_a_mixture_that_the_paid_labels_contradict_gives_way_to_ridge_regression():
+    rng = np.random.default_rng(0)
+    targets = torch.eye(5).repeat(40, 1)
+    useful, useless = (torch.tensor(rng.normal(size=(200, 5))).float() + share * targets for share in (2, 0))
+    mixture, ridge = weigh(useless / 0.175, useful / 2.5, targets).scales
+    assert mixture / 0.175 < 0.15 * ridge / 2.5
+
+
+def test_the_unlabelled_pool_helps():
+    bank = clusters(noise=0.2)
+    assert accuracy(bank) > accuracy(bank, "residual") + 0.1
+
+
+def test_uneven_classes_keep_their_sizes():
+    bank, sizes = clusters(n_classes=5, per_class=200, noise=0.12), [200, 200, 50, 25, 25]
+    rows = np.concatenate([200 * label + np.arange(size) for label, size in enumerate(sizes)])
+    bank = dataclasses.replace(bank, pool=bank.pool[rows], pool_labels=bank.pool_labels[rows])
+    obs, _ = made_up_env(bank, learner="transductive", shots=4).reset(seed=0)
+    np.testing.assert_allclose(np.bincount(obs["probabilities"].argmax(axis=1)) + 4, sizes, rtol=0.15)
+
+
+def test_many_small_classes_with_good_names_are_not_spoilt():
+    bank = clusters(n_classes=60, per_class=5)
+    names = unit(np.concatenate([bank.val, bank.test]).reshape(2, 60, 5, -1).mean(axis=(0, 2)))
+    bank = dataclasses.replace(bank, text=names, test=bank.pool[::-1].round(2), test_labels=bank.pool_labels[::-1])
+    zero_shot = accuracy(bank, shots=0)
+    assert zero_shot > 0.8
+    assert accuracy(bank, shots=1) >= zero_shot
+
+
+def test_names_that_mislead_are_set_aside():
+    bank = clusters()
+    assert accuracy(dataclasses.replace(bank, text=bank.text[::-1].copy()), shots=4) > 0.9
+
+
+def test_wrong_labels_are_found_and_do_little_harm():
+    env = made_up_env(clusters(), learner="transductive", shots=8, rounds=0, noise_rate=0.3)
+    obs, info = env.reset(seed=0)
+    is_right = obs["labels"] == env.bank.pool_labels[env.labelled_rows]
+    assert roc_auc_score(is_right, env.learner.clean_probabilities) > 0.95
+    assert env.learner.noise_rate == pytest.approx(1 - is_right.mean(), abs=0.12)
+    assert info["accuracy"] > accuracy(clusters(), shots=8, seeds=[0]) - 0.03
+
+
+def test_clean_labels_are_believed():
+    env = made_up_env(clusters(), learner="transductive", shots=8, rounds=0)
+    env.reset(seed=0)
+    assert env.learner.clean_probabilities.min() > 0.5
+
+
+def test_self_training_is_left_to_the_mixture():
+    on, off = (play(made_up_env(learner="transductive", self_training=choice))[-1] for choice in (True, False))
+    assert on[2]["pseudo_labels"] == 0
+    np.testing.assert_array_equal(on[0]["probabilities"], off[0]["probabilities"])
+
+
+def test_a_thinned_pool_does_nearly_as_well():
+    bank = clusters(n_classes=4, per_class=400, noise=0.2)
+    assert accuracy(bank, shots=6, transductive={"most_rows": 500}) > accuracy(bank, shots=6) - 0.04
+
+
+@pytest.mark.parametrize(
+    ("bank", "keywords"),
+    [
+        (made_up_bank(per_class=1), {"query_size": 1, "rounds": 4}),
+        (made_up_bank(n_classes=2, dim=2), {}),
+        (made_up_bank(n_classes=30, per_class=2, dim=4), {}),
+        (made_up_bank(noise=0), {}),
+        (made_up_bank(pool=unit(np.ones((120, 16)))), {}),
+        (made_up_bank(text=unit(np.ones((4, 16)))), {}),
+        (made_up_bank(logit_scale=1000.0), {"noise_rate": 1.0}),
+        (made_up_bank(), {"query_size": 60, "transductive": {"text_weight": 0, "balance": 0, "cross_check": False}}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_odd_pools_give_finite_probabilities(bank, keywords):
+    env = made_up_env(bank, learner="transductive", **keywords)
+    play(env)
+    assert env.learner.logits(torch.tensor(bank.test)).isfinite().all()
+    assert ((env.learner.clean_probabilities >= 0) & (env.learner.clean_probabilities <= 1)).all()
+
+
+def test_a_test_image_is_scored_on_its_own():
+    env = made_up_env(learner="transductive")
+    play(env)
+    features = torch.tensor(env.bank.test)
+    torch.testing.assert_close(env.learner.logits(features[:1]), env.learner.logits(features)[:1], atol=1e-4, rtol=0)
