@@ -7,7 +7,7 @@ from apl_gym.training.objective import Lesson
 
 # Chosen on validation data. The slope also makes up for right labels that zero-shot ranks low.
 SLOPE, _OFFSET = 1.4, 0.15
-_LONGEST = 1 / 3  # of the epochs
+_LONGEST = 1 / 2  # of the epochs
 
 
 def clean_share(lesson: Lesson) -> float:

@@ -1,0 +1,79 @@
+"""`apl noise`: JoAPR's experiment on wrong labels."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from apl_app.data import DataRoot
+from apl_app.embed import Size
+from apl_app.flags import assign, option, split, split_paths
+from apl_gym.errors import InputError
+
+Number = TypeVar("Number", int, float)
+
+
+def noise(
+    data: Annotated[str, option("Names of sets, or paths, with commas between. See `apl data`.", True)] = "demo",
+    data_root: DataRoot = None,
+    learner: Annotated[str, option("residual, coop or cocoop; the last two are far slower.", True)] = "residual",
+    training: Annotated[str, option("Ways of training, with commas between.", "plain,gce,joapr,joapr_star")] = "",
+    noise: Annotated[str, option("Kinds of noise.", "symmetric,pair")] = "",
+    noise_rate: Annotated[str, option("Shares of wrong labels, as 0,0.5 or 50%.", "0 to 75% by 12.5, and 100%")] = "",
+    shots: Annotated[str, option("Numbers of labels for each class.", "16; also 2, 4 and 8 at 50%")] = "",
+    seeds: Annotated[int, option("Runs of each.", True, min=1)] = 3,
+    out: Annotated[Path, option("The folder for noise.csv, which a rerun continues.", True)] = Path("results"),
+    backbone: Annotated[str | None, option("An open_clip name:tag, a transformers id or a folder.")] = None,
+    preset: Annotated[str | None, option("`paper` is the published schedule and warm-up.")] = None,
+    descriptions: Annotated[str | None, option("builtin, or a JSON file.", "none, with either preset")] = None,
+    template: Annotated[str | None, option('The zero-shot prompt, such as "a photo of a {}."')] = None,
+    evaluate_on: Annotated[str | None, option("test, or val for choosing settings.", "test")] = None,
+    views: Annotated[int | None, option("Augmented views of each image; only the paper's schedule uses them.")] = None,
+    pool_size: Size = None,
+    val_size: Size = None,
+    test_size: Size = None,
+    skip_unreadable: Annotated[bool | None, typer.Option("--skip-unreadable", help="Leave out damaged images.")] = None,
+    device: Annotated[str | None, option("auto, cpu, cuda or cuda:N.", "auto")] = None,
+    precision: Annotated[str | None, option("auto, fp32 or bf16.", "auto")] = None,
+    finer: Annotated[
+        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A finer setting, as robust.warm_up=5.")
+    ] = None,
+) -> None:
+    """Train on a few labels a class, some of them wrong: plainly, with GCE and with JoAPR."""
+    own = ("data", "training", "noise", "noise_rate", "shots", "seeds", "out", "finer", "own")
+    keywords: dict[str, Any] = {name: each for name, each in locals().items() if each is not None and name not in own}
+
+    from rich.console import Console
+
+    from apl_bench.noise_study.grid import grid
+
+    keywords["descriptions"] = None if (descriptions or "none").lower() == "none" else descriptions
+    for assignment in finer or ():
+        assign(keywords, assignment, [])
+    cells = grid(split(noise), _numbers(noise_rate, _share, "--noise-rate"), _numbers(shots, int, "--shots"))
+
+    from apl_bench.noise_study.study import run_study, show
+
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    trials = run_study(
+        split_paths(data),
+        cells,
+        trainings=split(training),
+        seeds=seeds,
+        keywords=keywords,
+        out=out.expanduser(),
+        console=console,
+    )
+    show(trials, console)
+
+
+def _share(text: str) -> float:
+    return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+
+
+def _numbers(text: str, parse: Callable[[str], Number], flag: str) -> list[Number]:
+    try:
+        return [parse(word) for word in split(text)]
+    except ValueError:
+        raise InputError(f"{flag} takes numbers with commas between, not {text!r}.") from None

@@ -1,0 +1,1 @@
+"""JoAPR's experiment: a few labels a class, some of them wrong, under each way of training."""
