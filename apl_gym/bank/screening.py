@@ -6,6 +6,7 @@ import stat
 import time
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,7 +77,7 @@ def screen(source: Source, settings: BankSettings) -> Screened:
     """Unreadable images stop the work or, if they are to be skipped, the parts are drawn again without them."""
     digests: dict[str, bytes] = {}
     unreadable: dict[str, str] = {}
-    with open_store(cache_folder() / f"files-v{VERSION}.sqlite") as known:
+    with _known_files() as known:
         while True:
             whole = source.parts()
             parts = {part: subset(images, settings.size_of(part)) for part, images in whole.items()}
@@ -93,6 +94,17 @@ def screen(source: Source, settings: BankSettings) -> Screened:
             source = source.without(faults)
     cut = [part for part in whole if len(parts[part]) < len(whole[part])]
     return Screened(source, {part: images for part, images in parts.items() if images}, digests, unreadable, cut)
+
+
+def examine(root: Path, names: Sequence[str]) -> tuple[dict[str, bytes], dict[str, str]]:
+    """The digests of the images that can be read, and the faults of the others."""
+    digests: dict[str, bytes] = {}
+    with _known_files() as known:
+        return digests, _examine(root, names, known, digests)
+
+
+def _known_files() -> AbstractContextManager[Store]:
+    return open_store(cache_folder() / f"files-v{VERSION}.sqlite")
 
 
 def _examine(root: Path, names: Sequence[str], known: Store, digests: dict[str, bytes]) -> dict[str, str]:
@@ -138,16 +150,20 @@ def _stamp(file: bytes) -> bytes | None:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
 
 
-def _read(file: bytes) -> tuple[bytes, bytes | None]:
-    stamp, path = _stamp(file), Path(os.fsdecode(file))
+def read_image_file(path: Path) -> bytes:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise InputError("not a file")
         if status.st_size > limits.MAX_IMAGE_BYTES:
             raise InputError(f"the file is too large; the limit is {limits.MAX_IMAGE_BYTES:,} bytes")
-        content = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise InputError(error.strerror) from None
+
+
+def _read(file: bytes) -> tuple[bytes, bytes | None]:
+    stamp = _stamp(file)
+    content = read_image_file(Path(os.fsdecode(file)))
     decode(content, rough=True)
     return digest_of(content), stamp

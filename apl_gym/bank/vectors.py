@@ -69,7 +69,7 @@ class Vectors:
         if not total:
             return
         backbone, on_gpu = self._backbone, choose_device(self._settings.device).type == "cuda"
-        with progress_bar("Embedding images and views", total) as advance:
+        with progress_bar("Embedding images", total) as advance:
             for jobs, vectors in encode(
                 self._jobs(root, wanted()), backbone, self._settings.view_recipe, on_gpu=on_gpu
             ):

@@ -8,7 +8,7 @@ from apl_gym.data.folders import read_folder
 from apl_gym.data.named import NAMED_SETS, read_named
 from apl_gym.data.places import data_folder
 from apl_gym.data.source import Source
-from apl_gym.data.tables import TABLE_SUFFIXES, read_table
+from apl_gym.data.tables import SPREADSHEET_SUFFIXES, TABLE_SUFFIXES, read_table
 from apl_gym.errors import InputError, unknown_name
 
 DEMO_FILE = Path(__file__).parent / "demo" / "demo.npz"
@@ -38,7 +38,7 @@ def find_data(data: object, data_root: Path | None, *, download: bool) -> Source
         return read_table(path, data_folder(data_root))
     if path.suffix.lower() == ".npz":
         return path
-    hint = " Save a spreadsheet as CSV." if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers") else ""
+    hint = " Save a spreadsheet as CSV." if path.suffix.lower() in SPREADSHEET_SUFFIXES else ""
     raise InputError(f"{path} is not {KINDS.partition(', ')[2]}.{hint}")
 
 

@@ -36,7 +36,7 @@ def decode(content: bytes, *, rough: bool = False) -> Image.Image:
         if rough:
             image.draft(None, (1, 1))
         image.load()
-        return _as_rgb(_upright(image))
+        return as_shown(image)
     except InputError:
         raise
     except Image.DecompressionBombError:
@@ -45,6 +45,10 @@ def decode(content: bytes, *, rough: bool = False) -> Image.Image:
         raise InputError(f"not one of {', '.join(FORMATS)}" if content else "the file is empty") from None
     except Exception as error:  # Pillow's decoders raise errors of many kinds on a damaged file.
         raise InputError(f"damaged ({error})") from None
+
+
+def as_shown(image: Image.Image) -> Image.Image:
+    return _as_rgb(_upright(image))
 
 
 def _upright(image: Image.Image) -> Image.Image:

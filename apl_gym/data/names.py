@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 # Underscores, and the invisible characters that exports and pasting leave behind.
 _GAPS = re.compile(r"[_\x00-\x1f\u200b\ufeff]")
+# Control characters, and the stand-ins for a file name's bytes that are not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def readable(name: str) -> str:
@@ -16,6 +18,16 @@ def readable(name: str) -> str:
 def folded(name: str) -> str:
     """The form in which two spellings of one name are equal."""
     return readable(unicodedata.normalize("NFKC", name)).casefold()
+
+
+def loose(path: str) -> str:
+    """A path as Windows and macOS compare it."""
+    return unicodedata.normalize("NFC", path).casefold()
+
+
+def shown(path: str) -> str:
+    """A file's name as one line of valid text. What cannot be printed is written as \\xNN."""
+    return _UNPRINTABLE.sub(lambda match: f"\\x{ord(match[0]) & 0xFF:02x}", path)
 
 
 def first_few(items: Sequence[object], count: int = 5, separator: str = ", ") -> str:

@@ -1,7 +1,8 @@
-"""Where data and the cache are kept, and how processes take turns at them."""
+"""Where data and the cache are kept, how processes take turns at them, and how a file is replaced."""
 
 import contextlib
 import os
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import platformdirs
 from filelock import FileLock, Timeout
 from rich.console import Console
 
-from apl_gym.errors import AplError
+from apl_gym.errors import AplError, InputError
 
 
 def cache_folder() -> Path:
@@ -41,3 +42,20 @@ def turn_at(file: Path, work: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A file that is already at `path` is replaced only by a complete one."""
+    draft = path.parent / f".{uuid.uuid4().hex}.draft"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

@@ -1,12 +1,12 @@
 """A table with a path, a label and perhaps a split in each row."""
 
+import contextlib
 import csv
 import functools
 import io
 import itertools
 import posixpath
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,12 +14,14 @@ from typing import NamedTuple
 
 from bs4 import UnicodeDammit
 
-from apl_gym.data.names import first_few, folded
+from apl_gym.data.names import first_few, folded, loose
 from apl_gym.data.source import Source, own_source
 from apl_gym.data.splits import PART_NAMES
+from apl_gym.data.spreadsheets import from_cell
 from apl_gym.errors import InputError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
+SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 HEADER_WITHIN_LINES = 50
 # What R, databases and spreadsheets write for a missing value.
 NO_VALUE = re.compile(r"na|n/a|nan|<na>|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
@@ -40,25 +42,45 @@ class Row(NamedTuple):
 
 def read_table(path: Path, data_root: Path | None = None) -> Source:
     """Paths in the table start at its folder or, if the images are not there, at `data_root`."""
-    try:
-        decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
-        lines = io.StringIO(decoded.unicode_markup or "", newline="").readlines()
-        rows = list(_rows(lines))
+    rows, notes = read_rows(path)
+    with table_faults(path):
         _check(rows)
-        rows = _whole_numbers(rows)
         root, find = _root(rows, [folder.expanduser().absolute() for folder in (path.parent, data_root) if folder])
         entries, repeats = _entries(rows, find)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except InputError as error:
-        raise InputError(f"Cannot use the table {path}. {error}") from None
-    notes = list(_column_notes(lines))
-    doubtful = sorted({row.label for row in rows if not row.label.isascii()})
-    if doubtful and not str(decoded.original_encoding).startswith("utf"):
-        notes.append(f"{path.name} is not UTF-8. If {first_few(doubtful, 3)} looks wrong, save it as UTF-8.")
     if odd := [f"{row.label!r} in line {row.line}" for row in rows if NO_VALUE.fullmatch(row.label)]:
         notes.append(f"These labels count as classes, but look like missing values: {first_few(odd, 3)}.")
     return own_source(path, root, entries, {"repeated rows": repeats}, notes)
+
+
+def read_rows(path: Path) -> tuple[list[Row], list[str]]:
+    """The rows as they stand, with any cell perhaps empty, and what the user should know about them."""
+    with table_faults(path):
+        lines, is_unicode = read_lines(path)
+        rows = _whole_numbers(list(_rows(lines)))
+    notes = list(_column_notes(lines))
+    if not is_unicode and (doubtful := sorted({row.label for row in rows if not row.label.isascii()})):
+        notes.append(f"{path.name} is not UTF-8. If {first_few(doubtful, 3)} looks wrong, save it as UTF-8.")
+    return rows, notes
+
+
+def read_lines(path: Path) -> tuple[list[str], bool]:
+    """A text file's lines, and whether it was saved as Unicode."""
+    if path.suffix.lower() in SPREADSHEET_SUFFIXES:
+        raise InputError("Save a spreadsheet as CSV.")
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    lines = io.StringIO(decoded.unicode_markup or "", newline="").readlines()
+    return lines, str(decoded.original_encoding).startswith("utf")
+
+
+@contextlib.contextmanager
+def table_faults(path: Path, kind: str = "table") -> Iterator[None]:
+    """Names the file in every fault."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except InputError as error:
+        raise InputError(f"Cannot use the {kind} {path}. {error}") from None
 
 
 def _rows(lines: list[str]) -> Iterator[Row]:
@@ -69,12 +91,12 @@ def _rows(lines: list[str]) -> Iterator[Row]:
     try:
         for cells in reader:
             cells = [cell.strip() for cell in cells] + [""] * len(header)
-            values = [cells[column] for column in columns]
+            values = [from_cell(cells[column]) for column in columns]
             if any(cells[len(header) :]):
                 raise InputError(f"Line {line} has more cells than the header. Quote a cell that has {delimiter!r}.")
             if any(delimiter in value and "\n" in value for value in values):
                 raise InputError(f"Line {line} opens a quotation mark that it does not close.")
-            if any(values) and list(map(_heading, values)) != [header[column] for column in columns]:
+            if any(values) and list(map(heading, values)) != [header[column] for column in columns]:
                 yield Row(line, *values)
             line = header_line + reader.line_num + 1
     except csv.Error as error:
@@ -85,7 +107,7 @@ def _header(lines: list[str]) -> tuple[int, str, list[str]]:
     """The header is the first line in which some delimiter sets a path column apart from a label column."""
     for (number, line), delimiter in itertools.product(enumerate(lines[:HEADER_WITHIN_LINES], 1), ",;\t|"):
         cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True))
-        header = list(map(_heading, cells))
+        header = list(map(heading, cells))
         if all(set(header) & set(HEADINGS[column]) for column in ("path", "label")):
             return number, delimiter, header
     first = next((line.strip()[:80] for line in lines if line.strip()), None)
@@ -93,7 +115,7 @@ def _header(lines: list[str]) -> tuple[int, str, list[str]]:
     raise InputError(f"It needs a header that names the columns 'path' and 'label', and perhaps 'split'. {found}.")
 
 
-def _heading(cell: str) -> str:
+def heading(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.casefold())
 
 
@@ -137,7 +159,7 @@ def _check(rows: list[Row]) -> None:
 
 def _whole_numbers(rows: list[Row]) -> list[Row]:
     """pandas writes the class 1 as 1.0 once its column has had a gap."""
-    if not all(re.fullmatch(r"-?\d+(\.0+)?", row.label) for row in rows):
+    if not all(re.fullmatch(r"-?\d+(\.0+)?", row.label) for row in rows if row.label):
         return rows
     return [row._replace(label=row.label.partition(".")[0]) for row in rows]
 
@@ -159,9 +181,6 @@ def _exists(path: Path) -> bool:
 
 def _finder(root: Path) -> Callable[[str], str]:
     """A function from a path as it was typed on Windows or macOS to the file's real name under `root`."""
-
-    def loose(name: str) -> str:
-        return unicodedata.normalize("NFC", name).casefold()
 
     @functools.cache
     def listing(folder: Path) -> dict[str, list[str]]:

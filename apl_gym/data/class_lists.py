@@ -1,0 +1,151 @@
+"""Class names as people type them or save them."""
+
+import csv
+import json
+import os
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from apl_gym.data import limits
+from apl_gym.data.names import first_few, folded, readable, shown
+from apl_gym.data.spreadsheets import from_cell
+from apl_gym.data.tables import (
+    HEADER_WITHIN_LINES,
+    HEADINGS,
+    SPREADSHEET_SUFFIXES,
+    TABLE_SUFFIXES,
+    heading,
+    read_lines,
+    table_faults,
+)
+from apl_gym.errors import InputError
+
+ClassList = str | os.PathLike[str] | Iterable[str]
+
+_DELIMITERS = ",;\t|"
+_FILE_SUFFIXES = (*TABLE_SUFFIXES, *SPREADSHEET_SUFFIXES, ".json", ".names", ".md")
+_HEADINGS = ("classnames", "name", "names", "classes", "categories", *HEADINGS["label"])
+_BULLET = re.compile(r"^[-*•]\s+")
+_NUMBER = re.compile(r"^(\d+)(?:[.):]\s+|\s+|[,;|]\s*)(?=\S)")
+
+
+def class_list(given: ClassList) -> list[str]:
+    """From a list, a text with commas, or a file. Two spellings of one name count once."""
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and _is_file_name(given)):
+        path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path's raises on "~" and an unknown user)
+        with table_faults(path, "class list"):
+            return _distinct(_from_file(path))
+    return _distinct(_from_text(given.splitlines()) if isinstance(given, str) else given)
+
+
+def class_name(typed: object) -> str:
+    if not isinstance(typed, str):
+        raise InputError(f"A class name must be text, not {typed!r:.60}.")
+    if len(name := readable(typed)) > limits.MAX_CLASS_NAME:
+        raise InputError(f"The class name {name[:40]!r}… is longer than {limits.MAX_CLASS_NAME} characters.")
+    if not name or shown(name) != name:
+        raise InputError(f"The class name {typed!r} is blank, or not valid text.")
+    return name
+
+
+def _is_file_name(text: str) -> bool:
+    exists = os.path.isfile(os.path.expanduser(text))  # noqa: PTH111, PTH113 (these never raise)
+    return exists or (not set(text) & set(_DELIMITERS + "\n") and text.lower().endswith(_FILE_SUFFIXES))
+
+
+def _distinct(typed: Iterable[str]) -> list[str]:
+    names = [class_name(name) for name in typed]
+    first = {folded(name): name for name in reversed(names)}
+    counts = Counter(map(folded, names))
+    limits.check_class_count(len(counts), "Put commas between the names, or give a file with one on each line.")
+    if twice := [first[key] for key, count in counts.items() if count > 1]:
+        warnings.warn(f"These classes are listed more than once, and count once: {first_few(twice)}.", stacklevel=2)
+    return [first[key] for key in counts]
+
+
+def _from_file(path: Path) -> Iterable[str]:
+    if path.stat().st_size > limits.MAX_CLASS_LIST_BYTES:
+        raise InputError(f"It is larger than {limits.MAX_CLASS_LIST_BYTES:,} bytes.")
+    lines, is_unicode = read_lines(path)
+    if not is_unicode and (doubtful := [line.strip() for line in lines if not line.isascii()]):
+        warnings.warn(f"{path.name} is not UTF-8. If {doubtful[0]!r} looks wrong, save it as UTF-8.", stacklevel=2)
+    if path.suffix.lower() == ".json":
+        return _from_json("".join(lines))
+    return _from_table(lines) if path.suffix.lower() in (".csv", ".tsv", ".tab") else _from_text(lines)
+
+
+def _from_json(text: str) -> list[str]:
+    """A list, or a mapping between names and their numbers in either direction."""
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"It is not valid JSON: {error}.") from None
+    if isinstance(found, dict):
+        if all(isinstance(value, int) for value in found.values()):
+            return list(found)
+        if all(key.isdecimal() for key in found):
+            return list(found.values())
+    if not isinstance(found, list):
+        raise InputError('It must hold a list of names, such as ["cat", "dog"].')
+    return found
+
+
+def _from_text(lines: list[str]) -> list[str]:
+    """A name on each line, or all on one. Comments, a title, bullets and numbering are not part of them."""
+    lines = [line.strip() for line in lines if readable(line) and not re.match(r"\s*#+(\s|$)", line)]
+    if len(lines) > 1 and lines[0].endswith(":"):
+        lines = lines[1:]
+    elif len(lines) > 2 and heading(lines[0]) in _HEADINGS:
+        warnings.warn(f"The first line, {lines.pop(0)!r}, is taken as a heading and not as a class.", stacklevel=2)
+    if len(lines) == 1:
+        line = re.sub(r"^\[([^]]*)]$", r"\1", lines[0])  # as Python prints a list
+        names = _cells([line], _delimiter([line]))[0]
+    else:
+        names = [_BULLET.sub("", line).rstrip(",;").strip() for line in _unnumbered(lines)]
+        if several := [name for name in names if "," in name and not name.startswith('"')]:
+            warnings.warn(f"Each line is one class, also with commas in it, as in {several[0]!r}.", stacklevel=2)
+    return [re.sub(r"""^(["'“‘])(.*)(\1|[”’])$""", r"\2", name) for name in names if name]
+
+
+def _unnumbered(lines: list[str]) -> list[str]:
+    """Numbers go only where they count the lines, and the names differ without them: "1 euro" and "2 euro" stay."""
+    numbers = [int(match[1][:9]) for line in lines if (match := _NUMBER.match(line))]
+    names = [_NUMBER.sub("", line) for line in lines]
+    counts = any(numbers == list(range(first, first + len(lines))) for first in (0, 1))
+    return names if counts and len(set(names)) == len(names) else lines
+
+
+def _from_table(lines: list[str]) -> list[str]:
+    """The column with a heading such as "class"; or else the only row, or the only column of words."""
+    lines = [line for line in lines if not re.match(r"sep=.\s*$|#+\s", line)]
+    rows = [row for row in _cells(lines, _delimiter(lines)) if any(row)]
+    for number, row in enumerate(rows[:HEADER_WITHIN_LINES] if len(rows) > 1 else ()):
+        titles = list(map(heading, row))
+        title = next((name for name in (*HEADINGS["label"][:2], *_HEADINGS) if name in titles), None)
+        # Below the top of a single column, "target" or "label" is more likely a class.
+        if title and (number == 0 or len(row) > 1 or title.startswith("class")):
+            column = titles.index(title)
+            below = (cells[column] for cells in rows[number + 1 :] if column < len(cells))
+            return [name for name in below if name and name != row[column]]
+    words = {column for row in rows for column, cell in enumerate(row) if cell and not cell.isdecimal()}
+    if len(rows) > 1 and len(words) > 1:
+        raise InputError("It has several columns. Put the heading 'class' above the one with the names.")
+    column = min(words, default=0)
+    return [name for row in rows for name in (row if len(rows) == 1 else row[column : column + 1]) if name]
+
+
+def _delimiter(lines: list[str]) -> str:
+    """The one that splits the most rows."""
+    some = lines[:HEADER_WITHIN_LINES]
+    return max(_DELIMITERS, key=lambda delimiter: sum(len(row) > 1 for row in _cells(some, delimiter)))
+
+
+def _cells(lines: list[str], delimiter: str) -> list[list[str]]:
+    try:
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        return [[from_cell(cell.strip()) for cell in row] for row in rows]
+    except csv.Error as error:
+        raise InputError(f"The names cannot be read: {error}. Is a quotation mark left open?") from None

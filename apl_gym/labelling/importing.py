@@ -1,0 +1,120 @@
+"""Labels from a table, matched to a project's images and classes."""
+
+import os
+import posixpath
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from apl_gym.bank.collection import Collection
+from apl_gym.data.names import first_few, folded, loose, readable, shown
+from apl_gym.data.tables import NO_VALUE, Row, read_rows
+from apl_gym.errors import InputError
+from apl_gym.labelling.answers import Answers
+from apl_gym.labelling.class_table import ClassTable
+from apl_gym.labelling.database import Database
+from apl_gym.labelling.records import NO_CLASS, SKIPPED
+
+
+class LabelTable:
+    """Rows without a label are passed over, so a table may be filled in only in part."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        rows, notes = read_rows(path)
+        self._rows = [row for row in rows if folded(row.label)]
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+
+    def class_names(self) -> list[str]:
+        spellings = {folded(row.label): readable(row.label) for row in self._rows if not NO_VALUE.fullmatch(row.label)}
+        return [name for key, name in sorted(spellings.items()) if key not in NO_CLASS]
+
+    def labels(self, collection: Collection, class_names: Sequence[str]) -> dict[str, str]:
+        """By image id."""
+        known = {folded(name): name for name in (*class_names, *NO_CLASS)}
+        rows = [row for row in self._rows if folded(row.label) in known or not NO_VALUE.fullmatch(row.label)]
+        finder, by_image, lost = _Finder(collection, self.path.parent), defaultdict(list), []
+        for row in rows:
+            image = finder.image(row.path)
+            (lost if image is None else by_image[image]).append(row)
+        if lost and not by_image:
+            raise InputError(f"Cannot use the table {self.path}. None of its images is among these: {_lines(lost)}.")
+        found = sorted((row for rows in by_image.values() for row in rows), reverse=True)
+        if unknown := {row.label: row.line for row in found if folded(row.label) not in known}:
+            listed = first_few(
+                [f"{label!r} in line {unknown[label]}" for label in sorted(unknown, key=unknown.__getitem__)]
+            )
+            raise InputError(
+                f"Cannot use the table {self.path}. These labels are not classes: {listed}. "
+                "Mend them, or add them to `classes` (--classes)."
+            )
+        if lost:
+            self._leave_out("their images are not here, or not one image", lost)
+        torn = {image: rows for image, rows in by_image.items() if len({folded(row.label) for row in rows}) > 1}
+        if torn:
+            self._leave_out("they give one image different labels", [row for rows in torn.values() for row in rows])
+        return {image: known[folded(rows[0].label)] for image, rows in by_image.items() if image not in torn}
+
+    def _leave_out(self, reason: str, rows: list[Row]) -> None:
+        warnings.warn(f"Rows of {self.path.name} are left out, because {reason}: {_lines(rows)}.", stacklevel=3)
+
+
+def import_table(table: LabelTable, collection: Collection, database: Database, *, overwrite: bool) -> int:
+    """An answer that is there already wins, so running the same command again undoes no correction."""
+    classes = ClassTable(database)
+    answers = Answers(database, classes)
+    with database.transaction():
+        standing = {answer.image: answer.label for answer in answers.standing() if answer.label != SKIPPED}
+        labels = table.labels(collection, classes.names())
+        new = {image: label for image, label in labels.items() if label != standing.get(image) and label != SKIPPED}
+        names = {image: shown(collection.names[image][0]) for image in new}
+        if not overwrite and (differing := [image for image in new if image in standing]):
+            listed = first_few(
+                [f"{names[image]} is {standing[image]!r}, not {new.pop(image)!r}" for image in differing]
+            )
+            warnings.warn(
+                f"These answers differ from {table.path.name}, and are kept: {listed}. "
+                "`overwrite` (--overwrite) lets the table win.",
+                stacklevel=3,
+            )
+        for image, label in new.items():
+            answers.add(image, names[image], label, "import")
+    return len(new)
+
+
+def _lines(rows: list[Row]) -> str:
+    return first_few([f"{row.path!r} in line {row.line}" for row in rows])
+
+
+class _Finder:
+    """From a path as a table has it to an image's id."""
+
+    def __init__(self, collection: Collection, table_folder: Path) -> None:
+        self._root, self._table_folder = collection.root, table_folder
+        self._exact = {shown(name): image for name, image in collection.ids.items()}
+        self._alike: dict[str, set[str]] = defaultdict(set)
+        self._bare: dict[str, set[str]] = defaultdict(set)
+        for name, image in self._exact.items():
+            self._alike[loose(name)].add(image)
+            self._bare[loose(posixpath.basename(name))].add(image)
+            self._bare[loose(posixpath.splitext(posixpath.basename(name))[0])].add(image)
+
+    def image(self, typed: str) -> str | None:
+        if exact := self._exact.get(shown(typed)):
+            return exact
+        path = posixpath.normpath(shown(typed).replace("\\", "/"))
+        found = (
+            self._alike.get(loose(path)) or self._alike.get(loose(self._inside(path))) or self._bare.get(loose(path))
+        )
+        return next(iter(found)) if found and len(found) == 1 else None
+
+    def _inside(self, path: str) -> str:
+        """The part after the images' folder, which may have moved since the table was written."""
+        if self._root is None:
+            return path
+        place = self._table_folder / os.path.expanduser(path)  # noqa: PTH111 (never raises)
+        if os.path.exists(place):  # noqa: PTH110 (never raises)
+            return Path(os.path.relpath(place.parent.resolve() / place.name, self._root.resolve())).as_posix()
+        return loose(f"/{path}").partition(loose(f"/{self._root.name}/"))[2]

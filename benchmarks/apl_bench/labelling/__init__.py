@@ -1,0 +1,1 @@
+"""How well and how fast `apl label` works. docs/labelling.md has the method."""

@@ -1,0 +1,33 @@
+import pytest
+from labelling.colours import CLASSES, ColourBackbone, paint
+
+from apl_agents.labeller import Labeller
+from apl_gym import backbones
+
+
+@pytest.fixture(autouse=True)
+def model(tmp_path, monkeypatch):
+    """Stands for every backbone but one in a folder."""
+    model, load = ColourBackbone(), backbones.load_backbone
+    monkeypatch.setenv("APL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(backbones, "load_backbone", lambda name, *rest: load(name, *rest) if name[0] == "/" else model)
+    return model
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return paint(tmp_path / "photos")
+
+
+@pytest.fixture
+def start(photos):
+    """Opens the photos, as `apl label` would at each start."""
+    opened = []
+
+    def start(classes=CLASSES, data=photos, **keywords):
+        opened.append(Labeller(data, classes, **{"query_size": 4, **keywords}))
+        return opened[-1]
+
+    yield start
+    for labeller in opened:
+        labeller.close()

@@ -1,0 +1,168 @@
+"""The page in headless Chromium, by keyboard alone."""
+
+import contextlib
+import csv
+import re
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+from labelling.colours import CLASSES, swatch, truth
+from playwright.sync_api import expect, sync_playwright
+from typer.testing import CliRunner
+
+from apl_app.cli import app
+from apl_app.page.api import make_app
+from apl_app.page.serving import listen, server_for
+from apl_gym.labelling.records import NONE_OF_THESE
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("there is no `chromium` on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context() as context:
+        faults = []
+        context.on("weberror", lambda error: faults.append(error.error))
+        context.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
+        yield context.new_page()
+    assert faults == []
+
+
+@contextlib.contextmanager
+def command(*words):
+    """`apl label` as a process, which is killed at the end."""
+    words = [sys.executable, "-m", "apl_app", "label", *map(str, words), "--no-browser"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield next(found[0] for line in process.stdout if (found := re.search(r"http://\S+", line)))
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def served(labeller):
+    server = server_for(make_app(labeller, title="<i>photos</i>", export_command="apl export photos"))
+    with listen(0) as socket:
+        thread = threading.Thread(target=server.run, args=([socket],))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{socket.getsockname()[1]}/"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def asked(page):
+    """The name of the image, once one is waiting for an answer."""
+    expect(page.locator("#prompt")).to_contain_text("Is this")
+    return page.locator("#file").text_content()
+
+
+def answer_truly(page, count):
+    given = {}
+    for _ in range(count):
+        name = asked(page)
+        given[name] = truth(name)
+        is_guessed = f"“{truth(name)}”" in page.locator("#prompt").text_content()
+        page.keyboard.press("Enter" if is_guessed else str(1 + CLASSES.index(truth(name))))
+    return given
+
+
+def saved(page):
+    expect(page.locator("#saving")).to_have_text("All saved")
+
+
+def test_label_two_batches_kill_resume_and_export(page, photos, tiny_clip, tmp_path):
+    words = (photos, "--classes", "red,green,blue", "--backbone", tiny_clip, "--query-size", 4, "--port")
+    with command(*words, 0) as address:
+        page.goto(address)
+        given = answer_truly(page, 9)
+        saved(page)
+    given |= answer_truly(page, 1)
+    expect(page.locator("#saving")).to_have_text("1 not saved")
+    expect(page.locator(".tile.saved")).to_have_count(1)
+    next_image = asked(page)
+
+    with command(*words, address.rstrip("/").rpartition(":")[2]):
+        saved(page)
+        page.reload()
+        expect(page.locator("#labelled")).to_have_text("10")
+        assert asked(page) == next_image
+        given |= answer_truly(page, 2)
+        saved(page)
+
+    assert CliRunner().invoke(app, ["export", str(photos), "--out", str(tmp_path / "out")]).exit_code == 0
+    with (tmp_path / "out" / "labels.csv").open(encoding="utf-8-sig") as file:
+        assert {row["path"]: row["label"] for row in csv.DictReader(file)} == given
+    assert len(given) == 12
+
+
+def test_search_add_skip_none_and_undo_on_a_narrow_window(page, start, tmp_path):
+    (folder := tmp_path / "odd").mkdir()
+    for number in range(5):
+        swatch("red", number).save(folder / f"<img src=x onerror=alert({number})>{'long' * 30}.png")
+    markup = "<script>alert(1)</script>" + " wide" * 20
+    labeller = start([*(f"kind {number}" for number in range(300)), "Crème brûlée", markup], folder, query_size=5)
+    page.set_viewport_size({"width": 360, "height": 740})
+    with served(labeller) as address:
+        page.goto(address)
+        names = []
+        for keys in ("/brulee\n", "/<scr\n", "/sea lion\n", "n", "s"):
+            names.append(asked(page))
+            expect(page.locator(".choice")).to_have_count(10)
+            assert page.evaluate("document.documentElement.scrollWidth") == 360
+            page.keyboard.type(keys)
+            expect(page.locator(".tile.open")).to_have_count(5 - len(names))
+        expect(page.locator("#empty")).to_contain_text("You skipped 1")
+        assert labeller.labels() == dict(zip(names, ["Crème brûlée", markup, "sea lion", NONE_OF_THESE], strict=False))
+        expect(page.locator("#counts")).to_contain_text(markup)
+        expect(page.locator("#title")).to_have_text("<i>photos</i>")
+
+        page.keyboard.type("zz")
+        expect(page.locator(".tile.open")).to_have_count(2)
+        assert asked(page) == names[3]
+        page.keyboard.type("ssawalrus\n")
+        expect(page.locator("#counts")).to_contain_text("walrus")
+        page.keyboard.press("b")
+        expect(page.locator(".tile.open")).to_have_count(2)
+        assert (len(labeller.labels()), len(labeller.classes)) == (3, 304)
+
+
+def test_review_and_a_second_tab(page, start):
+    labeller = start()
+    for name in list(labeller.collection.ids)[2:]:
+        labeller.tell(name, "green" if name == "red-3.png" else truth(name))
+    with served(labeller) as address:
+        page.goto(address)
+        name = asked(page)
+        expect(page.locator("#doubts")).to_have_text("1")
+        other = page.context.new_page()
+        other.goto(address)
+        assert asked(other) == name
+        other.keyboard.press("n")
+        expect(page.locator(".tile.aside")).to_have_count(1)
+        other.close()
+
+        page.keyboard.press("r")
+        expect(page.locator("#prompt")).to_have_text("Is this really “green”?")
+        assert asked(page) == "red-3.png"
+        page.keyboard.press("1")
+        expect(page.locator("#batch-note")).to_have_text("1 of 1 checked")
+        assert labeller.labels()["red-3.png"] == "red"
+
+        page.get_by_title(f"Look through {NONE_OF_THESE}").press("Enter")
+        expect(page.locator("#file")).to_have_text(name)
+        page.keyboard.press("3")
+        expect(page.locator(".tile.saved")).to_have_count(1)
+        assert labeller.labels()[name] == "blue"
