@@ -12,6 +12,10 @@ import typer
 from apl_app.compare import compare
 from apl_app.data import data
 from apl_app.embed import embed
+from apl_app.export import export
+from apl_app.label import label
+from apl_app.noise import noise
+from apl_app.predict import predict
 from apl_gym.errors import AplError
 
 _OPTIONS: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
@@ -43,5 +47,5 @@ def run_alone(command: Callable[..., None]) -> None:
 
 
 app = typer.Typer(help="Active prompt learning: which images should be labelled?", no_args_is_help=True, **_OPTIONS)
-for _command in (compare, data, embed):
+for _command in (compare, noise, label, export, predict, data, embed):
     app.command()(_plainly(_command))

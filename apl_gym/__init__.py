@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from apl_gym.bank.bank import Bank as Bank
     from apl_gym.bank.settings import ViewSettings as ViewSettings
     from apl_gym.env import ActivePromptEnv as ActivePromptEnv
+    from apl_gym.exported import Classifier as Classifier
     from apl_gym.learners.base import Learner as Learner
     from apl_gym.learners.gradient import GradientLearner as GradientLearner
     from apl_gym.learners.prompts import Prompts as Prompts
@@ -29,6 +30,7 @@ _HOMES = {
     "ActivePromptEnv": "env",
     "Annotator": "annotators",
     "Bank": "bank.bank",
+    "Classifier": "exported",
     "DistilledSettings": "mixture.settings",
     "GradientLearner": "learners.gradient",
     "HybridSettings": "settings",

@@ -2,7 +2,8 @@
 
 from apl_agents.agent import Agent
 from apl_agents.collecting import for_tianshou
+from apl_agents.labeller import Labeller
 from apl_agents.pcb import PCB
 from apl_agents.registry import make, resolve
 
-__all__ = ["PCB", "Agent", "for_tianshou", "make", "resolve"]
+__all__ = ["PCB", "Agent", "Labeller", "for_tianshou", "make", "resolve"]
