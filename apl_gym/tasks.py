@@ -30,17 +30,17 @@ _Ratio = Annotated[float, Field(ge=1)]
 class TaskRanges:
     """Each pair is the lowest and the highest value, and one number fixes it. A bank gives no more than it has."""
 
-    classes: Annotated[tuple[_Classes, _Classes], _OR_ONE, _ORDERED] | Literal["all"] = (5, 12)
+    classes: Annotated[tuple[_Classes, _Classes], _OR_ONE, _ORDERED] | Literal["all"] = (8, 24)
     related: Share = 0.5
     """The share of tasks whose classes are one class and those nearest to it. Unrelated ones can be too easy."""
-    pool_per_class: Annotated[tuple[PositiveInt, PositiveInt], _OR_ONE, _ORDERED] = (25, 60)
+    pool_per_class: Annotated[tuple[PositiveInt, PositiveInt], _OR_ONE, _ORDERED] = (25, 70)
     """Pool images of the largest class."""
-    imbalance: Annotated[tuple[_Ratio, _Ratio], _OR_ONE, _ORDERED] = (1.0, 4.0)
+    imbalance: Annotated[tuple[_Ratio, _Ratio], _OR_ONE, _ORDERED] = (1.0, 3.0)
     """The largest class's size over the smallest's."""
-    rounds: Annotated[tuple[PositiveInt, PositiveInt], _OR_ONE, _ORDERED] = (4, 8)
+    rounds: Annotated[tuple[PositiveInt, PositiveInt], _OR_ONE, _ORDERED] = (3, 8)
     query_per_class: Annotated[tuple[PositiveFloat, PositiveFloat], _OR_ONE, _ORDERED] = (0.6, 1.3)
     """The query size, over the number of classes."""
-    held_out_per_class: PositiveInt = 40
+    held_out_per_class: PositiveInt = 50
     """The most images of a class that are scored."""
 
 
@@ -69,6 +69,13 @@ class TaskSource:
         if self.ranges.classes == "all":
             return len(self.bank.class_names), len(self.bank.class_names)
         return min(self.ranges.classes[0], len(self._usable)), min(self.ranges.classes[1], len(self._usable))
+
+    @property
+    def smallest_pool(self) -> int:
+        """No task's pool is smaller."""
+        fewest, ratio = self.ranges.pool_per_class[0], self.ranges.imbalance[1]
+        sizes = sorted(max(1, int(min(len(self._rows["pool"][number]), fewest) / ratio)) for number in self._usable)
+        return sum(sizes[: self.class_counts[0]])
 
     @property
     def largest_pool(self) -> int:

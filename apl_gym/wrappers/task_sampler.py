@@ -64,7 +64,7 @@ class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
         if (rounds := keywords.pop("rounds", None)) is not None:
             self.ranges = override(self.ranges, {"rounds": rounds})
         self.settings = settings = env_settings(**keywords)
-        if settings.oracle is not None or np.ndim(settings.initial_labels):
+        if settings.oracle is not None or not isinstance(settings.initial_labels, int | np.integer):
             raise InputError("Rows change with the task, so tasks take no `oracle`, and `initial_labels` as a count.")
         names = list(data) if isinstance(data, Sequence) and not isinstance(data, str) else [data]
         if not names:
@@ -74,15 +74,20 @@ class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
         self.sources = [TaskSource(bank, self.ranges, held_out) for bank in banks]
         self._keywords = {name: value for name, value in keywords.items() if name not in _SPENT_ON_THE_BANK}
 
+        pool_size = max(source.largest_pool for source in self.sources)
+        query_size = min(settings.query_size or max(source.largest_query for source in self.sources), pool_size)
+        if settings.initial_labels >= (smallest := min(source.smallest_pool for source in self.sources)):
+            raise InputError(f"initial_labels must be below {smallest}, as the smallest task may have no more images.")
+        if (settings.max_candidates or query_size) < query_size:
+            raise InputError(f"max_candidates={settings.max_candidates} is below the largest query, {query_size}.")
         # A task of each bank now, so that settings which do not suit it are refused before any training.
         samples = [self._env_for(source.draw(np.random.default_rng(0))).task for source in self.sources]
-        pool_size = max(source.largest_pool for source in self.sources)
         self.task = self.largest_task = dataclasses.replace(
             samples[0],
             pool_size=pool_size,
             n_classes=max(source.class_counts[1] for source in self.sources),
             dim=max(sample.dim for sample in samples),
-            query_size=min(settings.query_size or max(source.largest_query for source in self.sources), pool_size),
+            query_size=query_size,
             rounds=self.ranges.rounds[1],
         )
         self.observation_space = _space_up_to(self.largest_task)

@@ -1,0 +1,1 @@
+"""Training an agent across tasks, and judging it on sets that it has not seen."""

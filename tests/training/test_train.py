@@ -1,0 +1,190 @@
+import json
+import shlex
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+from rich.console import Console
+from support import made_up_bank, made_up_env
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from typer.testing import CliRunner
+
+import apl_agents
+from apl_agents.learned import weights_file
+from apl_agents.learned.rule import NAMES, STAGES
+from apl_agents.learned.search import advantages, area_gained
+from apl_app.cli import app
+from apl_bench.training import loop
+from apl_bench.training.course import Course
+from apl_bench.training.folder import RunFolder
+from apl_bench.training.recipe import Recipe
+from apl_gym.bank.files import save_bank
+from apl_gym.errors import InputError
+
+SMALL = "--set tasks.pool_per_class=12 --rounds 2 --check-every 0"
+LEARNED = f"--data a.npz,b.npz {SMALL} --set learned.tasks_per_update=2 --set learned.pairs_per_task=1"
+PSP = f"--agent psp --data a.npz {SMALL} --set psp.hidden=8 --set psp.updates_per_round=1"
+
+
+@pytest.fixture
+def apl(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(loop, "CHECK_TASKS", 2)
+    save_bank(made_up_bank(), "a.npz")
+    save_bank(made_up_bank(n_classes=3, dim=8, seed=1), "b.npz")
+
+    def run(words, status=0):
+        result = CliRunner().invoke(app, shlex.split(words), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    return run
+
+
+def same_tensors(one, other):
+    one, other = (safetensors.numpy.load_file(f"{folder}/agent.safetensors") for folder in (one, other))
+    return all(np.array_equal(one[key], other[key]) for key in one)
+
+
+def logged(folder, tag):
+    return [event.step for event in EventAccumulator(f"{folder}/logs").Reload().Scalars(tag)]
+
+
+def test_returns_are_areas_and_are_compared_within_a_task():
+    assert area_gained(np.array([0.3, 0.0, -0.15])) == pytest.approx((0.3 + 0.3 + 0.15) / 3)
+    np.testing.assert_allclose(advantages(np.array([[10, 12], [0.2, 0.1], [5, 5]])), [[-1, 1], [1, -1], [0, 0]], 1e-4)
+
+
+def test_training_mends_a_policy_that_picks_badly(tmp_path):
+    """It starts by piling its labels on one class."""
+    table = np.zeros((len(STAGES), len(NAMES)), np.float32)
+    table[:2, NAMES.index("batch_count")] = 0.25
+    (tmp_path / "bad").write_bytes(weights_file.to_bytes({"weights": table}, ""))
+    own = {"checkpoint": tmp_path / "bad", "tasks_per_update": 4}
+    recipe = Recipe("learned", [made_up_bank(noise=0.2)], 0, {"learned": own, "rounds": 1, "reward": "accuracy"})
+    before = loop.check(recipe)
+    loop.train(recipe, 160, tmp_path / "run", Console(quiet=True), check_every=0)
+    assert loop.check(recipe) > before + 0.2
+
+
+def test_perturbations_come_in_opposite_pairs_that_share_a_task_and_last_an_episode(monkeypatch):
+    course = Recipe("learned", [made_up_bank()], 0, {"learned": {"tasks_per_update": 3, "pairs_per_task": 1}}).course
+    monkeypatch.setattr(course, "learn", lambda _: None)
+    course.advance(1)
+    steps = course.collector.buffer.sample(0)[0]
+    starts = np.flatnonzero([state.round == 0 for state in steps.obs])
+    assert len(starts) == 6
+    assert len(set(np.diff(starts))) > 1  # so some episodes went on after others had ended
+    noise = steps.policy.hidden_state
+    np.testing.assert_array_equal(noise, noise[starts].repeat(np.diff([*starts, len(steps)]), axis=0))
+    np.testing.assert_array_equal(noise[starts[::2]], -noise[starts[1::2]])
+    pools = [steps.obs[start].features.tobytes() for start in starts]
+    assert pools[::2] == pools[1::2]
+    assert len(set(pools)) == 3
+
+
+@pytest.mark.parametrize("where", ["while playing", "while saving"])
+def test_a_stopped_run_goes_on_to_the_weights_of_an_unbroken_one(apl, monkeypatch, where):
+    apl(f"train {LEARNED} --episodes 16 --out whole")
+    owner, name = (Course, "advance") if where == "while playing" else (weights_file, "to_bytes")
+    real, calls = getattr(owner, name), []
+
+    def stop_at_the_third(*arguments):
+        calls.append(1)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, stop_at_the_third)
+    assert "same command" in apl(f"train {LEARNED} --episodes 16 --out broken", status=130)
+    assert not same_tensors("whole", "broken")
+    assert "from episode 8" in apl(f"train {LEARNED} --episodes 16 --out broken")
+    assert same_tensors("whole", "broken")
+    assert logged("broken", "train/return") == [4, 8, 12, 16]
+    assert "already" in apl(f"train {LEARNED} --episodes 16 --out broken")
+
+
+def test_the_command_in_the_file_makes_the_same_weights_whatever_the_test_set(apl):
+    apl(f"train {LEARNED} --episodes 8 --seed 3 --out first --check-every 4")
+    assert logged("first", "check/area") == [0, 4, 8]
+    with safetensors.safe_open("first/agent.safetensors", "np") as file:
+        command = file.metadata()["command"]
+    save_bank(made_up_bank(test=None, test_labels=None), "a.npz")
+    apl(f"{command.removeprefix('apl')} --out second --check-every 0")
+    assert same_tensors("first", "second")
+
+
+def test_other_settings_or_data_never_mix_into_a_folder_but_a_moved_bank_is_the_same(apl, tmp_path):
+    apl(f"train {LEARNED} --episodes 4")
+    files = {file: file.read_bytes() for file in tmp_path.glob("trained/learned/*.*")}
+    for change, message in {
+        "--seed 1": "seed was 0, and is now 1",
+        "--reward accuracy": "reward was likelihood",
+        "--set tasks.imbalance=9": "tasks.imbalance was",
+        "--set learned.learning_rate=2": "learned.learning_rate was",
+        "--data a.npz": "data was",
+    }.items():
+        assert message in apl(f"train {LEARNED} --episodes 8 {change}", status=1)
+    assert "agent was learned" in apl(f"train {PSP} --out trained/learned", status=1)
+    assert files == {file: file.read_bytes() for file in files}
+    (tmp_path / "a.npz").rename("moved.npz")
+    assert "from episode 4" in apl(f"train {LEARNED} --episodes 8 --data moved.npz,b.npz")
+
+
+def test_a_damaged_checkpoint_is_named_and_the_spare_serves(apl, tmp_path):
+    apl(f"train {LEARNED} --episodes 12 --out run")
+    _, latest = sorted(tmp_path.glob("run/checkpoint-*"))
+    latest.write_bytes(b"damaged")
+    assert latest.name in apl(f"train {LEARNED} --episodes 12 --out run", status=1)
+    latest.unlink()
+    assert "from episode 8" in apl(f"train {LEARNED} --episodes 12 --out run")
+    (tmp_path / "run/training.json").write_text(json.dumps([]))
+    assert "missing or damaged" in apl(f"train {LEARNED} --out run", status=1)
+
+
+def test_a_folder_in_use_or_with_someone_elses_agent_is_refused(tmp_path):
+    with RunFolder(tmp_path, {}), pytest.raises(InputError, match="Another training"):
+        RunFolder(tmp_path, {}).__enter__()
+    (tmp_path / "agent.safetensors").write_bytes(b"precious")
+    with pytest.raises(InputError, match="would be lost"):
+        RunFolder(tmp_path, {}).__enter__()
+
+
+def test_psp_trains_across_episodes_and_resumes_with_its_optimisers(apl):
+    apl(f"train {PSP} --episodes 2")
+    early = safetensors.numpy.load_file("trained/psp/agent.safetensors")
+    apl(f"train {PSP} --episodes 6")
+    late = safetensors.numpy.load_file("trained/psp/agent.safetensors")
+    assert {int(value) for key, value in late.items() if key.endswith(".step")} == {6 * 2}
+    assert logged("trained/psp", "train/q_loss") == [2, 4, 6]
+    agent = apl_agents.make("psp", made_up_env(), checkpoint="trained/psp/agent.safetensors")
+    for key, weight in agent.actor.named_parameters("actor"):
+        np.testing.assert_array_equal(weight.detach(), late[key])
+    assert any((early[key] != late[key]).any() for key, _ in agent.actor.named_parameters("actor"))
+
+
+@pytest.mark.parametrize("flags", [LEARNED, PSP], ids=["learned", "psp"])
+def test_the_printed_comparison_runs(apl, flags):
+    printed = apl(f"train {flags} --episodes 2").splitlines()[-1].strip()
+    assert "herding" in apl(f"{printed.removeprefix('apl')} --data a.npz --learner residual --seeds 1 --rounds 1")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--agent herding", "Choose from: learned, psp"),
+        ("--agent psp --data a.npz,b.npz", "one number of classes"),
+        ("--agent psp --set psp.updates_per_round=0", "nothing would be trained"),
+        ("--reward hybrid", "Use accuracy or likelihood"),
+        ("--set evaluate_on=test", "never looks at test data"),
+        ("--set val_size=0", "needs `val`"),
+        ("--set tasks=3", "groups of settings"),
+        ("--set learned.learning_rat=1", "Did you mean"),
+        ("--data absent.npz", "no file"),
+        ("--out a.npz", "Cannot write"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_no_folder(apl, tmp_path, flags, message):
+    assert message in apl(f"train --data a.npz {flags}", status=1)
+    assert not (tmp_path / "trained").exists()
