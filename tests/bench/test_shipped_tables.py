@@ -1,0 +1,116 @@
+"""The shipped experiments that repeat the papers' tables and ablations. Nothing here is downloaded."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import open_clip
+import pytest
+from support import made_up_bank
+
+import apl_agents
+from apl_bench.experiment import read_experiment, shipped_experiments
+from apl_bench.keywords import merged
+from apl_bench.runner.rows import expand
+from apl_gym.backbones import canonical_name
+from apl_gym.data.named import NAMED_SETS
+from apl_gym.env import ActivePromptEnv
+from apl_gym.settings import env_settings
+
+PAPERS = Path(__file__).resolve().parents[3] / "shared" / "papers"
+PSP_TABLES = [f"psp-table{number}" for number in range(1, 12)]
+PUBLISHED = [*PSP_TABLES, "psp-figure3", "joapr-table6"]
+QUOTED_ONLY = {"psp-table4": {"UPL*", "XPL"}, "joapr-table6": {"PLOT", "PLOT + JoAPR"}}
+BANK = made_up_bank(per_class=40, views=3, noise=0.45)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_every_published_figure_has_its_row_its_set_and_its_table(name):
+    assert name in shipped_experiments()
+    experiment = read_experiment(name)
+    rows, quotes = expand(experiment), experiment.published.quotes()
+    assert set(experiment.data) <= set(NAMED_SETS)
+    assert {env_settings(**row.keywords).preset for row in rows} == {"paper"}
+    assert {quote.name for quote in quotes} - {row.name for row in rows} == QUOTED_ONLY.get(name, set())
+    for quote in quotes:
+        assert list(quote.accuracy or quote.by_round) == experiment.data
+        assert quote.when in [row.condition.values for row in rows]
+    for backbone in {row.keywords.get("backbone", "google/") for row in rows}:
+        assert backbone.startswith("google/") or open_clip.get_pretrained_cfg(*canonical_name(backbone).split(":"))
+
+
+def figures(table, row, backbone=None):
+    quotes = read_experiment(f"psp-table{table}").published.rows
+    (quote,) = (quote for quote in quotes if quote.name == row and quote.when.get("backbone") == backbone)
+    return quote.accuracy
+
+
+def test_the_figures_that_the_paper_repeats_or_sums_up_agree():
+    psp, pcb = figures(1, "PSP"), figures(1, "BADGE + PCB (AS)")
+    assert figures(2, "PSP").items() < psp.items() == figures(8, "PSP").items()
+    assert figures(3, "β = 0.7") == figures(9, "PSP") == {"dtd": psp["dtd"]}
+    gains = {"dtd": 3.33, "pets": 3.41, "aircraft": 4.15, "cars": 3.14, "eurosat": 3.93}  # section 4.2
+    assert {name: psp[name] - pcb[name] for name in gains} == pytest.approx(gains)
+    for backbone, average in (("RN50", 74.55), ("RN101", 77.19), ("ViT-B/16", 80.54)):
+        assert np.mean([*figures(10, "PSP", backbone).values()]) == pytest.approx(average, abs=0.01)
+        for row in ("Zero-shot", "Random", "PSP", "Fully labelled"):
+            assert figures(11, row, backbone)["pets"] == figures(10, row, backbone)["pets"]
+
+
+@pytest.mark.skipif(not PAPERS.is_dir(), reason="the papers are not in ../shared/papers")
+@pytest.mark.parametrize("number", [1, 2, 3, 4, 5, 6, 8, 9, 10])
+def test_each_quoted_row_is_a_line_of_the_paper(number):
+    def spelt(values):
+        return "".join(f" {float(value)} " for value in values)
+
+    lines = (PAPERS / "psp.txt").read_text(encoding="utf-8").splitlines()
+    text = "\n".join(spelt(re.findall(r"\d+(?:\.\d+)?", line)) for line in lines if "\t" in line)
+    for quote in read_experiment(f"psp-table{number}").published.rows:
+        cells = [part[name] for name in quote.accuracy for part in (quote.accuracy, quote.spread) if part]
+        for series in (cells, *quote.by_round.get("dtd", {}).values()):
+            assert spelt(series) in text, quote.name
+
+
+def small_env(row, backbone, **changes):
+    """The row's settings on made-up data, with a tiny model and descriptions of its own."""
+    keywords = merged(row.keywords, changes) | {"data": BANK, "backbone": backbone, "precision": "fp32"}
+    if env_settings(**keywords).descriptions is not None:
+        keywords["descriptions"] = {name: ["is brown", "has a texture"] for name in BANK.class_names}
+    return ActivePromptEnv(**keywords)
+
+
+def test_every_distinct_setting_makes_an_env_and_an_agent(tiny_clip):
+    envs, agents = {}, set()
+    for row in (row for name in [*PUBLISHED, "ablations-prompts"] for row in expand(read_experiment(name))):
+        key = json.dumps(row.keywords | {"backbone": None}, sort_keys=True)
+        if key not in envs:
+            envs[key] = small_env(row, tiny_clip)
+        if (agent := (row.agent, *row.agent_settings.items())) not in agents:
+            agents.add(agent)
+            made = apl_agents.make(row.agent, envs[key], 0, **row.agent_settings)
+            assert all(getattr(made.settings, name) == value for name, value in row.agent_settings.items())
+    assert {env.settings.learner for env in envs.values()} == {"coop", "cocoop", "upl"}
+
+
+def course(row, env):
+    """All that an episode shows: its actions, rewards and last predictions."""
+    small = {"hidden": 8, "updates_per_round": 1} if row.agent == "psp" else {}
+    agent = apl_agents.make(row.agent, env, 0, **small | row.agent_settings)
+    (obs, _), shown = env.reset(seed=0), []
+    while env.is_running:
+        action = agent.compute_action(obs)
+        following, reward, terminated, *_ = env.step(action)
+        agent.observe(obs, action, reward, following, terminated)
+        obs = following
+        shown += [*action, reward]
+    return (*shown, *obs["probabilities"].flat)
+
+
+@pytest.mark.parametrize("name", ["ablations", "ablations-prompts"])
+def test_each_ablation_runs_and_changes_the_episode(tiny_clip, name):
+    # A student that hardly heeds its teacher contradicts some pseudo-labels, without which β would not matter.
+    changes = {"residual": {"prior": 0.01}, "ust": {"weight": 0.01}, "prompt": {"steps": 1}}
+    courses = {}
+    for row in expand(read_experiment(name)):
+        assert courses.setdefault(course(row, small_env(row, tiny_clip, **changes)), row.name) == row.name
