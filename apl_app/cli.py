@@ -18,6 +18,7 @@ from apl_app.noise import noise
 from apl_app.predict import predict
 from apl_app.replay import replay
 from apl_app.report import report
+from apl_app.train import train
 from apl_gym.errors import AplError
 
 _OPTIONS: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
@@ -49,5 +50,5 @@ def run_alone(command: Callable[..., None]) -> None:
 
 
 app = typer.Typer(help="Active prompt learning: which images should be labelled?", no_args_is_help=True, **_OPTIONS)
-for _command in (compare, report, replay, noise, label, export, predict, data, embed):
+for _command in (compare, report, replay, train, noise, label, export, predict, data, embed):
     app.command()(_plainly(_command))

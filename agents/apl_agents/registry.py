@@ -18,6 +18,7 @@ from apl_agents.coreset import Coreset
 from apl_agents.entropy import Entropy
 from apl_agents.gcnal import GCNAL
 from apl_agents.herding import Herding
+from apl_agents.learned.agent import Learned
 from apl_agents.margin import Margin
 from apl_agents.pcb import PCB, PCBSettings
 from apl_agents.psp.agent import PSP
@@ -35,6 +36,7 @@ AGENTS: dict[str, type[Agent]] = {
     "alfa_mix": AlfaMix,
     "gcnal": GCNAL,
     "herding": Herding,
+    "learned": Learned,
 }
 PCB_SUFFIX = "_pcb"
 
