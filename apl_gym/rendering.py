@@ -32,7 +32,8 @@ def draw(episode: Episode, last_query: Labelled) -> np.ndarray:
     pool, names = episode.pool, episode.pool.classes.names
     projection, colours = projection_of(pool), class_colours(len(names))
     is_listed = len(names) <= MOST_LISTED
-    figure = Figure((WIDTH / 100, HEIGHT / 100), dpi=100, facecolor="white", frameon=True, layout="none")
+    figure = Figure((WIDTH / 100, HEIGHT / 100), dpi=100, facecolor="white", frameon=True)
+    figure.set_layout_engine("none")
     canvas = FigureCanvasAgg(figure)
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, WIDTH), ylim=(0, HEIGHT))  # so all positions are in pixels
     axes.set_axis_off()
@@ -42,10 +43,11 @@ def draw(episode: Episode, last_query: Labelled) -> np.ndarray:
         ids, labels = some.ids[-BACKDROP:], some.labels[-BACKDROP:]
         places = corner + extent * projection.place(pool.features(ids).cpu().numpy())
         shrunk = {name: style[name] * (1 if is_listed else 0.55) for name in ("s", "linewidths")}
-        axes.scatter(*places.T, c=colours[labels], **style | shrunk)
+        axes.scatter(places[:, 0], places[:, 1], c=colours[labels], **style | shrunk)
         return places, labels
 
-    axes.scatter(*(corner + extent * projection.backdrop).T, c=_GREY, **_UNLABELLED)
+    x, y = (corner + extent * projection.backdrop).T
+    axes.scatter(x, y, c=_GREY, **_UNLABELLED)
     mark(episode.pseudo_labelled, _PSEUDO)
     places, labels = mark(episode.labelled, _LABELLED)
     mark(last_query, _QUERIED)
@@ -92,8 +94,8 @@ def _write_heading(axes: Axes, episode: Episode, last_query: Labelled) -> None:
 
 
 def _list_classes(axes: Axes, names: Sequence[str], colours: np.ndarray, labels: np.ndarray, new: np.ndarray) -> None:
-    x, heights = WIDTH - 240, HEIGHT - 80 - 30 * np.arange(len(names))
-    axes.scatter(np.full(len(names), x), heights, c=colours, **_LABELLED | {"s": 90})
+    x, heights = WIDTH - 240, [HEIGHT - 80 - 30 * line for line in range(len(names))]
+    axes.scatter(np.full(len(names), x), heights, c=colours, s=90, linewidths=0)
     counts, gains = (np.bincount(some, minlength=len(names)) for some in (labels, new))
     for name, y, count, gain in zip(names, heights, counts, gains, strict=True):
         _write(axes, x + 13, y, _shortened(name, 19), 9)

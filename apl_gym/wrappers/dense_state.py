@@ -1,7 +1,5 @@
 """The state as the paper writes it."""
 
-from typing import Any
-
 import gymnasium as gym
 import numpy as np
 from pydantic import PositiveFloat
@@ -22,7 +20,7 @@ class DenseSettings:
     max_bytes: PositiveFloat = MAX_BYTES
 
 
-class DenseState(gym.ObservationWrapper[np.ndarray, Any, Observation], gym.utils.RecordConstructorArgs):
+class DenseState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
     """Observation: eq. 2's gradient embedding of each candidate, (n, K·D). The action stays the env's.
 
     With `padded`, it is a fixed (N, K·D) instead: a row for each pool id, and zeros for those that are no candidates.

@@ -14,7 +14,7 @@ from pydantic.dataclasses import dataclass
 
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.options import CHECKED, override
-from apl_gym.state import Observation, State
+from apl_gym.state import State
 from apl_gym.wrappers.inner import check_inner
 from apl_gym.wrappers.nominees import RULES, Nominees
 
@@ -28,7 +28,7 @@ class ShortlistSettings:
     rules: tuple[str, ...] = Field(default=("margin", "coverage", "balance", "random"), min_length=1)
 
 
-class Shortlist(gym.Wrapper[np.ndarray, ArrayLike, Observation, ArrayLike], gym.utils.RecordConstructorArgs):
+class Shortlist(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """Offers `size` slots of candidates. The `rules` fill them in turn, best first, so a slot keeps its meaning.
 
     Observation: `SLOT_FEATURES` for each slot, then `ROUND_FEATURES`; flat, and from 0 to 1. An empty slot is zeros.
@@ -80,8 +80,8 @@ class Shortlist(gym.Wrapper[np.ndarray, ArrayLike, Observation, ArrayLike], gym.
         ranked = self._rows[np.lexsort((self._rng.random(self.size), -scores))].ravel()
         weights = np.zeros(len(self._ids), np.float32)
         weights[ranked[ranked >= 0][: self._query_size]] = 1
-        observation, *outcome = self.env.step(weights)
-        return self._offer(State.from_observation(observation)), *outcome  # type: ignore[return-value]
+        observation, reward, terminated, truncated, info = self.env.step(weights)
+        return self._offer(State.from_observation(observation)), reward, terminated, truncated, info
 
     def _checked(self, action: ArrayLike) -> np.ndarray:
         try:
