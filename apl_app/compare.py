@@ -157,9 +157,16 @@ def _overridden(experiment: "Experiment", changes: dict[str, Any], keywords: dic
 
 
 def _show(outcome: "Outcome", experiment: "Experiment", arguments: list[str], console: "Console") -> None:
+    from apl_bench.analysis.study import studies
+    from apl_bench.analysis.verdicts import verdict
     from apl_bench.comparison import show
 
     show(outcome.results, console)
+    for study in studies(outcome.results, experiment.baseline):
+        for data in study.sets:
+            if sentences := verdict(study, data):
+                name = ", ".join(filter(None, (data, study.condition)))
+                console.print("\n  ".join([f"\nFinal accuracy on {name}, by paired tests:", *sentences]))
     chosen = {variant.name for variant in experiment.variants if "self_training" in variant.settings}
     rows = {(row.condition, row.self_training) for row in outcome.results if not (row.is_bound or row.agent in chosen)}
     if len(rows) > len(dict(rows)):

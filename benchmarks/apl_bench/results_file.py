@@ -12,6 +12,7 @@ from typing import Self
 from filelock import FileLock, Timeout
 
 from apl_bench.result import Result
+from apl_gym.data.spreadsheets import as_cell
 from apl_gym.errors import InputError
 
 FORMAT_VERSION = 2
@@ -20,7 +21,6 @@ COLUMNS = (
     "format_version",  # where version 1 has it
     *(field.name for field in dataclasses.fields(Result) if field.default is not dataclasses.MISSING),
 )
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 class ResultsFile:
@@ -74,12 +74,9 @@ def csv_bytes(results: Iterable[Result], *, header: bool) -> bytes:
         writer.writerow(COLUMNS)
     for result in results:
         cells = vars(result) | {"format_version": FORMAT_VERSION}
-        writer.writerow(as_cell(cells[name]) for name in COLUMNS)
+        writer.writerow(_as_cell(cells[name]) for name in COLUMNS)
     return text.getvalue().encode("utf-8", "backslashreplace")  # a file's name need not be valid text
 
 
-def as_cell(value: object) -> object:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
-    if isinstance(value, float) and math.isnan(value):
-        return None
-    return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value
+def _as_cell(value: object) -> object:
+    return None if isinstance(value, float) and math.isnan(value) else as_cell(value)

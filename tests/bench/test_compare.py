@@ -1,4 +1,4 @@
-import csv
+import json
 import shlex
 import shutil
 import statistics
@@ -6,45 +6,28 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import scipy.stats
 import torch
 import transformers
-from support import made_up_bank
+from commands import apl, compare, results
+from rich.console import Console
 from typer.testing import CliRunner
 
 import apl_agents
 from apl_agents.psp.agent import PSP
 from apl_app.cli import app
+from apl_bench.comparison import run_comparison
+from apl_bench.plan import default_seeds, plan
 from apl_bench.results_file import ResultsFile
 from apl_gym import backbones
-from apl_gym.bank.files import save_bank
 
 ROOT = Path(__file__).resolve().parents[2]
 COLUMNS = "data,agent,learner,seed,round,labels,accuracy,reward,seconds,self_training,backbone,preset,split"
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    save_bank(made_up_bank(noise=0.5), tmp_path / "things.npz")
-    return tmp_path
-
-
-def apl(*words, fails=False):
-    result = CliRunner().invoke(app, list(words), catch_exceptions=False)
-    assert result.exit_code == fails, result.output
-    return result.output
-
-
-def compare(flags, fails=False):
-    return apl(
-        "compare", "--data", "things.npz", "--learner", "residual", "--rounds", "3", *shlex.split(flags), fails=fails
-    )
-
-
-def results(path="results/results.csv", **wanted):
-    with Path(path).open(newline="", encoding="utf-8") as file:
-        return [row for row in csv.DictReader(file) if wanted.items() <= row.items()]
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 def accuracies(**wanted):
@@ -79,9 +62,11 @@ def test_the_matched_comparison_that_it_prints_runs():
 
 def test_every_agent_runs_and_the_heuristics_share_their_first_query():
     names = [name + suffix for name in apl_agents.registry.AGENTS for suffix in ("", "_pcb")]
-    output = compare(f"--agents {','.join(names)} --seeds 2 --self-training off")
+    quick = "--set gcnal.steps=2 --set gcnal_pcb.steps=2"
+    output = compare(f"--agents {','.join(names)} --seeds 2 --self-training off {quick}")
     assert all(name in output for name in names)
-    first = {tuple(accuracies(agent=name, round="1")) for name in names if not name.startswith("psp")}
+    choosy = ("psp", "herding", "learned")  # these choose their first query too
+    first = {tuple(accuracies(agent=name, round="1")) for name in names if not name.startswith(choosy)}
     assert len(first) == 1
     assert len({tuple(accuracies(agent=name, round="3")) for name in names}) > 5
 
@@ -102,7 +87,7 @@ def test_psp_learns_within_each_episode_and_starts_afresh(monkeypatch):
 
     monkeypatch.setattr(PSP, "weights", watched)
     compare("--agents psp --seeds 1")
-    compare("--agents psp --seeds 1")
+    compare("--agents psp --seeds 1 --out again")
     assert not torch.equal(seen[0], seen[2])
     assert torch.equal(seen[0], seen[3])
 
@@ -125,7 +110,7 @@ def test_a_terminal_that_knows_only_ascii_gets_its_table():
 def test_earlier_results_are_kept():
     compare("--agents random --seeds 1")
     first = Path("results/results.csv").read_bytes()
-    assert "results-1.csv" in compare("--agents entropy --seeds 1")
+    assert "results-1.csv" in compare("--agents entropy --seeds 1 --rounds 2")
     assert Path("results/results-1.csv").read_bytes() == first
     assert {row["agent"] for row in results()} == {"entropy"}
 
@@ -165,6 +150,12 @@ def test_names_stay_text_in_the_table_and_the_file():
         ("--set rounds.more=1", "not a group"),
         ("--data absent.npz", "absent.npz"),
         ("--out things.npz", "Cannot write results"),
+        ("--shots few", "a number of labels for each class, or all"),
+        ("--bounds 0,0", "named twice"),
+        ("--baseline pps", "Did you mean 'psp'"),
+        ("--noise pair", "needs `noise_rate`"),
+        ("--training jopar", "joapr"),
+        ("--jobs 2 --cluster tcp://127.0.0.1:1", "not both"),
     ],
 )
 def test_a_mistake_is_explained_before_anything_runs(flags, message):
@@ -188,3 +179,55 @@ def test_the_script_runs_a_users_own_agent_from_the_current_folder(folder):
     flags = ["--agents", "own_agent:Disagreement", "--learner", "residual", "--seeds", "1"]
     subprocess.run([sys.executable, ROOT / "benchmarks/compare.py", *flags], check=True, capture_output=True)
     assert [(row["data"], row["labels"]) for row in results(round="8")] == [("demo", "80")]
+
+
+def test_the_released_functions_give_what_the_command_does():
+    entries = plan(["psp", "random"], ["things.npz"], {"learner": "residual", "rounds": 3})
+    with ResultsFile(Path("by hand")) as file:
+        by_hand = run_comparison(entries, default_seeds(entries), file, Console(quiet=True))
+    compare("--agents psp,random")
+    assert [result.accuracy for result in by_hand] == accuracies() == accuracies(path="by hand/results.csv")
+    released = results(ROOT / "tests/bench/released/results.csv")
+    assert list(results()[0])[:19] == list(released[0])
+    for name in ("data", "agent", "seed", "round", "labels", "self_training", "split", "settings"):
+        assert [row[name] for row in results()] == [row[name] for row in released]
+    assert accuracies(agent="random") == [float(row["accuracy"]) for row in released if row["agent"] == "random"]
+
+
+def test_bounds_stand_beside_the_agents():
+    output = compare("--agents psp --seeds 2 --bounds 0,2,all")
+    bounds = [(row["agent"], row["round"], row["labels"]) for row in results(is_bound="True", seed="0")]
+    assert bounds == [("zero-shot", "0", "0"), ("2-shot", "0", "8"), ("fully-labelled", "0", "120")]
+    assert accuracies(agent="zero-shot") == accuracies(agent="psp", round="0")
+    assert f"fully-labelled 120 {100 * accuracies(agent='fully-labelled')[0]:.1f}" in " ".join(output.split())
+    assert "matched" not in output
+
+
+def test_an_oracle_that_is_always_wrong_is_counted():
+    compare("--agents random --seeds 1 --noise pair --noise-rate 1 --shots 2 --training gce")
+    assert [(row["labels"], row["wrong_labels"]) for row in results()] == [(str(n), str(n)) for n in (8, 12, 16, 20)]
+
+
+def test_overlap_balance_and_losses_are_recorded():
+    compare("--agents entropy,badge,psp --seeds 2 --shots 1")
+    assert [row["overlap_entropy"] for row in results(agent="entropy", seed="0")] == ["", "1.0", "1.0", "1.0"]
+    assert {row["overlap_badge"] for row in results(agent="badge", seed="0")} == {"", "1.0"}
+    assert min(float(row["overlap_entropy"] or 1) for row in results(agent="psp", seed="0")) < 0.5
+    assert {row["overlap_entropy"] for row in results(seed="1")} == {""}
+    assert [bool(row["q_loss"]) for row in results(agent="psp", seed="1")] == [False, False, True, True]
+    assert {row["q_loss"] for row in results(agent="badge")} == {""}
+    last = results(agent="entropy", seed="1", round="3")[0]
+    rounds = json.loads(Path(f"results/runs/{last['setup']}/seed-1.json").read_text())["rounds"]
+    classes = np.bincount([row // 30 for each in rounds for row in each["queried"]])
+    assert float(last["class_balance"]) == pytest.approx(scipy.stats.entropy(classes, base=4))
+
+    plain = accuracies(seed="1")
+    compare("--agents entropy,badge,psp --seeds 2 --shots 1 --overlap-seeds 2")
+    assert results(agent="entropy", seed="1", round="3")[0]["overlap_entropy"] == "1.0"
+    assert accuracies(seed="1") == plain
+
+
+def test_an_agent_that_was_trained_on_validation_labels_is_marked(folder):
+    code = "import apl_agents.uniform as u\nclass Old(u.Random):\n    learned_from_validation = True\n"
+    (folder / "trained.py").write_text(code)
+    assert "trained:Old_pcb*" in compare("--agents trained:Old_pcb --seeds 1")

@@ -13,6 +13,7 @@ from apl_bench.runner.fits import fits_folder
 from apl_bench.runner.planning import Plan
 from apl_bench.runner.setup import Setup
 from apl_bench.storage import read_json, write_json, write_whole, writing
+from apl_gym.errors import InputError
 
 
 class Folder(ResultsFile):
@@ -32,6 +33,12 @@ class Folder(ResultsFile):
 
     def stored_file(self, digest: str) -> Path:
         return self.root / "files" / digest
+
+    def stored_content(self, digest: str) -> bytes:
+        try:
+            return self.stored_file(digest).read_bytes()
+        except OSError as error:
+            raise InputError(f"Cannot read {self.stored_file(digest)}, a setting's file: {error.strerror}.") from None
 
     def begin(self, plan: Plan) -> None:
         """Join the latest comparison that the plan only adds to. Any other results.csv is set aside, untouched."""
@@ -55,11 +62,16 @@ class Folder(ResultsFile):
         self.write_results()
 
     def keep(self, record: Record) -> None:
-        write_json(record_path(self.root, record.setup, record.seed), vars(record))
+        path = record_path(self.root, record.setup, record.seed)
+        is_new = not path.exists()
+        write_json(path, vars(record))
         if not record.error:
             shutil.rmtree(fits_folder(self.root, record.setup, record.seed), ignore_errors=True)
-        results = [result for cell in self._cells[record.setup] for result in cell.results(record)]
-        self._append(csv_bytes(results, header=False))
+        if is_new:
+            results = [result for cell in self._cells[record.setup] for result in cell.results(record)]
+            self._append(csv_bytes(results, header=False))
+        else:  # the rows of the earlier try must go
+            self.write_results()
 
     def results(self, cells: Iterable[Cell]) -> Iterator[Result]:
         cells = list(cells)

@@ -113,7 +113,9 @@ def _row(condition: Condition, variant: Variant, agents: set[str]) -> Row:
     if not isinstance(given.get(agent, {}), dict):
         raise InputError(f"Name one of the agent's settings, as in {agent}.NAME={given[agent]}.")
     if "data" in given:
-        raise InputError("The data is not a setting. Give it as --data, or as `data` at the top of the file.")
+        raise InputError("The data is not a setting. Give it as --data, or at the top of the file, before any [table].")
+    if misplaced := sorted(given.keys() & Experiment.model_fields.keys()):
+        raise InputError(f"`{misplaced[0]}` is not a setting. In a file it belongs at the top, before any [table].")
     keywords = {"self_training": method.self_training} | {key: given[key] for key in given if key not in agents}
     check_learner(env_settings(**keywords).learner)
     return Row(

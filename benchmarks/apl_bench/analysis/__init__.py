@@ -1,0 +1,1 @@
+"""From results to conclusions. Nothing here needs torch."""

@@ -1,0 +1,60 @@
+"""What the tests found, in sentences."""
+
+from collections.abc import Iterator
+
+from apl_bench.analysis import contests, stats
+from apl_bench.analysis.study import Study
+
+
+def verdict(study: Study, data: str) -> list[str]:
+    """On final accuracy. It is empty where there is nothing to compare."""
+    present = [name for name in study.contenders if (name, data) in study.runs]
+    failed = [name for name in present if not study.sound(name, data)]
+    sentences = [f"Left out, for failed runs: {', '.join(failed)}."] if failed else []
+    if len(present) - len(failed) < 2:
+        return sentences
+    tested = contests.testable(study, data)
+    if len(tested) < 2:
+        return [f"Too few seeds to tell: a test needs {stats.LEAST_SEEDS}. No winner is named.", *sentences]
+    if few := [name for name in present if name not in (*tested, *failed)]:
+        sentences.append(f"Too few seeds to test: {', '.join(few)}.")
+    return [*_against_baseline(study, data), *_winner(study, data, tested, len(tested) == len(present)), *sentences]
+
+
+def cautions(study: Study) -> Iterator[str]:
+    """Differences between the contenders that are not in their sampling."""
+    rows = {name: study.of_row(name) for name in study.contenders if name not in study.bounds}
+    with_it = [name for name, runs in rows.items() if runs[0].facts.self_training]
+    if 0 < len(with_it) < len(rows):
+        yield f"Only some rows have self-training ({', '.join(with_it)}), so a gap is not due to the sampling alone."
+    if marked := [name for name, runs in rows.items() if runs[0].facts.learned_from_validation]:
+        yield f"Marked with *: {', '.join(marked)} learned from validation labels, which are outside the budget."
+    budgets = [{runs.labels[-1] for name in rows if (runs := study.sound(name, data))} for data in study.sets]
+    if any(len(budget) > 1 for budget in budgets):
+        yield "The rows spend different numbers of labels."
+
+
+def _against_baseline(study: Study, data: str) -> Iterator[str]:
+    found = {name: each for name, each in contests.against_baseline(study, data).items() if each.p is not None}
+    for sign, words in ((1, "Better than"), (-1, "Worse than"), (0, "Cannot be told from")):
+        names = sorted(
+            (name for name in found if found[name].sign == sign), key=lambda name: -found[name].difference[0]
+        )
+        if names:
+            leads = (f"{name} ({100 * found[name].difference.value:+z.1f})".replace("(-", "(−") for name in names)
+            yield f"{words} {study.baseline}: {', '.join(leads)}."
+
+
+def _winner(study: Study, data: str, tested: list[str], is_everyone: bool) -> Iterator[str]:
+    best, won = max(tested, key=lambda name: study.runs[name, data]["final"].mean()), contests.wins(study, data)
+    if level := [name for name in tested if name != best and (best, name) not in won]:
+        rivals = ", ".join(level)
+        yield (
+            "No winner."
+            if len(tested) == 2
+            else f"No winner: {best} has the highest mean, but cannot be told from {rivals}."
+        )
+    elif is_everyone:
+        yield f"The winner is {best}, which beats every other row."
+    else:
+        yield f"{best} beats every other row that could be tested."

@@ -1,0 +1,1 @@
+"""`apl report`: a page, figures and tables from a folder of results."""

@@ -1,0 +1,122 @@
+"""Experiments as TOML files."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from commands import apl, results
+from PIL import Image
+
+from apl_agents.registry import AGENTS
+from apl_bench.experiment import read_experiment, shipped_experiments
+from apl_bench.runner.rows import expand
+
+pytestmark = pytest.mark.usefixtures("folder")
+
+GRID = """
+title = "Café"
+data = "things.npz"
+agents = ["random"]
+learners = "residual"
+bounds = ["all"]
+seeds = 2
+
+[settings]
+rounds = 2
+ust.per_class = "none"
+psp.hidden = 8
+
+[grid]
+residual.ridge = [0.5, 5]
+
+[[variants]]
+name = "PSP, w/o UST"
+agent = "psp"
+settings = { self_training = false, query-size = 3 }
+agent_settings = { gamma = 0.5 }
+"""
+
+
+def test_a_grid_runs_every_combination_with_its_own_settings(folder, monkeypatch):
+    Path("grid.toml").write_text(GRID, encoding="utf-8")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")  # the file's paths start from the file
+    assert "12 runs: 6 rows × 1 data set × 2 seeds" in apl("compare", "../grid.toml", "--dry-run")
+    assert not Path("results").exists()
+    apl("compare", "../grid.toml")
+    assert len(results(round="0")) == 12
+    last = results(agent="PSP, w/o UST", condition="residual.ridge=5", round="2")[0]
+    assert (last["labels"], last["self_training"]) == ("6", "False")
+    setup = json.loads(Path("results/runs", last["setup"], "setup.json").read_text())
+    assert (setup["env"]["residual"]["ridge"], setup["env"]["ust"]["per_class"]) == (5, None)
+    assert {"hidden": 8, "gamma": 0.5, "tau": 0.1}.items() <= setup["agent_settings"].items()
+    output = apl("compare", "../grid.toml", "--dry-run", "--seeds", "3")
+    assert "6 to play" in output
+    assert "12 finished" in output
+    assert "Estimated time" in output
+
+
+def test_flags_override_the_file():
+    Path("grid.toml").write_text(GRID, encoding="utf-8")
+    apl("compare", "grid.toml", "--agents", "margin", "--seeds", "1", "--rounds", "1", "--set", "residual.ridge=2")
+    assert [(row["agent"], row["condition"], row["round"]) for row in results()] == [("margin", "", n) for n in "01"]
+    assert "Did you mean 'fully-labelled'" in apl("compare", "grid.toml", "--agents", "fully-labeled", fails=True)
+
+
+@pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")])
+def test_a_file_as_windows_saves_it_reads_the_same(encoding, ending):
+    Path("clean.toml").write_text(GRID, encoding="utf-8")
+    Path("saved.toml").write_bytes(GRID.replace("\n", ending).encode(encoding))
+    assert read_experiment("saved.toml") == read_experiment("clean.toml")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("seed = 3", "Unknown key 'seed'. Did you mean 'seeds'"),
+        ("preset = 'paper'", "keywords go under `settings`"),
+        ("seeds = 0", "at seeds"),
+        ("seeds = 2_000_000", "the limit is 1,000,000"),
+        ("version = 2", "format version 2"),
+        ("title = “x”", "line 2"),
+        ("[settings]\nround = 3", "Did you mean 'rounds'"),
+        ("[settings]\nseeds = 3", "belongs at the top"),
+        ("[grid]\nust.perclass = [1]", "Did you mean 'ust.per_class'"),
+        ("[grid]\nrounds = 3", "must be a list"),
+        ("[grid]\nrounds = [3, 3]", "named twice"),
+        ("[[variants]]\nagent = 'psp'", "at variants.1.name: It is missing"),
+        ("[[variants]]\nname = 'random'", "named twice"),
+        ("[[variants]]\nname = 'x'\nagnt = 'psp'", "Did you mean 'agent'"),
+        ("[[variants]]\nname = 'x'\nagent = 'psp'\nagent_settings.gama = 1", "Did you mean 'gamma'"),
+        ("[[published.rows]]\nname = 'x'\nacuracy.dtd = 1", "Did you mean 'accuracy'"),
+        ("[[published.rows]]\nname = 'x'\nby_round.dtd.second = [1]", "'seconds'"),
+    ],
+)
+def test_a_mistake_in_a_file_is_explained(content, message):
+    Path("wrong.toml").write_text(f"agents = ['random']\n{content}", encoding="utf-8")
+    assert message in apl("compare", "wrong.toml", "--dry-run", fails=True)
+
+
+def test_every_shipped_experiment_expands_and_the_leaderboard_has_every_agent():
+    assert all(expand(read_experiment(name)) for name in shipped_experiments())
+    assert set(read_experiment("leaderboard").agents) >= set(AGENTS)
+    assert "Did you mean 'psp-table1'" in apl("compare", "psp_table1", fails=True)
+
+
+def test_a_dry_run_counts_runs_whose_data_is_absent():
+    output = apl("compare", "psp-table3", "--dry-run", "--data-root", "nothing")
+    assert output.startswith("18 runs")
+    assert "dtd: not ready" in output
+    assert "about 34 hours" in output  # 18 × 1.91
+    assert not Path("nothing").exists()
+
+
+def test_a_dry_run_embeds_no_image(tiny_clip, monkeypatch):
+    monkeypatch.setattr("apl_gym.bank.building.build_bank", None)
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(12, 8, 8, 3), dtype=np.uint8)):
+        Path("photos", "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(Path("photos", "ab"[number % 2], f"{number}.png"))
+    output = apl("compare", "--data", "photos", "--backbone", str(tiny_clip), "--device", "cpu", "--dry-run")
+    assert "photos: 2 to play, about" in output
+    assert "embedding, unless it is cached" in output

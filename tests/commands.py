@@ -1,0 +1,48 @@
+"""Runs `apl` in this process, and reads what it wrote."""
+
+import csv
+import math
+import shlex
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+from apl_app.cli import app
+from apl_bench.result import Result
+
+
+def apl(*words, fails=False):
+    result = CliRunner().invoke(app, list(words), catch_exceptions=False)
+    assert result.exit_code == fails, result.output
+    return result.output
+
+
+def compare(flags, fails=False):
+    usual = ["--data", "things.npz", "--learner", "residual", "--rounds", "3"]
+    return apl("compare", *usual, *shlex.split(flags), fails=fails)
+
+
+def results(path="results/results.csv", **wanted):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return [row for row in csv.DictReader(file) if wanted.items() <= row.items()]
+
+
+def untimed(folder):
+    """All of a results.csv that two runs of one command must agree on."""
+    return [row | {"seconds": ""} for row in results(f"{folder}/results.csv")]
+
+
+def made_up_results(finals, data="a", **facts):
+    """Two rounds for each agent and seed, from 0.2 to the final accuracy given. None is a run that failed."""
+    usual = {"learner": "residual", "self_training": False, "backbone": "b", "preset": "default", "split": "given"}
+    usual |= {"evaluated_on": "test", "learned_from_validation": False, "settings": "{}", "schedule": "none"}
+    usual |= {"data": data, "reward": 0.0, "seconds": 1.0, "pseudo_labels": 0, "pseudo_accuracy": 0.0, **facts}
+    made = []
+    for agent, values in finals.items():
+        for seed, final in enumerate(values):
+            run = usual | {"agent": agent, "seed": seed}
+            if final is None:
+                made.append(Result(**run, round=1, labels=0, accuracy=math.nan, status="failed", error="<i>oops"))
+            else:
+                made += [Result(**run, round=n, labels=10 * n, accuracy=float(x)) for n, x in enumerate((0.2, final))]
+    return made
