@@ -59,6 +59,8 @@ def label(
 
         for assignment in finer or ():
             assign(keywords, assignment, [agent or DEFAULT_AGENT])
+        if keywords.keys() & {"data", "classes"}:
+            raise InputError("The images are given as FOLDER and the classes with --classes, not with --set.")
         keywords["agent_settings"] = keywords.pop(agent or DEFAULT_AGENT, None)
         keywords |= {"store": store, "images": images, "labels": table, "overwrite": overwrite, "device": device}
         with Labeller(folder, classes, **{"agent": agent, "seed": seed} | keywords) as labeller:

@@ -79,7 +79,8 @@ def read_folder(path: Path) -> Source:
     strays = tree.skipped[NO_CLASS]
     if not any(entries.values()):
         found = f"has images ({first_few(strays, 2)}), but none in a class's folder" if strays else "has no images"
-        raise InputError(f"{path} {found}. Make a folder for each class, or give a table of paths and labels.")
+        hint = " To label them yourself, use `apl label`." if strays else ""
+        raise InputError(f"{path} {found}. Make a folder for each class, or give a table of paths and labels.{hint}")
     if len(labels := {label for pairs in entries.values() for _, label in pairs}) == 1:
         raise InputError(
             f"At least two classes are needed, but the only folder with images in {tree.root} is {labels.pop()!r}. "

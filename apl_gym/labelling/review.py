@@ -1,24 +1,27 @@
 """Which labels look wrong."""
 
-import dataclasses
+from typing import Any
 
 import numpy as np
-import torch
 
 from apl_gym.labelling.fitting import Fit
 from apl_gym.labelling.records import Answer
+from apl_gym.options import override
 from apl_gym.settings import EnvSettings
+
+# A second look is cheap, and the images asked are hard: few slips ever become more likely wrong than right.
+_ODDS_RATIO = 2
 
 
 def judge_settings(settings: EnvSettings) -> EnvSettings:
     """Most learners fit a wrong label as well as a right one, so the mixture judges, whichever learner is in use."""
-    return dataclasses.replace(settings, learner="transductive", training="plain", self_training=False)
+    return override(settings, {"learner": "transductive", "training": "plain", "transductive": {"cross_check": True}})
 
 
 def doubtful(fit: Fit) -> list[Answer]:
-    """Those that are more likely wrong than right and have had no second look, the most doubtful first."""
-    if not fit.examples:
-        return []
-    clean = torch.as_tensor(fit.episode.learner.clean_probabilities).cpu().numpy()  # type: ignore[attr-defined]
-    order = np.argsort(clean, kind="stable")
-    return [fit.examples[row] for row in order if clean[row] < 0.5 and fit.examples[row].source != "review"]
+    """Those with twice the usual odds of being wrong that have had no second look, the most doubtful first."""
+    judge: Any = fit.episode.learner
+    clean, usual = judge.clean_probabilities, judge.noise_rate
+    stands_out = (1 - clean) * (1 - usual) > _ODDS_RATIO * clean * usual
+    listed = (fit.examples[row] for row in np.argsort(clean, kind="stable") if stands_out[row])
+    return [answer for answer in listed if answer.source != "review"]

@@ -10,13 +10,16 @@ import torch
 from labelling.colours import answer_batch, swatch, truth
 from PIL import Image
 from safetensors import safe_open
+from stand_in_device import ELSEWHERE, StandIn
 from support import made_up_bank, made_up_env, play, unit
 from typer.testing import CliRunner
 
 from apl_app.cli import app
+from apl_gym import exported, vectors
 from apl_gym.backbones import load_backbone
 from apl_gym.errors import InputError
 from apl_gym.exported import Classifier
+from apl_gym.labelling import embeddings
 from apl_gym.learners import LEARNERS
 
 
@@ -132,3 +135,27 @@ def test_version_1_as_documented_opens(tmp_path):
     np.testing.assert_allclose(model.probabilities([[0, 2, 0]]), [[0.25, 0.75]], atol=1e-6)
     with pytest.raises(InputError, match="--backbone"):
         model.predict(swatch("red", 0))
+
+
+def test_on_a_stand_in_device_the_questions_and_the_export_are_the_cpus(start, tmp_path, monkeypatch):
+    def session(name):
+        labeller = start(None, made_up_bank(), learner="residual")
+        for _ in range(2):
+            *batch, stray = labeller.ask()
+            labeller.none_of_these(stray)
+            for question in batch:
+                labeller.tell(question, f"thing {int(question.name) // 30}")
+        labeller.review()
+        return labeller.labels(), Classifier.load(labeller.export(tmp_path / name)[-1]).probabilities(np.eye(16))
+
+    labels, probabilities = session("here")
+    monkeypatch.setitem(vectors._RESIDENT_BYTES, ELSEWHERE.type, 1 << 30)
+    for module in (embeddings, exported):
+        monkeypatch.setattr(module, "choose_device", lambda _: ELSEWHERE)
+    for name in ("tensor", "as_tensor"):  # asked for a meta tensor, they would drop a list's values
+        make = getattr(torch, name)
+        monkeypatch.setattr(torch, name, lambda data, device=None, make=make, **more: make(data, **more).to(device))
+    with StandIn() as device:
+        found = session("elsewhere")
+    assert (device.operations > 100, found[0]) == (True, labels)
+    np.testing.assert_allclose(found[1], probabilities, atol=1e-3)
