@@ -28,8 +28,12 @@ class Contest:
 
 
 def against_baseline(study: Study, data: str, measure: str = "final") -> dict[str, Contest]:
-    """One family of tests for each data set."""
-    pairs = [(name, study.baseline) for name in study.contenders if name != study.baseline]
+    return against(study.baseline, study, data, measure)
+
+
+def against(rival: str, study: Study, data: str, measure: str = "final") -> dict[str, Contest]:
+    """Every other contender less this one, as one family of tests."""
+    pairs = [(name, rival) for name in study.contenders if name != rival]
     return {name: contest for (name, _), contest in _family(study, data, pairs, measure).items()}
 
 

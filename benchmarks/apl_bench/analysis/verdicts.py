@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from apl_bench.analysis import contests, stats
-from apl_bench.analysis.study import Study
+from apl_bench.analysis.study import Runs, Study
 
 
 def verdict(study: Study, data: str) -> list[str]:
@@ -29,9 +29,18 @@ def cautions(study: Study) -> Iterator[str]:
         yield f"Only some rows have self-training ({', '.join(with_it)}), so a gap is not due to the sampling alone."
     if marked := [name for name, runs in rows.items() if runs[0].facts.learned_from_validation]:
         yield f"Marked with *: {', '.join(marked)} learned from validation labels, which are outside the budget."
+    if fixed := [name for name, runs in rows.items() if any(map(_ignores_its_seed, runs))]:
+        yield (
+            f"Every seed gives the same curve for {', '.join(fixed)}. That is one run on one pool, and its interval of "
+            "zero says nothing of another pool."
+        )
     budgets = [{runs.labels[-1] for name in rows if (runs := study.sound(name, data))} for data in study.sets]
     if any(len(budget) > 1 for budget in budgets):
         yield "The rows spend different numbers of labels."
+
+
+def _ignores_its_seed(runs: Runs) -> bool:
+    return len(runs.seeds) > 1 and bool((runs["accuracy"] == runs["accuracy"][0]).all())
 
 
 def _against_baseline(study: Study, data: str) -> Iterator[str]:
@@ -46,8 +55,11 @@ def _against_baseline(study: Study, data: str) -> Iterator[str]:
 
 
 def _winner(study: Study, data: str, tested: list[str], is_everyone: bool) -> Iterator[str]:
-    best, won = max(tested, key=lambda name: study.runs[name, data]["final"].mean()), contests.wins(study, data)
-    if level := [name for name in tested if name != best and (best, name) not in won]:
+    best = max(tested, key=lambda name: study.runs[name, data]["final"].mean())
+    beaten = {name for name, contest in contests.against(best, study, data).items() if contest.sign < 0}
+    if (lead := contests.against_baseline(study, data).get(best)) and lead.sign > 0:
+        beaten.add(study.baseline)  # as the sentence before has said
+    if level := [name for name in tested if name != best and name not in beaten]:
         rivals = ", ".join(level)
         yield (
             "No winner."

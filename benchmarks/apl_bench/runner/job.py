@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import platform
 import random
 import sys
@@ -43,7 +44,7 @@ def play(job: Job, supplies: Supplies, on_round: Callable[[int], None] = lambda 
     failure: dict[str, Any] = {}
     start = time.perf_counter()
     try:
-        with reproducibly(job.setup.threads, job.seed):
+        with reproducibly(job.setup.threads, job.seed), _leaving_no_garbage():
             for each in _rounds(job, supplies):
                 rounds.append(each)
                 on_round(each["round"])
@@ -94,6 +95,17 @@ def reproducibly(threads: int, seed: int) -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def _leaving_no_garbage() -> Iterator[None]:
+    """PSP and its replay are a cycle, which Python is slow to free. Freezing keeps torch's objects out of the sweep."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.collect()
+        gc.unfreeze()
 
 
 @functools.lru_cache(maxsize=1)
