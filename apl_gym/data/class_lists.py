@@ -72,6 +72,7 @@ def _from_file(path: Path) -> Iterable[str]:
     lines, is_unicode = read_lines(path)
     if not is_unicode and (doubtful := [line.strip() for line in lines if not line.isascii()]):
         warnings.warn(f"{path.name} is not UTF-8. If {doubtful[0]!r} looks wrong, save it as UTF-8.", stacklevel=2)
+    lines = [line for line in lines if not line.startswith("```")]  # as pasted from a chat or a README
     if path.suffix.lower() == ".json":
         return _from_json("".join(lines))
     return _from_table(lines) if path.suffix.lower() in (".csv", ".tsv", ".tab") else _from_text(lines)
@@ -122,11 +123,11 @@ def _from_table(lines: list[str]) -> list[str]:
     """The column with a heading such as "class"; or else the only row, or the only column of words."""
     lines = [line for line in lines if not re.match(r"sep=.\s*$|#+\s", line)]
     rows = [row for row in _cells(lines, _delimiter(lines)) if any(row)]
-    for number, row in enumerate(rows[:HEADER_WITHIN_LINES] if len(rows) > 1 else ()):
+    for number, row in enumerate(rows[:HEADER_WITHIN_LINES]):
         titles = list(map(heading, row))
         title = next((name for name in (*HEADINGS["label"][:2], *_HEADINGS) if name in titles), None)
-        # Below the top of a single column, "target" or "label" is more likely a class.
-        if title and (number == 0 or len(row) > 1 or title.startswith("class")):
+        # In an only row, or below the top of an only column, "target" or "label" is more likely a class.
+        if title and (title.startswith("class") or (len(rows) > 1 and (number == 0 or len(row) > 1))):
             column = titles.index(title)
             below = (cells[column] for cells in rows[number + 1 :] if column < len(cells))
             return [name for name in below if name and name != row[column]]

@@ -24,7 +24,7 @@ class LabelTable:
         self.path = path
         rows, notes = read_rows(path)
         self._rows = [row for row in rows if folded(row.label)]
-        for note in notes:
+        for note in notes if self._rows else [f"No row of {path.name} has a label."]:
             warnings.warn(note, stacklevel=2)
 
     def class_names(self) -> list[str]:

@@ -37,6 +37,7 @@ def test_typed(typed):
         ("a.csv", "sep=;\nOur animals;;\nID;Class name;Notes\n1;cat;small, furry\n2;sea lion;\n3;émeu;"),
         ("a.csv", "label,name\n0,cat\n1,sea lion\n2,émeu"),
         ("a.tsv", "class\tcount\ncat\t3\nsea lion\t4\némeu\t5"),
+        ("a.csv", "```csv\ncat\nsea lion\némeu\n```"),
         ("a.json", '["cat", "sea lion", "émeu"]'),
         ("a.json", '{"0": "cat", "1": "sea lion", "2": "émeu"}'),
         ("a.json", '{"cat": 0, "sea lion": 1, "émeu": 2}'),

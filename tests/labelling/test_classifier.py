@@ -155,6 +155,7 @@ def test_on_a_stand_in_device_the_questions_and_the_export_are_the_cpus(start, t
     for name in ("tensor", "as_tensor"):  # asked for a meta tensor, they would drop a list's values
         make = getattr(torch, name)
         monkeypatch.setattr(torch, name, lambda data, device=None, make=make, **more: make(data, **more).to(device))
+    monkeypatch.setattr(torch.Tensor, "new_tensor", lambda old, data: torch.tensor(data, old.device, dtype=old.dtype))
     with StandIn() as device:
         found = session("elsewhere")
     assert (device.operations > 100, found[0]) == (True, labels)

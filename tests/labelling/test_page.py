@@ -83,7 +83,8 @@ def saved(page):
     expect(page.locator("#saving")).to_have_text("All saved")
 
 
-def test_label_two_batches_kill_resume_and_export(page, photos, tiny_clip, tmp_path):
+def test_label_two_batches_kill_resume_and_export(page, start, photos, tiny_clip, tmp_path):
+    start(backbone=tiny_clip, store=tmp_path / "other.sqlite").ask()  # fills the cache: a server then starts sooner
     words = (photos, "--classes", "red,green,blue", "--backbone", tiny_clip, "--query-size", 4, "--port")
     with command(*words, 0) as address:
         page.goto(address)

@@ -1,16 +1,19 @@
 import io
 import socket
+import sys
 
 import numpy as np
 import pytest
 from fastapi.testclient import TestClient
 from labelling.colours import swatch
 from PIL import Image
+from support import made_up_bank
 from typer.testing import CliRunner
 
 from apl_app.cli import app
 from apl_app.page import serving
 from apl_app.page.api import make_app
+from apl_gym.bank.files import save_bank
 
 ORIGIN = "http://127.0.0.1:8765"
 
@@ -133,3 +136,23 @@ def test_a_busy_port(photos, model, monkeypatch):
         monkeypatch.setattr(serving, "USUAL_PORT", port)
         with serving.listen(None) as free:
             assert (free.family, free.getsockname()[1] != port) == (socket.AF_INET, True)
+
+
+def test_the_commands_flags_reach_the_labeller(start, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(serving, "serve", lambda *_: None)
+    (tmp_path / "known.csv").write_text("path,label\nred-0.png,red")
+    flags = ["--classes", "red,blue", "--import", tmp_path / "known.csv", "--learner", "residual", "--seed", 2]
+    flags += ["--set", "herding.width=0.5", "--set", "residual.ridge=2", "--store", tmp_path / "my answers.sqlite"]
+    result = CliRunner().invoke(app, list(map(str, ["label", photos, *flags, "--port", 0, "--no-browser"])))
+    assert "36 images, 1 labelled" in result.stdout
+    assert f"apl export {photos} --store '{tmp_path / 'my answers.sqlite'}'" in result.stdout
+    labeller = start(None, store=tmp_path / "my answers.sqlite")
+    assert (labeller.agent.settings.width, labeller.settings.residual.ridge, labeller.seed) == (0.5, 2, 2)
+
+
+def test_what_the_command_lacks_is_named(tmp_path, monkeypatch):
+    save_bank(made_up_bank(), tmp_path / "vectors.npz")
+    words = ["label", str(tmp_path / "vectors.npz"), "--port", "0", "--no-browser"]
+    assert "needs `pool_names`" in CliRunner().invoke(app, words).stderr
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert "apl-gym[label]" in CliRunner().invoke(app, words).stderr
