@@ -16,6 +16,8 @@ from apl_gym.options import override
 from apl_gym.pool import Pool
 from apl_gym.settings import EnvSettings
 
+_RIDGE, _LEAST_VARIANCE = 0.25, 1e-3
+
 
 class Distilled(CoOp):
     """Its `prompts` are like `coop`'s, and classify without the pool or the teacher."""
@@ -38,7 +40,7 @@ class Distilled(CoOp):
         self.teacher.fit(ids, targets, weights)
         self.clean_probabilities = self.teacher.clean_probabilities
         features = self.pool.features(self.teacher.space.ids)
-        taught, probes = self.teacher.logits(features), whitened_columns(features, self._damping)
+        taught, probes = self.teacher.logits(features), regression_probes(features, self._damping)
 
         def loss(seen: Tensor, _: Tensor) -> Tensor:
             errors = self.layout.classifier(context).logits(seen) - taught
@@ -56,14 +58,15 @@ class Distilled(CoOp):
         self.clean_probabilities = snapshot["clean_probabilities"].cpu().numpy()
 
 
-def whitened_columns(features: Tensor, damping: float) -> Tensor:
-    """(D, n): projecting logit errors on these weighs the pool's directions nearly alike.
+def regression_probes(features: Tensor, damping: float) -> Tensor:
+    """(D, n): these turn errors in the logits into errors in the class embeddings, along the pool's own directions.
 
-    Under a plain loss the pool's mean direction weighs a thousand times those that tell classes apart, and a few steps
-    would mend little else.
+    A loss on the logits themselves weighs the pool's mean direction thousands of times above those that tell classes
+    apart, and a few steps would mend little else. Here a direction of variance v weighs v / (v + damping).
     """
     columns = features.T.contiguous()
     variances, basis = torch.linalg.eigh(dot_rows(columns, columns) / len(features))
     variances = variances.clamp(min=0)
-    floor = damping * middling(variances.flip(0)[: len(features)], 1e-3 / len(variances))
-    return dot_rows((basis / (variances + floor).sqrt()).T, features) / len(features)
+    unit = middling(variances.flip(0)[: len(features)], _LEAST_VARIANCE / len(variances))
+    scales = ((variances + _RIDGE * unit) * (variances + damping * unit)).sqrt()
+    return dot_rows((basis / scales).T, features) / len(features)

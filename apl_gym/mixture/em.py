@@ -8,6 +8,7 @@ from torch import Tensor
 
 from apl_gym.hardware import dot_rows
 from apl_gym.mixture.settings import TransductiveSettings
+from apl_gym.mixture.sizes import balanced, expected_shares, reach
 from apl_gym.mixture.space import Space
 
 # Chosen together on validation data: see docs/transductive.md.
@@ -15,6 +16,7 @@ _RIDGE, _ZERO_SHOT_SHARE = 0.5, 0.5
 _START_SCALE, _E_STEP_SCALE = 30.0, 0.63
 _LAST_LABEL_WEIGHT = 0.2  # of `label_weight`: once the pool is sorted, the labels need not lead
 _PRIOR_TILT, _EVENING, _OFFSET = 0.25, 1 / 3, 0.75
+_SIZE_WEIGHT = 4.0
 _CHANCE_LABELS, _USUAL_SKILL, _FULL_SKILL = 4, 0.75, 0.5
 
 
@@ -39,6 +41,7 @@ class Problem:
         self.labelled_guess = self.zero_shot_share * zero_shot.softmax(dim=1)
         self._sample_guess = self.zero_shot_share * space.sample.zero_shot.softmax(dim=1)
         self._text = trust * space.text
+        self._reach = reach(space, self.labelled).to(targets.dtype)
         sampled = np.flatnonzero(space.places[ids] >= 0)
         self._sampled = torch.as_tensor(sampled, device=targets.device)
         self._places = torch.as_tensor(space.places[ids[sampled]], device=targets.device)
@@ -46,11 +49,12 @@ class Problem:
     def fit(self, weights: Tensor, steps: int) -> tuple[Linear, Linear]:
         """The mixture's discriminant, and the ridge regression. The second is to be added to the zero-shot guess."""
         space, settings = self._space, self._settings
-        ridge = self._ridge(weights)
-        scores = _START_SCALE * (ridge(space.sample.whitened) + self._sample_guess)
         paid = weights[:, None] * self._targets
-        clamp = weights[self._sampled, None].clamp(max=1)
         paid_sums, paid_counts = paid.T @ self.labelled, paid.sum(dim=0)
+        expected = expected_shares(paid_counts, self._reach @ paid)
+        ridge = self._ridge(weights, expected - expected.mean())
+        scores = _START_SCALE * (ridge(space.sample.whitened) + self._sample_guess)
+        clamp = weights[self._sampled, None].clamp(max=1)
         unseen_variance = settings.balance / max(1, len(paid) / paid.shape[1]) ** 0.5
         bias = torch.zeros_like(paid_counts)
         for step in range(1, steps + 1):
@@ -60,16 +64,17 @@ class Problem:
             lead = settings.label_weight * (_LAST_LABEL_WEIGHT if step == steps else 1)
             means = self._means(sums + lead * paid_sums, counts + lead * paid_counts)
             mixture = discriminant(means, sums / (counts[:, None] * len(shares)).sqrt())
+            mixture.bias.add_(expected.log(), alpha=_SIZE_WEIGHT)
             if step < steps:
                 scores = mixture(space.sample.whitened).mul_(_E_STEP_SCALE)
         return mixture, ridge
 
-    def _ridge(self, weights: Tensor) -> Linear:
-        """As in the `residual` learner, which works on rows that are not whitened."""
+    def _ridge(self, weights: Tensor, intercept: Tensor) -> Linear:
+        """As in the `residual` learner. A class that fills the pool lies at the origin, and needs the intercept."""
         weighted = self.labelled.T * weights
         gram = weighted @ self.labelled + torch.diag(_RIDGE / self._space.spread.square())
-        solution = torch.cholesky_solve(weighted @ (self._targets - self.labelled_guess), torch.linalg.cholesky(gram))
-        return Linear(solution.T.contiguous(), solution.new_zeros(solution.shape[1]))
+        errors = self._targets - self.labelled_guess - intercept
+        return Linear(torch.cholesky_solve(weighted @ errors, torch.linalg.cholesky(gram)).T.contiguous(), intercept)
 
     def _means(self, sums: Tensor, counts: Tensor) -> Tensor:
         """Drawn toward the names, and shrunk more along the directions in which the pool varies little."""
@@ -83,23 +88,6 @@ def name_trust(zero_shot: Tensor, targets: Tensor) -> float:
     skills = 2 * (ranks * targets).sum(dim=1) - 1
     skill = (float(skills.sum()) + _CHANCE_LABELS * _USUAL_SKILL) / (len(skills) + _CHANCE_LABELS)
     return min(1.0, max(0.0, skill / _FULL_SKILL))
-
-
-def balanced(scores: Tensor, bias: Tensor, unseen_variance: float) -> tuple[Tensor, Tensor]:
-    """Each row's share in each class, and the class bias to go on from.
-
-    Two damped Sinkhorn steps even out the class sizes, but only as far as their spread could be error of estimation.
-    """
-    free = scores.softmax(dim=1)
-    variance = (free.sum(dim=0) + 1).log().var(correction=0)
-    strength = unseen_variance**2 / (unseen_variance**2 + variance**2 + 1e-12)
-    even = len(scores) / scores.shape[1] + 1
-    for _ in range(2):
-        odds = bias.exp()
-        sizes = odds * ((free @ odds).reciprocal() @ free)
-        bias = strength * (bias - ((sizes + 1) / even).log())
-    shares = free.mul_(bias.exp())
-    return shares.div_(shares.sum(dim=1, keepdim=True)), bias
 
 
 def discriminant(means: Tensor, between: Tensor) -> Linear:

@@ -28,8 +28,8 @@ class TransductiveSettings:
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
 class DistilledSettings:
-    steps: PositiveInt = 6
+    steps: PositiveInt = 8
     """Adam steps a round. The context is carried over."""
     learning_rate: PositiveFloat = 0.05
-    damping: PositiveFloat = 10.0
+    damping: PositiveFloat = 15.0
     """Directions in which the pool varies less than this many middling eigenvalues weigh less in the loss."""

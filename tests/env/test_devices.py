@@ -13,6 +13,8 @@ from apl_gym import backbones, env, hardware, vectors
 DESCRIPTIONS = {f"thing {number}": ["is brown", "is lazy"][: 1 + number % 2] for number in range(4)}
 CASES = {
     "residual": {"reward": "likelihood"},
+    "transductive": {"learner": "transductive", "noise_rate": 0.2},
+    "distilled": {"learner": "distilled", "distilled": {"steps": 2}},
     "coop": {"learner": "coop", "prompt": {"steps": 2}},
     "coop, paper": {
         "learner": "coop",
@@ -23,7 +25,10 @@ CASES = {
 }
 
 
-@pytest.fixture(params=[("residual", 0), ("coop", 0), ("coop", 1), ("coop, paper", 0)], ids=str)
+@pytest.fixture(
+    params=[("residual", 0), ("transductive", 0), ("distilled", 0), ("coop", 0), ("coop", 1), ("coop, paper", 0)],
+    ids=str,
+)
 def probabilities(request, tiny_clip, tiny_siglip):
     case, is_siglip = request.param
     backbone, dim = (tiny_siglip, 32) if is_siglip else (tiny_clip, 16)

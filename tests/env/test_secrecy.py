@@ -40,14 +40,15 @@ def with_other_secrets(bank, infos, parts):
 @pytest.mark.parametrize(
     ("name", "learner"),
     [(name, "residual") for name in ("psp", "psp_pcb", "random", "entropy", "margin", "coreset", "badge_pcb")]
-    + [("psp", "coop")],
+    + [(name, "transductive") for name in ("herding", "learned", "alfa_mix", "gcnal")]
+    + [("psp", "coop"), ("herding", "distilled")],
 )
 def test_test_data_validation_data_and_unpaid_labels_change_nothing(name, learner, tiny_clip):
     bank, keywords = made_up_bank(noise=0.5), {"learner": learner, "backbone": tiny_clip}
     seen, infos = seen_by(name, bank, **keywords)
     again, other_infos = seen_by(name, with_other_secrets(bank, infos, ["val", "test"]), **keywords)
     assert data_equivalence(seen, again, exact=True)
-    for key in ("accuracy", "pseudo_accuracy"):  # the secrets did change
+    for key in ("accuracy", "pseudo_accuracy")[: 1 + (infos[0]["pseudo_labels"] > 0)]:  # the secrets did change
         assert [info[key] for info in infos] != [info[key] for info in other_infos]
 
 

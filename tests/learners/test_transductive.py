@@ -9,6 +9,7 @@ from support import made_up_bank, made_up_env, play, unit
 
 from apl_gym.mixture import em
 from apl_gym.mixture.cross_check import weigh
+from apl_gym.mixture.sizes import balanced, expected_shares
 
 
 def clusters(n_classes=10, per_class=40, noise=0.16, **changes):
@@ -35,7 +36,7 @@ def test_the_discriminant_is_fishers_with_the_covariance_inverted_in_full():
 def test_sizes_are_evened_where_their_spread_could_be_error_and_left_where_it_is_not():
     def sizes(tilt):
         scores = torch.tensor(np.random.default_rng(0).normal(size=(600, 3)) + tilt).float()
-        shares, bias = em.balanced(scores, torch.zeros(3), 0.15)
+        shares, bias = balanced(scores, torch.zeros(3), 0.15)
         np.testing.assert_allclose(shares, softmax(scores + bias, axis=1), atol=1e-5)
         return softmax(scores, axis=1).sum(axis=0), shares.sum(dim=0).numpy()
 
@@ -85,6 +86,26 @@ def test_uneven_classes_keep_their_sizes():
     bank = dataclasses.replace(bank, pool=bank.pool[rows], pool_labels=bank.pool_labels[rows])
     obs, _ = made_up_env(bank, learner="transductive", shots=4).reset(seed=0)
     np.testing.assert_allclose(np.bincount(obs["probabilities"].argmax(axis=1)) + 4, sizes, rtol=0.15)
+
+
+@pytest.mark.parametrize("sizes", [(190, 10), (200, 0), (170, 20, 10)])
+def test_a_class_that_fills_the_pool_is_not_split_nor_its_labels_doubted(sizes):
+    bank = clusters(n_classes=len(sizes), per_class=200, noise=0.1)
+    rows = np.concatenate([200 * label + np.arange(size) for label, size in enumerate(sizes)])
+    parts = {name: getattr(bank, name)[rows] for name in ("pool", "pool_labels", "test", "test_labels")}
+    env = made_up_env(dataclasses.replace(bank, **parts), learner="transductive", initial_labels=40)
+    assert env.reset(seed=0)[1]["accuracy"] > 0.93
+    assert (env.learner.clean_probabilities < 0.5).sum() <= 1
+
+
+def test_label_counts_move_the_expected_sizes_only_beyond_chance():
+    def shares(counts, reached):
+        return expected_shares(torch.tensor(counts).float(), torch.tensor(reached).float())
+
+    np.testing.assert_allclose(shares([6, 4], [60, 40]), [0.5, 0.5])
+    np.testing.assert_allclose(shares([9, 1], [50, 50]), [0.5, 0.5])
+    # χ² = 10, so the counts weigh 1 − 1.5 / 10.
+    np.testing.assert_allclose(shares([10, 0], [100, 0]), [9.35 / 10.2, 0.85 / 10.2], rtol=1e-5)
 
 
 def test_many_small_classes_with_good_names_are_not_spoilt():
