@@ -8,7 +8,7 @@ import typer
 
 from apl_app.data import DataRoot
 from apl_app.embed import Size
-from apl_app.flags import Switch as Switch
+from apl_app.flags import Switch as Switch  # it was released from here
 from apl_app.flags import assign, count_or_all, given, option, own_arguments, split, split_paths
 from apl_gym.errors import AplError
 
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
     from apl_bench.experiment import Experiment
     from apl_bench.runner.session import Outcome
-
-_assign, _option, _split = assign, option, split
 
 _LEARNERS = (
     "coop, cocoop, upl and distilled learn prompts; residual and transductive are far faster, and need no model. "

@@ -12,7 +12,9 @@ import pytest
 from commands import compare, results, untimed
 
 from apl_bench.runner import fits
+from apl_gym.learners.cocoop import CoCoOp
 from apl_gym.learners.coop import CoOp
+from apl_gym.learners.distilled import Distilled
 
 pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.skipif(os.name != "posix", reason="it needs signals")]
 
@@ -98,18 +100,27 @@ def test_after_a_write_that_stops_in_the_middle_of_a_row(played):
     assert untimed("results") == untimed("unbroken")
 
 
-@pytest.mark.parametrize("more", ["--set prompt.steps=2", "--set prompt.schedule=paper --set prompt.epochs=2"])
-def test_a_slow_run_goes_on_from_its_last_finished_round(tiny_clip, monkeypatch, more):
-    flags = f"--agents psp --learner coop --backbone {tiny_clip} --device cpu --rounds 4 {more}"
-    trained, train = [], CoOp.train
+@pytest.mark.parametrize(
+    ("learner", "more"),
+    [
+        (CoOp, "--set prompt.steps=2"),
+        (CoOp, "--set prompt.schedule=paper --set prompt.epochs=2"),  # which draws from the learner's generator
+        (CoOp, "--set prompt.steps=2 --training joapr --noise-rate 0.3"),
+        (Distilled, "--learner distilled"),
+        (CoCoOp, "--learner cocoop --set prompt.steps=1 --pool-size 24 --test-size 8 --views 0"),
+    ],
+)
+def test_a_slow_run_goes_on_from_its_last_finished_round(tiny_clip, monkeypatch, learner, more):
+    flags = f"--agents psp --learner coop --backbone {tiny_clip} --device cpu --rounds 4 --set psp.hidden=8 {more}"
+    trained, fit = [], learner.fit
 
-    def watched(self, context, ids, *rest):
-        trained.append(len(ids))
+    def watched(self, ids, *rest):
+        trained.append(ids.tolist())
         if len(trained) == 4 + 3:
             raise KeyboardInterrupt
-        train(self, context, ids, *rest)
+        fit(self, ids, *rest)
 
-    monkeypatch.setattr(CoOp, "train", watched)
+    monkeypatch.setattr(learner, "fit", watched)
     monkeypatch.setattr(fits, "WORTH_KEEPING_SECONDS", 0)
     compare(f"{flags} --out unbroken")
     compare(flags, fails=130)

@@ -64,6 +64,8 @@ class Folder(ResultsFile):
     def keep(self, record: Record) -> None:
         path = record_path(self.root, record.setup, record.seed)
         is_new = not path.exists()
+        if record.error and (earlier := Record.read(path)) and not earlier.error:
+            return  # it was played again only for its overlap
         write_json(path, vars(record))
         if not record.error:
             shutil.rmtree(fits_folder(self.root, record.setup, record.seed), ignore_errors=True)

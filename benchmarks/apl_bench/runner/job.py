@@ -87,7 +87,9 @@ def reproducibly(threads: int, seed: int) -> Iterator[None]:
     """Rounding depends on the number of threads. The global generators are seeded for users' agents that use them."""
     random.seed(seed)
     np.random.seed(seed)  # noqa: NPY002
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed would format a traceback for each absent device
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(seed)
     before = torch.get_num_threads()
     try:
         with _thread_pools(len(sys.modules)).limit(limits=threads):

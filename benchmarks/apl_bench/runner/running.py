@@ -77,6 +77,8 @@ def play_jobs(jobs: Sequence[Job], plan: Plan, folder: Folder, workers: Workers,
     seconds = round_seconds(jobs, plan)
     total = sum(sum(seconds[job.setup.id]) for job in jobs)
     console.print(estimate.announcement(len(jobs), jobs[0].setup.env["device"], total, workers.count))
+    if workers.planning_device:
+        console.print("That is at the speed of this machine's CPU, which may not be the workers'.")
     names = {cell.setup: ", ".join(filter(None, cell.place)) for cell in plan.manifest.cells}
     failed, done = [], 0.0
     with progress_bar(console) as progress:
