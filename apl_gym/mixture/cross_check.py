@@ -37,15 +37,15 @@ def cross_check(problem: Problem, targets: Tensor, weights: Tensor) -> Verdict:
 
 def weigh(mixture_scores: Tensor, ridge_scores: Tensor, targets: Tensor) -> Verdict:
     """Posterior means over a grid of the two scales and of the rate at which the oracle names any other class."""
-    n_classes, factors = targets.shape[1], targets.new_tensor(_FACTORS)
-    scales = factors * targets.new_tensor(USUAL_SCALES)
+    n_classes, factors = targets.shape[1], torch.tensor(_FACTORS, device=targets.device)
+    scales = factors * torch.tensor(USUAL_SCALES, device=targets.device)
     agreement = torch.stack([((a * mixture_scores + b * ridge_scores).softmax(1) * targets).sum(1) for a, b in scales])
     agreement = (1 - _SURPRISE) * agreement + _SURPRISE / n_classes
     # Held out, a class's only label leaves just the name to speak for it, and the name may mean nothing.
     is_alone = targets @ targets.sum(dim=0) < 1.5
     agreement = agreement.maximum(is_alone / n_classes)
 
-    rates = targets.new_tensor(_RATES)[:, None, None]
+    rates = torch.tensor(_RATES, device=targets.device)[:, None, None]
     right = (1 - rates) * agreement  # (rates, scales, m)
     either = right + rates * (1 - agreement).clamp(min=0) / max(1, n_classes - 1)
     log_prior = _RATE_PRIOR * (1 - rates[:, 0]).log() - (factors.log() / _FACTOR_SPREAD).square().sum(dim=1) / 2
