@@ -6,10 +6,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from apl_gym.errors import DivergenceError
-from apl_gym.training import losses, warm_up
+from apl_gym.training import losses
 from apl_gym.training.objective import GCE, Classifier, Lesson
 from apl_gym.training.partition import Partition
 from apl_gym.training.settings import RobustSettings
+from apl_gym.training.warm_up import WarmUp
 
 
 class JoAPR(GCE):
@@ -17,7 +18,7 @@ class JoAPR(GCE):
 
     def __init__(self, lesson: Lesson, settings: RobustSettings, rng: np.random.Generator) -> None:
         super().__init__(lesson, settings, rng)
-        self._clean_share = warm_up.clean_share(lesson)
+        self._warm_up = WarmUp(lesson, settings.warm_up)
         self._partition = Partition(_array(lesson.weights))
         self._refurbished: Tensor | None = None  # until the warm-up ends
 
@@ -30,7 +31,7 @@ class JoAPR(GCE):
         log_p = classifier(lesson.features).log_softmax(dim=1)
         if not log_p.isfinite().all():
             raise DivergenceError("Training gave NaN or infinite logits. Lower the learning rate.")
-        if is_first and not warm_up.is_warm(self.settings.warm_up, epoch, log_p, lesson, self._clean_share):
+        if is_first and not self._warm_up.is_over(epoch, log_p):
             return
         self._posterior, is_clean = self._partition.split(_array(self.score(log_p)))
         self._belief = (lesson.targets * log_p.exp()).sum(dim=1)  # p(y|x)
@@ -62,8 +63,7 @@ class JoAPR(GCE):
         """w alone will not do: two Gaussians split the labels even if all are right, or all wrong."""
         raised = self._posterior + (1 - self._posterior) * _array(self._belief)
         mean = np.average(raised, weights=_array(self.lesson.weights))
-        most = warm_up.SLOPE * self._clean_share + len(raised) ** -0.5  # allows for the estimate's error
-        return (raised * most / max(mean, most)).clip(0, 1)
+        return (raised / max(1, mean / self._warm_up.most_clean)).clip(0, 1)
 
 
 class JoAPRStar(JoAPR):

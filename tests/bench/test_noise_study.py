@@ -1,0 +1,106 @@
+import csv
+
+import numpy as np
+import pytest
+from support import made_up_bank, made_up_env
+from typer.testing import CliRunner
+
+from apl_app.cli import app
+from apl_bench.noise_study.file import NoiseFile
+from apl_bench.noise_study.grid import grid
+
+BANK = made_up_bank()
+PARTS = ("pool", "pool_labels", "test", "test_labels", "text", "class_names", "logit_scale")
+
+
+@pytest.fixture
+def study(tmp_path):
+    np.savez(data := tmp_path / "=things.npz", **{name: getattr(BANK, name) for name in PARTS})
+
+    def run(*more):
+        narrow = "--noise pair --noise-rate 0,50% --shots 6 --training plain,joapr --seeds 1 --set residual.steps=4"
+        return CliRunner().invoke(app, ["noise", "--data", str(data), "--out", str(tmp_path), *narrow.split(), *more])
+
+    return run
+
+
+def rows(folder):
+    return list(csv.DictReader((folder / "noise.csv").read_text(encoding="utf-8-sig").splitlines()))
+
+
+def test_the_default_grid_is_the_supplements():
+    noisy = [(eighths / 8, 16) for eighths in (1, 2, 3, 4, 5, 6, 8)] + [(0.5, 2), (0.5, 4), (0.5, 8)]
+    expected = [("none", 0, 16)] + [(kind, *rest) for kind in ("symmetric", "pair") for rest in noisy]
+    assert sorted(grid()) == sorted(expected)
+    assert grid(["pair"], [0.25]) == [("pair", 0.25, 16)]
+
+
+def test_a_row_is_what_the_env_gives_with_the_auroc_counted_by_pairs(study, tmp_path):
+    result = study()
+    assert result.exit_code == 0, result.output
+    found = rows(tmp_path)
+    assert [(row["noise"], row["training"], bool(row["auroc"])) for row in found] == [
+        (noise, training, noise == "pair") for noise in ("none", "pair") for training in ("plain", "joapr")
+    ]
+    for row in found[2:]:
+        keywords = {"noise": "pair", "noise_rate": 0.5, "residual": {"steps": 4, "by_gradient": True}}
+        env = made_up_env(BANK, training=row["training"], shots=6, rounds=0, **keywords)
+        observation, info = env.reset(seed=0)
+        trust, labels = env.learner.clean_probabilities, observation["labels"]
+        if trust is None:
+            features = env.episode.pool.features(observation["labelled_indices"])
+            trust = env.learner.logits(features).softmax(dim=1).cpu().numpy()[np.arange(24), labels]
+        is_right = BANK.pool_labels[env.labelled_rows] == labels
+        assert float(row["auroc"]) == pytest.approx((1 + np.sign(trust[is_right, None] - trust[~is_right]).mean()) / 2)
+        assert (float(row["accuracy"]), int(row["wrong_labels"])) == (info["accuracy"], (~is_right).sum())
+        assert f"{100 * info['accuracy']:.1f}" in result.output.split("accuracy in %")[1]
+    assert float(row["zero_shot"]) == ((BANK.test @ BANK.text.T).argmax(axis=1) == BANK.test_labels).mean()
+    assert (row["data"], row["format_version"]) == ("'=things", "1")
+
+
+def test_a_rerun_adds_only_what_is_missing_also_after_the_file_was_saved_again(study, tmp_path):
+    first, file = study(), tmp_path / "noise.csv"
+    file.write_bytes(before := b"\xef\xbb\xbf" + file.read_bytes().replace(b"\r\n", b"\n").rstrip())
+    again = study().output
+    assert again.startswith("0 runs to do")
+    assert again.split("\n\n", 1)[1] == first.output.split("\n\n", 1)[1]
+    assert study("--seeds", "2").output.startswith("4 runs to do")
+    assert study("--set", "robust.warm_up=1").output.startswith("4 runs to do")
+    assert file.read_bytes().startswith(before)
+    assert len(rows(tmp_path)) == 12
+
+
+def test_a_file_that_cannot_be_continued_is_left_as_it_is(study, tmp_path):
+    study()
+    good = (file := tmp_path / "noise.csv").read_bytes()
+    for content, message in (
+        (b"my,own,notes\n", "its first line"),
+        (good.replace(b",1\r\n", b",2\r\n"), "format version '2'"),
+        (good.replace(b",24,", b",many,"), "row 2 has 'many' for labels"),
+        (good.decode().encode("utf-16"), "UTF-8"),
+    ):
+        file.write_bytes(content)
+        assert message in study().output
+        assert file.read_bytes() == content
+    file.write_bytes(good)
+    with NoiseFile(tmp_path):
+        assert "Another study" in study().output
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--noise pairs", "Did you mean 'pair'"),
+        ("--noise-rate 50", "from 0 to 1"),
+        ("--noise-rate nan", "from 0 to 1"),
+        ("--shots 0", "at least one label"),
+        ("--shots two", "--shots takes numbers"),
+        ("--training jopar", "training='jopar'"),
+        ("--learner transductive", "takes gradient steps"),
+        ("--set rounds=3", "chooses `rounds` itself"),
+    ],
+)
+def test_a_wrong_flag_is_named_before_anything_is_written(study, tmp_path, flags, message):
+    result = study(*flags.split())
+    assert (result.exit_code, message in result.output) == (1, True)
+    assert not (tmp_path / "noise.csv").exists()
