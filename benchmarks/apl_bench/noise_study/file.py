@@ -10,8 +10,8 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
 from apl_bench.noise_study.trials import Trial
-from apl_bench.results_file import as_cell
 from apl_bench.storage import write_whole, writing
+from apl_gym.data.spreadsheets import as_cell, from_cell
 from apl_gym.errors import InputError
 
 FORMAT_VERSION = 1
@@ -68,7 +68,7 @@ class NoiseFile:
     def _trial(self, cells: list[str], number: int) -> Trial:
         if len(cells) != len(COLUMNS):
             raise self._refusal(f"row {number} has {len(cells)} cells, not {len(COLUMNS)}")
-        row = {name: cell.removeprefix("'") for name, cell in zip(COLUMNS, cells, strict=True)}
+        row = {name: from_cell(cell) for name, cell in zip(COLUMNS, cells, strict=True)}
         if (version := row.pop("format_version")) != str(FORMAT_VERSION):
             raise self._refusal(f"row {number} has format version {version!r}, and this apl-gym reads {FORMAT_VERSION}")
         try:

@@ -11,6 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from apl_bench.estimate import in_words
 from apl_bench.noise_study.file import NoiseFile
 from apl_bench.noise_study.grid import Cell
 from apl_bench.noise_study.trials import Subject, Trial, check_keywords
@@ -39,13 +40,16 @@ def run_study(
         done = {trial.key: trial for trial in file.trials}
         missing = [key for key in wanted if key not in done]
         console.print(f"{len(missing)} runs to do; {file.path} has the other {len(wanted) - len(missing)}.")
+        spent = 0.0
         for number, key in enumerate(missing, 1):
             setup, cell, training, seed = key
             done[key] = trial = subjects[setup].trial(cell, training, seed)
             file.add(trial)
+            spent += trial.seconds
+            left = f"; about {in_words(spent / number * (len(missing) - number))} left" * (number < len(missing))
             console.print(
                 f"[{number}/{len(missing)}] {trial.data}, {_name(cell)}, shots {cell.shots}, {training}, seed {seed}: "
-                f"{trial.accuracy:.1%} in {trial.seconds:.1f} s"
+                f"{trial.accuracy:.1%}{left}"
             )
     return [done[key] for key in wanted]
 
