@@ -22,7 +22,7 @@ from apl_gym.settings import JOAPR_STEPS, env_settings
 # Every way of training gets the same model and the same number of steps.
 _ALIKE = {"residual": {"by_gradient": True}, "prompt": {"steps": JOAPR_STEPS}}
 # Nothing is queried, so a single candidate saves scoring the pool.
-_NO_QUERIES = {"rounds": 0, "shots": 0, "query_size": 1, "max_candidates": 1}
+_NO_QUERIES: dict[str, Any] = {"rounds": 0, "shots": 0, "query_size": 1, "max_candidates": 1}
 _CHOSEN_BY_THE_STUDY = {*_NO_QUERIES, *Cell._fields, "data", "training", "oracle", "initial_labels"}
 
 
@@ -79,13 +79,13 @@ class Subject:
 
     @cached_property
     def zero_shot(self) -> float:
-        keywords = self._keywords | _NO_QUERIES | {"data": self.bank, "learner": "residual"}
-        return ActivePromptEnv(**keywords | {"descriptions": self.settings.descriptions}).reset(seed=0)[1]["accuracy"]
+        own: dict[str, Any] = {"data": self.bank, "learner": "residual", "descriptions": self.settings.descriptions}
+        return ActivePromptEnv(**self._keywords | _NO_QUERIES | own).reset(seed=0)[1]["accuracy"]
 
     @lru_cache(maxsize=1)  # noqa: B019 (it holds one env, for the next seed)
     def _env(self, cell: Cell, training: str) -> ActivePromptEnv:
-        noise = {"noise": cell.noise, "noise_rate": cell.noise_rate} if cell.noise_rate else {}
-        own = {"data": self.bank, "shots": cell.shots, "training": training}
+        noise: dict[str, Any] = {"noise": cell.noise, "noise_rate": cell.noise_rate} if cell.noise_rate else {}
+        own: dict[str, Any] = {"data": self.bank, "shots": cell.shots, "training": training}
         return ActivePromptEnv(**self._keywords | _NO_QUERIES | noise | own)
 
     def trial(self, cell: Cell, training: str, seed: int) -> Trial:
