@@ -33,7 +33,8 @@ def leave_one_out(
     for assignment in finer or ():
         assign(training, assignment, ["learned"])
     for name in split(rivals):
-        apl_agents.resolve(name)
+        if apl_agents.resolve(name).agent_class.learns_from_reward:
+            raise InputError(f"{name} learns as it plays, and the rivals here are told no reward. Use `apl compare`.")
     scoring = {"learner": learner, "self_training": False, "evaluate_on": evaluate_on}
     banks = [open_bank(env_settings(data=name, views=0, **scoring)) for name in split(data)]
     names = [bank.name for bank in banks]
@@ -49,4 +50,5 @@ def leave_one_out(
         console.print(f"Scoring on {bank.name}.")
         agents = {name: {} for name in split(rivals)} | {"learned": {"checkpoint": file}}
         results.append(held_out.areas_on(bank, agents, seeds, pool_share, **scoring))
+        console.print(held_out.table([bank.name], results[-1:]))
     console.print(held_out.table(names, results))

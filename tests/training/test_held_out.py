@@ -6,28 +6,29 @@ import scipy.stats
 from support import made_up_bank, made_up_env, play
 
 from apl_app.leave_one_out import leave_one_out
-from apl_bench.training.held_out import areas_on, lead, part_of_pool
+from apl_bench.training.held_out import areas_on, part_of_pool, table
 from apl_gym.bank.files import save_bank
 from apl_gym.errors import InputError
 
 SCORING = {"learner": "residual", "self_training": False, "rounds": 3}
 
 
-def test_an_area_is_the_mean_accuracy_after_each_query_on_that_seeds_part_of_the_pool():
+def test_an_area_is_the_curves_mean_height_on_that_seeds_part_of_the_pool():
     bank = made_up_bank(noise=0.5)
     areas = areas_on(bank, {"random": {}, "herding": {}}, 3, 0.5, **SCORING)
     part = part_of_pool(bank, 0.5, 2)
     assert len(part.pool) == 60
     np.testing.assert_array_equal(part.pool_labels, bank.pool_labels[(part.pool @ bank.pool.T).argmax(axis=1)])
     curve = [info["accuracy"] for _, _, info in play(made_up_env(part, **SCORING), seed=2)]
-    assert areas["random"][2] == pytest.approx(100 * np.mean(curve[1:]))
+    assert areas["random"][2] == pytest.approx(100 * np.average(curve, weights=[1, 2, 2, 1]))
     assert len(set(areas["herding"])) == 3
 
 
-def test_a_leads_interval_is_the_paired_t_tests():
-    ours, theirs = np.random.default_rng(0).normal(size=(2, 20))
-    mean, margin = lead(ours, theirs)
-    assert (mean - margin, mean + margin) == pytest.approx(scipy.stats.ttest_rel(ours, theirs).confidence_interval())
+def test_the_table_gives_the_paired_t_tests_interval_for_the_mean_over_sets():
+    ours, theirs = np.random.default_rng(0).normal(size=(2, 2, 20))
+    shown = table("ab", [{"learned": one, "rival": other} for one, other in zip(ours, theirs, strict=True)])
+    low, high = scipy.stats.ttest_rel(ours.mean(axis=0), theirs.mean(axis=0)).confidence_interval()
+    assert list(shown.columns[-1].cells)[-1] == f"{(low + high) / 2:+.2f} ± {(high - low) / 2:.2f}"
 
 
 def test_each_set_is_scored_with_weights_that_were_trained_without_it(tmp_path, capsys):

@@ -1,5 +1,6 @@
 import dataclasses
 import pickle
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -24,7 +25,7 @@ def sampler(banks=BANKS, **keywords):
 def test_tasks_vary_over_their_ranges_and_fit_the_spaces():
     env, seen = sampler(), []
     assert (env.task.n_classes, env.task.pool_size, env.task.dim, env.task.rounds) == (6, 120, 16, 3)
-    for seed in range(40):
+    for seed in range(60):
         steps = play(env, seed)
         task, sizes = env.task, np.bincount(env.current.bank.pool_labels)
         assert all(obs in env.observation_space for obs, _, _ in steps)
@@ -142,3 +143,9 @@ def test_misuse_is_named():
         sampler().step(np.ones(120))
     with pytest.raises(InputError, match="0 to 1"):
         sampler().reset(options={"bank": 2})
+
+
+def test_the_manuals_code_runs(capsys):
+    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
+    exec(manual.partition("```python\n")[2].partition("```")[0], {})
+    assert len(capsys.readouterr().out.splitlines()) == 3

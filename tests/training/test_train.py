@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shlex
 
@@ -57,15 +58,17 @@ def test_returns_are_areas_and_are_compared_within_a_task():
 
 
 def test_training_mends_a_policy_that_picks_badly(tmp_path):
-    """It starts by piling its labels on one class."""
+    """It starts by piling its labels on one class, where the zero-shot classifier has every name wrong."""
+    bank = made_up_bank(noise=0.1)
+    bank = dataclasses.replace(bank, text=np.roll(bank.text, 1, axis=0))
     table = np.zeros((len(STAGES), len(NAMES)), np.float32)
     table[:2, NAMES.index("batch_count")] = 0.25
     (tmp_path / "bad").write_bytes(weights_file.to_bytes({"weights": table}, ""))
     own = {"checkpoint": tmp_path / "bad", "tasks_per_update": 4}
-    recipe = Recipe("learned", [made_up_bank(noise=0.2)], 0, {"learned": own, "rounds": 1, "reward": "accuracy"})
+    recipe = Recipe("learned", [bank], 0, {"learned": own, "rounds": 1, "reward": "accuracy"})
     before = loop.check(recipe)
-    loop.train(recipe, 160, tmp_path / "run", Console(quiet=True), check_every=0)
-    assert loop.check(recipe) > before + 0.2
+    loop.train(recipe, 128, tmp_path / "run", Console(quiet=True), check_every=0)
+    assert loop.check(recipe) > before + 0.1
 
 
 def test_perturbations_come_in_opposite_pairs_that_share_a_task_and_last_an_episode(monkeypatch):

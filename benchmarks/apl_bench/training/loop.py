@@ -45,7 +45,7 @@ def train(recipe: Recipe, episodes: int, out: Path, console: Console, check_ever
 
 
 def check(recipe: Recipe) -> float:
-    """The mean validation accuracy over the rounds of some tasks, which are the same at every check."""
+    """The mean area under the validation curves of some tasks, which are the same at every check."""
     seeds = (derived_seed(recipe.seed, _CHECKING, number) for number in range(CHECK_TASKS))
     return float(np.mean([area(recipe.course.agent, recipe.sampler, seed) for seed in seeds]))
 
@@ -75,4 +75,4 @@ def _advance(recipe: Recipe, done: int, folder: RunFolder, log: SummaryWriter) -
 def _report_check(recipe: Recipe, done: int, log: SummaryWriter, console: Console) -> None:
     score = check(recipe)
     log.add_scalar("check/area", score, done)
-    console.print(f"episode {done}: {score:.2%} mean validation accuracy on {CHECK_TASKS} fixed tasks")
+    console.print(f"episode {done}: area {score:.2%} on the validation data of {CHECK_TASKS} fixed tasks")
