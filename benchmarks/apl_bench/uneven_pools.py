@@ -18,7 +18,7 @@ Shares = Callable[[int], np.ndarray]
 # The share of each class that is kept, in the pool and in the test set.
 _SHAPES: dict[str, Shares] = {
     "sizes from 1 to 10": lambda classes: np.geomspace(1, 0.1, classes),
-    "one class is three quarters": lambda classes: np.array([1, *[1 / 3 / (classes - 1)] * (classes - 1)]),
+    "one class dominates": lambda classes: np.array([1, *[1 / 3 / (classes - 1)] * (classes - 1)]),
     "two classes in three are absent": lambda classes: np.arange(classes) < classes / 3,
 }
 _FEW_IMAGES = 10
