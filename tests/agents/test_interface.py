@@ -49,7 +49,7 @@ def test_the_seed_reaches_every_random_choice_and_no_global_generator_is_used(ma
     env, before = make_env(rounds=4), global_states()
     first, again, other = (play(small(name, env, seed), env) for seed in (1, 1, 2))
     assert first == again
-    assert (first != other) == (name not in ("random", "entropy", "margin", "coreset", "herding"))
+    assert (first != other) == (name not in ("random", "entropy", "margin", "coreset", "herding", "learned"))
     assert global_states() == before
 
 
