@@ -52,6 +52,7 @@ def label(
     from apl_app.page.serving import listen, serve
 
     named = {"template": template, "backbone": backbone, "learner": learner, "query_size": query_size}
+    named |= {"agent": agent, "seed": seed}
     keywords: dict[str, Any] = {name: value for name, value in named.items() if value is not None}
     with listen(port) as socket:  # first, so that a busy port shows before the long work
         from apl_agents.labeller import DEFAULT_AGENT, Labeller
@@ -63,7 +64,7 @@ def label(
             raise InputError("The images are given as FOLDER and the classes with --classes, not with --set.")
         keywords["agent_settings"] = keywords.pop(agent or DEFAULT_AGENT, None)
         keywords |= {"store": store, "images": images, "labels": table, "overwrite": overwrite, "device": device}
-        with Labeller(folder, classes, **{"agent": agent, "seed": seed} | keywords) as labeller:
+        with Labeller(folder, classes, **keywords) as labeller:
             _introduce(labeller)
             labeller.ask()
             command = shown(shlex.join(["apl", "export", str(folder), *(["--store", str(store)] if store else [])]))

@@ -35,7 +35,9 @@ class LabelTable:
         """By image id."""
         known = {folded(name): name for name in (*class_names, *NO_CLASS)}
         rows = [row for row in self._rows if folded(row.label) in known or not NO_VALUE.fullmatch(row.label)]
-        finder, by_image, lost = _Finder(collection, self.path.parent), defaultdict(list), []
+        finder = _Finder(collection, self.path.parent)
+        by_image: dict[str, list[Row]] = defaultdict(list)
+        lost: list[Row] = []
         for row in rows:
             image = finder.image(row.path)
             (lost if image is None else by_image[image]).append(row)
