@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from apl_bench.speed import agents, embedding, episodes, prompts, psp_accuracy, schedules
+from apl_bench.speed import agents, embedding, episodes, mixture, prompts, psp_accuracy, schedules
 from apl_bench.speed.measure import Row, peak_memory
 from apl_gym.errors import AplError, InputError, unknown_name
 from apl_gym.hardware import choose_device, choose_precision
@@ -29,6 +29,7 @@ def groups(data_root: Path | None, seeds: int) -> dict[str, Group]:
         "siglip": prompts.siglip,
         "cars": prompts.cars,
         "residual": partial(episodes.residual, dtd),
+        "transductive": mixture.transductive,
         "heuristics": partial(agents.heuristics, dtd),
         "psp": partial(agents.psp, dtd),
         "scaling": partial(agents.scaling, dtd),
