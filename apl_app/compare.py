@@ -172,8 +172,8 @@ def _show(outcome: "Outcome", experiment: "Experiment", arguments: list[str], co
             "\nThese agents differ in self-training, as published, so a gap is not due to the sampling alone. "
             f"The matched comparison is:\n  apl compare {shlex.join([*arguments, '--self-training', 'on'])}"
         )
-    console.print(f"\nWrote {outcome.path}" + f"; the earlier one is now {outcome.earlier}" * bool(outcome.earlier))
-    console.print(f"For tests, curves and tables: apl report {shlex.quote(str(outcome.path.parent))}")
+    console.print(f"\nFor tests, curves and tables: apl report {shlex.quote(str(outcome.path.parent))}")
+    console.print(f"Wrote {outcome.path}" + f"; the earlier one is now {outcome.earlier}" * bool(outcome.earlier))
     if failed := outcome.failed:
         typer.echo(f"\n{failed[0].traceback}", err=True)
         raise AplError(

@@ -141,8 +141,8 @@ def read_experiment(name: str | Path) -> Experiment:
     except tomllib.TOMLDecodeError as error:
         hint = " Text needs straight quotes, and a path with backslashes single ones: 'C:\\data'."
         raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
-    if content.get("version", VERSION) != VERSION:
-        raise InputError(f"{path} has format version {content['version']!r}, and this apl-gym reads version {VERSION}.")
+    if isinstance(version := content.get("version"), int) and version != VERSION:
+        raise InputError(f"{path} has format version {version}, and this apl-gym reads version {VERSION}.")
     return as_experiment(content, str(path))
 
 

@@ -54,12 +54,13 @@ class Cell(_Stored):
 
     def results(self, record: Record) -> list[Result]:
         """A failed run is one row, without an accuracy, so that none of its rounds gets into a mean."""
-        shared = self.facts | {"seed": record.seed, "setup": self.setup}
-        if not record.error:
-            return [Result(**shared, **{name: each.get(name) for name in MEASURES}) for each in record.rounds]
-        unknown = dict.fromkeys(("accuracy", "reward", "seconds", "pseudo_accuracy"), math.nan)
-        failure = {"round": len(record.rounds), "labels": 0, "pseudo_labels": 0, "error": record.error}
-        return [Result(**shared | unknown | failure, status="failed")]
+        shared: dict[str, Any] = {**self.facts, "seed": record.seed, "setup": self.setup}
+        rounds: list[dict[str, Any]] = [{name: each.get(name) for name in MEASURES} for each in record.rounds]
+        if record.error:
+            unknown = dict.fromkeys(("accuracy", "reward", "seconds", "pseudo_accuracy"), math.nan)
+            shared |= {"status": "failed", "error": record.error}
+            rounds = [{**unknown, "round": len(rounds), "labels": 0, "pseudo_labels": 0}]
+        return [Result(**shared, **measures) for measures in rounds]
 
 
 class Manifest(_Stored):

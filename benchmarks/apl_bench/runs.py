@@ -30,11 +30,11 @@ class Entry:
     def play(self, seed: int, *, overlap: bool = False) -> Iterator[Result]:
         """A fresh agent's episode, from round 0. `overlap` also asks the heuristics, which `seconds` leaves out."""
         env, agent = self.env, self.make_agent(seed)
-        facts, losses = self.facts(agent) | {"seed": seed}, probes.SacLosses(agent)
+        facts, losses = self.facts(agent), probes.SacLosses(agent)
         heuristics = probes.Overlap(env.task, seed) if overlap else None
         start = time.perf_counter()
         observation, info = env.reset(seed=seed)
-        yield Result(**facts, **self._measures(info, 0.0, start))
+        yield Result(seed=seed, **facts, **self._measures(info, 0.0, start))
         while env.is_running:
             if heuristics:
                 heuristics.look(observation)
@@ -42,10 +42,11 @@ class Entry:
             action = agent.compute_action(observation)
             following, reward, terminated, _, info = env.step(action)
             agent.observe(observation, action, reward, following, terminated)
-            measures = self._measures(info, reward, start) | losses.take()
+            measures = self._measures(info, reward, start)
+            measures |= losses.take()
             if heuristics:
                 measures |= heuristics.shares(env.episode.labelled.ids[known:])
-            yield Result(**facts, **measures)
+            yield Result(seed=seed, **facts, **measures)
             observation = following
 
     def facts(self, agent: apl_agents.Agent) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Experiments as TOML files."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -120,3 +121,10 @@ def test_a_dry_run_embeds_no_image(tiny_clip, monkeypatch):
     output = apl("compare", "--data", "photos", "--backbone", str(tiny_clip), "--device", "cpu", "--dry-run")
     assert "photos: 2 to play, about" in output
     assert "embedding, unless it is cached" in output
+
+
+def test_the_manuals_file_is_an_experiment():
+    manual = (Path(__file__).resolve().parents[2] / "docs/experiments.md").read_text(encoding="utf-8")
+    Path("my-study.toml").write_text("".join(re.findall(r"```toml\n(.*?)```", manual, re.S)), encoding="utf-8")
+    assert "50 runs" in apl("compare", "my-study.toml", "--dry-run")
+    assert all(f"| `{name}` |" in manual for name in shipped_experiments())

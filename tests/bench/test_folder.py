@@ -82,10 +82,12 @@ def test_one_name_never_stands_for_two_banks():
 
 
 def test_a_checkpoint_counts_by_its_content_and_not_its_place(played):
-    for name, seed in (("a", 0), ("b", 0), ("a", 1)):
-        apl_agents.make("psp", made_up_env(), seed, hidden=8).save(name)
-        compare(f"--agents psp --seeds 1 --set psp.hidden=8 --set psp.checkpoint={name}")
-        assert len(played) == 1 + seed
+    for seed in range(2):
+        apl_agents.make("psp", made_up_env(), seed, hidden=8).save("first")
+        shutil.copy("first", "copy")
+        for name in ("first", "copy"):
+            compare(f"--agents psp --seeds 1 --set psp.hidden=8 --set psp.checkpoint={name}")
+            assert len(played) == 1 + seed
 
 
 def test_going_back_to_earlier_settings_plays_nothing_again(played):

@@ -145,6 +145,7 @@ def test_results_that_a_spreadsheet_saved_read_the_same():
         ("{header}\na,x,0,0,0,\n", "accuracy is empty"),
         ("{header}\na,x,0,0,0,0,5\n", "7 cells"),
         ("{header}\na,x,one,0,0,0.5\n", "seed is 'one'"),
+        ("{header}\na,x,0,0,3.5,0.5\n", "labels is '3.5'"),
         ("{header},format_version\na,x,0,0,0,0.5,3\n", "format version 3"),
         ("{header}\na,x,0,0,0,0.5\na,x,0,0,0,0.6\n", "two results for x on a"),
     ],

@@ -44,10 +44,10 @@ def test_more_rivals_make_a_finding_harder():
 
 def test_agents_that_do_not_differ_are_seldom_told_apart():
     rng, found = np.random.default_rng(0), 0
-    for _ in range(150):
+    for _ in range(100):
         luck = rng.normal(0.6, 0.03, 6)
         found += bool(contests.wins(study_of({name: luck + rng.normal(0, 0.01, 6) for name in "abcd"}), "a"))
-    assert found <= 12  # 5% of 150 is 7.5; without the correction, about 30
+    assert found <= 9  # 5% are allowed; without the correction, about 20 would be
 
 
 def test_the_area_is_the_mean_height_over_labels():

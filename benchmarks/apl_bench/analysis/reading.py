@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import io
 import math
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,7 @@ from apl_gym.errors import InputError
 NEEDED = ("data", "agent", "seed", "round", "labels", "accuracy")
 MOST_BYTES = 2 << 30
 _HEADER_WITHIN = 20  # lines, for a title above it
+_IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}([\s.,'’]\d{3})+")
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False, "": False}
 
 
@@ -92,8 +94,9 @@ def _number(cell: str) -> float:
 
 
 def _whole(cell: str) -> int:
-    """A separator in a count can only be that of thousands, unless one or two zeros follow it."""
-    return int("".join(cell.removesuffix(".00").removesuffix(".0").replace(",", " ").replace(".", " ").split()) or 0)
+    if _IN_THOUSANDS.fullmatch(cell):
+        return int(re.sub(r"\D", "", cell))
+    return int(re.sub(r"[.,]0+$", "", cell) or 0)
 
 
 _BY_TYPE: dict[Any, Callable[[str], Any]] = {

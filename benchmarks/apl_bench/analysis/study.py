@@ -85,7 +85,7 @@ class Study:
     @cached_property
     def bounds(self) -> list[str]:
         """The rows without queries."""
-        return list(dict.fromkeys(name for (name, _), runs in self.runs.items() if runs.is_bound))
+        return [name for name in self.names if all(runs.is_bound for runs in self.of_row(name))]
 
     @cached_property
     def agents(self) -> list[str]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from apl_bench.analysis.study import Runs, Study
 from apl_bench.report.cells import recorded_mean
-from apl_bench.report.style import Picture, columns_for, looks, panels, row_legend
+from apl_bench.report.style import THIN, Picture, columns_for, looks, panels, row_legend
 from apl_bench.report.tables import ranked
 
 Measure = Callable[[Runs], np.ndarray]
@@ -73,11 +73,12 @@ def _by_round(study: Study, name: str, measures: Mapping[str, Measure], caption:
     places = [(title, data) for title in measures for data in study.sets]
     columns = len(study.sets) if 1 < len(study.sets) <= 4 else columns_for(len(places))
     figure, grid = panels([data for _, data in places], columns, 1.9 if len(places) <= columns else 1.6)
-    styles, thin = looks(study), {"linewidth": 0.8, "markersize": 2.2}
+    styles = looks(study)
     for index, (axes, (title, data)) in enumerate(zip(grid, places, strict=True)):
         for agent in reversed(agents):
-            if (line := lines.get((title, agent, data))) is not None:
-                axes.plot(range(1, len(line) + 1), line, **styles[agent] | thin, markevery=max(1, len(line) // 10))
+            if (title, agent, data) in lines:
+                line = lines[title, agent, data]
+                axes.plot(range(1, len(line) + 1), line, **styles[agent], **THIN, markevery=max(1, len(line) // 10))
         is_first = index % columns == 0 or data == study.sets[0]
         axes.set(xlabel="round" if index >= len(places) - columns else "", ylabel=title if is_first else "")
         axes.ticklabel_format(axis="y", useOffset=False)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -10,7 +11,7 @@ from matplotlib.figure import Figure
 from apl_bench.analysis import contests, stats
 from apl_bench.analysis.study import Study
 from apl_bench.report.cells import label
-from apl_bench.report.style import COLOURS, Picture, add_legend, columns_for, looks, panels, row_legend, short
+from apl_bench.report.style import COLOURS, THIN, Picture, add_legend, columns_for, looks, panels, row_legend, short
 from apl_bench.report.tables import ranked
 
 _CROWD = 7  # with more agents, the bands would hide the lines
@@ -28,11 +29,9 @@ def curves(study: Study) -> Iterator[Picture]:
                 mean, half = stats.band(100 * runs["accuracy"])
                 faint = 0.07 if is_crowded and name != study.baseline else 0.17
                 axes.fill_between(runs.labels, mean - half, mean + half, color=styles[name]["color"], alpha=faint, lw=0)
-                thin = {"linewidth": 0.75, "markersize": 2} if is_crowded else {}
+                style: dict[str, Any] = {**styles[name], **(THIN if is_crowded else {})}
                 every = max(1, len(mean) // 10)
-                axes.plot(
-                    runs.labels, mean, **styles[name] | thin, markevery=every, zorder=2 + (name == study.baseline)
-                )
+                axes.plot(runs.labels, mean, **style, markevery=every, zorder=2 + (name == study.baseline))
         for name in study.bounds:
             if runs := study.sound(name, data):
                 axes.axhline(100 * runs["final"].mean(), **styles[name], zorder=1)
@@ -55,8 +54,10 @@ def gains(study: Study) -> Iterator[Picture]:
         return
     columns = columns_for(len(leads), 6 if len(leads) > 8 else 4)
     height = 1.25 if len(leads) > 4 else 1.9
-    figure, grid = panels([label(study, name) for name in leads], columns, height, sharex=True, sharey=True)
-    styles = {data: {"color": colour} for data, colour in zip(study.sets, itertools.cycle(COLOURS))}
+    figure, grid = panels([label(study, name) for name in leads], columns, height, shared=True)
+    styles: dict[str, dict[str, Any]] = {
+        data: {"color": colour} for data, colour in zip(study.sets, itertools.cycle(COLOURS))
+    }
     for place, (axes, by_data) in enumerate(zip(grid, leads.values(), strict=True)):
         axes.axhline(0, color="#111111", linewidth=0.6)
         for data, lead in by_data.items():

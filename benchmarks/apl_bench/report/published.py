@@ -66,7 +66,8 @@ class _Marker:
         found = differences(quote, runs.facts, key)
         for name, instead in found.items():
             theirs, ours = self._found.setdefault(name, ({}, {}))
-            theirs[getattr(quote, name) or "unstated"] = ours[instead] = None
+            stated = getattr(quote, name) or "unstated"
+            theirs["the published one" if stated == PUBLISHED else stated] = ours[instead] = None
         return f" [{''.join(_MARKS[name] for name in found)}]" if found else ""
 
     def name(self, quote: Quote) -> str:
@@ -80,7 +81,7 @@ class _Marker:
         notes = [f"Source: {sources}."] * bool(sources)
         for name in (name for name in _MARKS if name in self._found):
             theirs, ours = ("; ".join(each) for each in self._found[name])
-            notes.append(f"{_MARKS[name]}: the {name} differs (published: {theirs}. Ours: {ours}).")
+            notes.append(f"{_MARKS[name]}: the {name} differs (Theirs: {theirs}. Ours: {ours}).")
         notes.append("A marked pair is not the same task." if self._found else "Backbone, split and schedule agree.")
         return notes + list(dict.fromkeys(f"{quote.name}: {quote.note}" for quote in self._quotes if quote.note))
 

@@ -29,7 +29,7 @@ def read_sources(place: Path, only: Sequence[str] | None = None) -> list[Source]
     if not paths:
         raise InputError(f"There is no results.csv in {place}. Give the folder that `apl compare --out` wrote.")
     sources: list[Source] = []
-    shown: list[set[tuple[str, ...]]] = []
+    shown: list[set[tuple[str, str, str, str]]] = []
     known: set[str] = set()
     for path in paths:
         results, manifest = read_results(path), Manifest.read(path.with_suffix(".json"))

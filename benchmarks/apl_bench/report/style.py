@@ -26,6 +26,7 @@ RC: dict[Any, Any] = {
 }
 # Okabe and Ito's colours, which the colour-blind can tell apart, and then some of Paul Tol's.
 COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#999933", "#332288", "#44AA99")
+THIN: dict[str, Any] = {"linewidth": 0.8, "markersize": 2.2}  # for many lines
 _MARKERS = "os^Dv<>pPXh"
 _BOUND_DASHES = ((0, (1, 1.5)), (0, (5, 1.5, 1, 1.5)), (0, (7, 2.5)), (0, (3, 1.5, 1, 1.5, 1, 1.5)))
 _BALANCED = "_pcb"
@@ -60,12 +61,12 @@ def short(name: str, most: int = _LONGEST_NAME) -> str:
     return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
 
 
-def panels(titles: list[str], columns: int, height: float, **shared: bool) -> tuple[Figure, list[Axes]]:
+def panels(titles: list[str], columns: int, height: float, shared: bool = False) -> tuple[Figure, list[Axes]]:
     """`height` is a panel's."""
     rows = math.ceil(len(titles) / columns)
     width = WIDTH if columns > 1 else 0.6 * WIDTH
     figure = Figure(figsize=(width, rows * height + 0.25), layout="constrained")
-    grid = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
+    grid = list(figure.subplots(rows, columns, squeeze=False, sharex=shared, sharey=shared).flat)
     for spare in range(len(titles), len(grid)):
         grid[spare - columns].tick_params(labelbottom=True)
         grid[spare].remove()

@@ -13,7 +13,7 @@ import matplotlib
 
 from apl_bench.analysis import verdicts
 from apl_bench.analysis.study import Study, studies
-from apl_bench.report import diagnostics, figures, markup, published, tables
+from apl_bench.report import diagnostics, figures, markup, published, run_tables, tables
 from apl_bench.report.markup import Table
 from apl_bench.report.sources import Source, provenance, read_sources, unplayed
 from apl_bench.report.style import RC, Picture
@@ -69,7 +69,7 @@ def _sections(source: Source, study: Study) -> Iterator[tuple[str, Iterable[Tabl
     manifest = source.manifest
     quotes = published.quotes_for(manifest.quotes, manifest.conditions.get(study.condition, {})) if manifest else []
     unrecorded = "It was not recorded for these runs."
-    yield "Failed runs", tables.failures(study), ""
+    yield "Failed runs", run_tables.failures(study), ""
     yield "Final accuracy", [tables.accuracy(study, "final"), *tables.differences(study)], ""
     yield "Published figures", published.tables(study, quotes), "None is for these data sets." * bool(quotes)
     if study.agents:
@@ -78,11 +78,11 @@ def _sections(source: Source, study: Study) -> Iterator[tuple[str, Iterable[Tabl
     yield "Pairwise wins", figures.wins(study), "No two rows have seeds enough to tell."
     if study.agents:
         yield "Class balance", diagnostics.balance(study), unrecorded
-        yield "Overlap with the heuristics", tables.overlap(study), unrecorded
+        yield "Overlap with the heuristics", run_tables.overlap(study), unrecorded
         yield "Pseudo-labels", diagnostics.pseudo_labels(study), "No run has any."
         yield "Wrong answers", diagnostics.wrong_labels(study), ""
         yield "Rewards and SAC's losses", [*diagnostics.rewards(study), *diagnostics.losses(study)], unrecorded
-    yield "Time", [tables.time(study)], ""
+    yield "Time", [run_tables.time(study)], ""
     yield "Provenance", [provenance(source, study)], ""
 
 

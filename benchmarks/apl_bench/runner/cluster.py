@@ -137,6 +137,5 @@ def _play_there(name: str, job: Job) -> Record:
 
 def _in_memory(bank: Bank) -> Bank:
     """A mapped array is pickled as its path, which another machine may not have."""
-    return dataclasses.replace(
-        bank, **{name: np.array(x) for name, x in vars(bank).items() if isinstance(x, np.ndarray)}
-    )
+    arrays: dict[str, Any] = {name: np.asarray(x).copy() for name, x in vars(bank).items() if isinstance(x, np.ndarray)}
+    return dataclasses.replace(bank, **arrays)

@@ -50,9 +50,10 @@ def play(job: Job, supplies: Supplies, on_round: Callable[[int], None] = lambda 
                 on_round(each["round"])
     except StorageError:
         raise
+    except AplError as error:
+        failure = {"error": str(error) or type(error).__name__}
     except (Exception, SystemExit) as error:  # a user's agent can raise anything
-        message = str(error) if isinstance(error, AplError) else f"{type(error).__name__}: {error}"
-        failure = {"error": message or type(error).__name__, "traceback": traceback.format_exc()}
+        failure = {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
     return Record(
         setup=job.setup.id,
         seed=job.seed,

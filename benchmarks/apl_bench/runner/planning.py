@@ -1,7 +1,6 @@
 """From rows to setups: the banks are opened, and every environment and agent is made once, before anything runs."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from apl_bench.experiment import Experiment
 from apl_bench.manifest import Cell, Manifest
 from apl_bench.plan import SEEDS, SEEDS_WHEN_SLOW, check_agent_settings
 from apl_bench.runner import fingerprints
+from apl_bench.runner.files import Files
 from apl_bench.runner.rows import Row
 from apl_bench.runner.setup import (
     HARDWARE,
@@ -23,16 +23,12 @@ from apl_bench.runner.setup import (
     changes_from,
     env_changes,
     identity,
-    named_files,
     plain,
-    with_paths,
 )
 from apl_bench.runner.supplies import Supplies
 from apl_bench.runs import Entry
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.opening import embed_data, usable_data
-from apl_gym.data.named import NAMED_SETS
-from apl_gym.data.places import data_folder
 from apl_gym.env import ActivePromptEnv
 from apl_gym.hardware import choose_device, choose_precision
 from apl_gym.learners.coop import CoOp
@@ -58,15 +54,14 @@ class Plan:
 
 
 class Planner:
-    """`home` is the experiment's file. Relative paths are tried beside it first."""
+    """`home` is the experiment's file."""
 
     def __init__(self, experiment: Experiment, home: Path | None = None, threads: int | None = None) -> None:
         self.supplies = Supplies()
         self.hardware = hardware
         self._experiment, self._home, self._threads = experiment, home, threads
-        self._folder = home.parent if home else None
+        self._files = Files(home.parent if home else None)
         self._opened: dict[str, tuple[str, Bank]] = {}
-        self._sources: dict[str, Path] = {}
         self._slow: set[str] = set()
 
     def plan(self, rows: Sequence[Row]) -> Plan:
@@ -95,16 +90,18 @@ class Planner:
             quotes=self._experiment.published.quotes(),
             cells=cells,
         )
-        return Plan(manifest=manifest, setups=setups, supplies=self.supplies, sources=self._sources, slow=self._slow)
+        return Plan(
+            manifest=manifest, setups=setups, supplies=self.supplies, sources=self._files.sources, slow=self._slow
+        )
 
     def check_agents(self, rows: Sequence[Row]) -> None:
         """Before any image is embedded."""
         for row in {fingerprints.digest(row.agent, row.agent_settings): row for row in rows}.values():
-            check_agent_settings(row.agent, self._located(row.agent_settings)[0])
+            check_agent_settings(row.agent, self._files.located(row.agent_settings)[0])
 
     def settings(self, data: str, row: Row) -> EnvSettings:
-        keywords, _ = self._located(row.keywords)
-        return env_settings(data=self._find(data, keywords.get("data_root")), **keywords)
+        keywords, _ = self._files.located(row.keywords)
+        return env_settings(data=self._files.data(data, keywords.get("data_root")), **keywords)
 
     def open(self, settings: EnvSettings, source: dict[str, Any]) -> Bank:
         found = usable_data(settings)
@@ -118,13 +115,13 @@ class Planner:
         fingerprint, bank = self._bank(settings, source)
         keywords = {name: value for name, value in resolved.items() if name not in OF_THE_BANK}
         keywords |= dict(zip(HARDWARE, self.hardware(settings.device, settings.precision), strict=True))
-        changes, agent_files = self._located(row.agent_settings)
-        files = self._located(row.keywords)[1] | agent_files
+        changes, agent_files = self._files.located(row.agent_settings)
+        files = self._files.located(row.keywords)[1] | agent_files
         env = self.supplies.env(fingerprint, keywords)
         entry = Entry(data=bank.name, env=env, agent=row.agent, agent_settings=changes, changed_settings=row.record)
         agent = entry.make_agent(0)  # a user's agent may refuse, and should before the others have run
         defaults, agent_settings = _agent_settings(agent)
-        modules = {name: self._keep(path) for name, path in fingerprints.agent_sources(row.agent).items()}
+        modules = {name: self._files.keep(path) for name, path in fingerprints.agent_sources(row.agent).items()}
         decisive = {
             "bank": fingerprint,
             "env": env_changes(keywords) | {"device": keywords["device"].partition(":")[0]},
@@ -160,7 +157,7 @@ class Planner:
     def _shared(self, given: dict[str, Any]) -> str:
         """What two commands must agree on, for their rows to stand in one table."""
         names = {field.name for field in dataclasses.fields(EnvSettings)} - {"data_root"}
-        keywords, files = self._located({name: value for name, value in given.items() if name in names})
+        keywords, files = self._files.located({name: value for name, value in given.items() if name in names})
         # A variant may bring the `shots` that rounds=0 needs.
         settings = env_settings(**{"shots": 0 if keywords.get("rounds") == 0 else None} | keywords)
         device, precision = self.hardware(settings.device, settings.precision)
@@ -170,23 +167,6 @@ class Planner:
             "self_training": given.get("self_training"),
         }
         return identity(env_changes(plain(settings)) | chosen, files)
-
-    def _located(self, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-        """The settings with absolute paths, and a digest for each of those."""
-        found = dict(named_files(settings, self._folder))
-        absolute = {value: str(path) for value, path in found.items()}
-        return with_paths(settings, absolute), {str(path): self._keep(path) for path in found.values()}
-
-    def _keep(self, path: Path) -> str:
-        self._sources[digest := fingerprints.file_digest(path)] = path
-        return digest
-
-    def _find(self, data: str, data_root: Any) -> str:
-        if data.lower() in ("demo", *NAMED_SETS):
-            return data
-        path = Path(os.path.expanduser(data))  # noqa: PTH111 (Path's raises on "~" and an unknown user)
-        places = [place / path for place in (self._folder, Path.cwd(), data_folder(data_root)) if place is not None]
-        return str(next(filter(os.path.exists, places), data))
 
 
 def _agent_settings(agent: apl_agents.Agent) -> tuple[dict[str, Any], dict[str, Any]]:

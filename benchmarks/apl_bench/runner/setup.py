@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -21,8 +19,6 @@ OF_THE_BANK = tuple(
     field.name for field in dataclasses.fields(BankSettings) if field.name not in ("backbone", *HARDWARE)
 )
 """The keywords whose whole effect is in a bank's fingerprint."""
-_NAMED_BY_WORDS = {"noise": ("symmetric", "pair"), "descriptions": ("builtin",)}
-_ALWAYS_FILES = ("checkpoint", "weights")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,15 +73,3 @@ def with_paths(settings: Mapping[str, Any], replacements: Mapping[str, str]) -> 
         else (replacements.get(value, value) if isinstance(value, str) else value)
         for name, value in settings.items()
     }
-
-
-def named_files(settings: Mapping[str, Any], folder: Path | None) -> Iterator[tuple[str, Path]]:
-    """Each value that names a file, with that file. A relative path is tried in `folder` first."""
-    for name, value in dotted(settings).items():
-        if not isinstance(value, str) or value in _NAMED_BY_WORDS.get(name, ()):
-            continue
-        path = Path(os.path.expanduser(value))  # noqa: PTH111 (Path's raises on "~" and an unknown user)
-        if path.suffix or len(path.parts) > 1 or name in (*_NAMED_BY_WORDS, *_ALWAYS_FILES):
-            places = [place / path for place in (folder, Path.cwd()) if place is not None]
-            if found := next(filter(os.path.isfile, places), None):
-                yield value, found
