@@ -56,7 +56,8 @@ def by_set(study: Study, names: Sequence[str], write: Callable[[Runs], str | Cel
 
 
 def seed_counts(study: Study, name: str) -> str:
-    counts = [len(runs.seeds) + len(runs.failures) for runs in study.of_row(name)]
+    by_data = (study.runs.get((name, data)) for data in study.sets)
+    counts = [len(runs.seeds) + len(runs.failures) if runs else 0 for runs in by_data]
     return str(counts[0]) if len(set(counts)) == 1 else ", ".join(map(str, counts))
 
 
