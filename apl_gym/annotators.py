@@ -48,7 +48,7 @@ class Confused(Annotator):
 
 def noise_matrix(settings: EnvSettings, class_names: Sequence[str]) -> np.ndarray | None:
     """(K, K) from `noise` and `noise_rate`, with a row for each true class; None where no answer is wrong."""
-    noise, rate, right = settings.noise, settings.noise_rate, np.eye(len(class_names))
+    noise, rate = settings.noise, settings.noise_rate
     if settings.oracle is not None:
         if noise is not None or rate:
             raise InputError("Give `oracle` or `noise`, not both: your own oracle decides which answers are wrong.")
@@ -64,8 +64,9 @@ def noise_matrix(settings: EnvSettings, class_names: Sequence[str]) -> np.ndarra
         raise InputError(f"noise={noise!r} needs `noise_rate`, the share of wrong answers, such as 0.25.")
     if not rate:
         return None
-    if len(right) < 2:
+    if len(class_names) < 2:
         raise InputError("With one class, no answer can be wrong. Leave out `noise_rate`.")
+    right = np.eye(len(class_names))
     wrong = np.roll(right, 1, axis=1) if noise == "pair" else (1 - right) / (len(right) - 1)
     return (1 - rate) * right + rate * wrong
 

@@ -17,7 +17,7 @@ from apl_gym.errors import InputError, unknown_name
 from apl_gym.evaluation import HeldOut, rows_unlike_test
 from apl_gym.hardware import choose_device
 from apl_gym.learners import Learner, check_learner, make_learner
-from apl_gym.oracle import Oracle
+from apl_gym.oracle import Oracle, first_of_each_class
 from apl_gym.pool import Pool
 from apl_gym.preflight import check_against_data
 from apl_gym.query import check_initial_labels, draw_query, row_weights
@@ -88,16 +88,17 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         choice = (options or {}).get("initial_labels", self.settings.initial_labels)
         initial = check_initial_labels(choice, self._pool.size, self.settings.shots)
         super().reset(seed=seed)
+        self._is_running = False  # until the reset is whole
         # Seeded by draws, not spawned, so that a generator whose state was restored repeats the episode.
         root = np.random.default_rng(self.np_random.integers(1 << 63, size=2))
         episode_rng, self._query_rng, order_rng, annotator_rng = root.spawn(4)
-        self._rows = order_rng.permutation(self._pool.size)  # the bank row of each pool id
+        self._rows, ids = self._shuffle(initial, order_rng)
         if self._annotator is not None and hasattr(self._annotator, "reset"):
             self._annotator.reset(annotator_rng)
         self._oracle = Oracle(self._true_labels[self._rows], self._annotator, self._rows, self.task.n_classes)
         self._episode = episode = Episode(self._pool.reordered(self._rows), self.learner, self.settings, episode_rng)
         self._last_query = NOTHING
-        if len(ids := self._initial_ids(initial, order_rng)):
+        if len(ids):
             episode.tell(self._oracle.ask(ids))
         if len(ids) or (self.settings.shots == 0 and not getattr(self.learner, "needs_labels", True)):
             episode.fit()
@@ -175,12 +176,19 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
     def _can_go_on(self) -> bool:
         return self._episode.round < self.settings.rounds and len(self._episode.candidates) > 0
 
-    def _initial_ids(self, initial: int | np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        if (shots := self.settings.shots) is not None:
-            return self._oracle.few_shot_ids(self._pool.size if shots == "all" else shots)
-        if isinstance(initial, int):
-            return rng.choice(len(self._rows), initial, replace=False)
-        return np.argsort(self._rows)[initial]
+    def _shuffle(self, initial: int | np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The bank row of each pool id, and the ids that are labelled before the first round."""
+        size, shots = self._pool.size, self.settings.shots
+        rows = rng.permutation(size)
+        if shots is not None:
+            given = rows[first_of_each_class(self._true_labels[rows], size if shots == "all" else shots)]
+            if len(given) and self.settings.rounds:
+                rows = rng.permutation(size)  # or a candidate could not be of the class of any shot with a higher id
+        elif isinstance(initial, int):
+            return rows, rng.choice(size, initial, replace=False)
+        else:
+            given = initial
+        return rows, np.argsort(rows)[given]
 
     def _validation_gain(self) -> float:
         before = self._score

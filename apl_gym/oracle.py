@@ -34,12 +34,6 @@ class Oracle:
             )
         return Labelled(ids, answers.astype(np.int64))
 
-    def few_shot_ids(self, shots: int) -> np.ndarray:
-        """The first `shots` ids of each class, or as many as it has. Ids are shuffled, so these are a random draw."""
-        order = np.argsort(self._labels, kind="stable")
-        ranks = np.arange(len(order)) - np.searchsorted(self._labels[order], self._labels[order])
-        return np.sort(order[ranks < shots])
-
     def count_wrong(self, answers: Labelled) -> int:
         """For reports only."""
         return int((self._labels[answers.ids] != answers.labels).sum())
@@ -47,3 +41,10 @@ class Oracle:
     def share_correct(self, guesses: Labelled) -> float:
         """For reports only. It is 0 when there are no guesses."""
         return float((self._labels[guesses.ids] == guesses.labels).mean()) if len(guesses) else 0.0
+
+
+def first_of_each_class(labels: np.ndarray, count: int) -> np.ndarray:
+    """The positions of each class's first `count` labels, or of as many as it has, ascending."""
+    order = np.argsort(labels, kind="stable")
+    ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
+    return np.sort(order[ranks < count])

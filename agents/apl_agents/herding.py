@@ -16,6 +16,8 @@ from apl_gym.hardware import dot_rows
 from apl_gym.options import CHECKED
 from apl_gym.state import State, Task
 
+_BLOCK_ROWS = 4096
+
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
 class HerdingSettings:
@@ -24,7 +26,8 @@ class HerdingSettings:
     uncertainty: NonNegativeFloat = 1.0
     """A sample counts by (1 − its margin) to this power. 0 is MaxHerding."""
     most_rows: PositiveInt = 4096
-    """A larger pool is thinned at random to this many rows, since the kernel is quadratic in them."""
+    """A larger pool is thinned at random to this many rows, since the kernel is quadratic in them.
+    At most half of them are picked: a larger query is made of several such samples."""
 
 
 class Herding(Agent):
@@ -37,24 +40,31 @@ class Herding(Agent):
         return HerdingSettings()
 
     def weights(self, state: State) -> np.ndarray:
-        size, count, settings = len(state.indices), int(state.query_size), self.settings
+        size, count, most = len(state.indices), int(state.query_size), self.settings.most_rows
         if count >= size:
             return np.ones(size)
-        most = max(settings.most_rows, 2 * count)
-        rows = np.arange(size) if size <= most else self.rng.choice(size, most, replace=False)
+        picked = np.zeros(0, np.int64)
+        while len(picked) < count:
+            rows, wanted = np.delete(np.arange(size), picked), count - len(picked)
+            if len(rows) > most:
+                rows, wanted = self.rng.choice(rows, most, replace=False), min(wanted, max(1, most // 2))
+            picked = np.append(picked, self._herded(state, rows, picked, wanted))
+        return selecting(picked, size)
+
+    def _herded(self, state: State, rows: np.ndarray, picked: np.ndarray, count: int) -> np.ndarray:
+        """`count` of `rows`. The rows `picked` so far cover the pool as the labelled ones do."""
+        size, settings = len(state.indices) - len(picked), self.settings
+        known = np.concatenate([state.labelled_features, state.features[picked]])
         features, labelled, probabilities = (
-            as_tensor(array, self.task.device)
-            for array in (state.features[rows], state.labelled_features, state.probabilities[rows])
+            as_tensor(array, self.task.device) for array in (state.features[rows], known, state.probabilities[rows])
         )
         mean = (features.mean(dim=0) * size + labelled.sum(dim=0)) / (size + len(labelled))
         points, anchors = normalize(features - mean, dim=1), normalize(labelled - mean, dim=1)
-        similar = kernel(points, points, settings.width)
-        if len(anchors):
-            covered = kernel(points, anchors, settings.width).amax(dim=1)
-            worth = doubt(probabilities) ** settings.uncertainty
-        else:
-            covered, worth = points.new_zeros(len(points)), points.new_ones(len(points))
-        return selecting(rows[herd(similar, covered, worth, count)], size)
+        covered = points.new_zeros(len(points))
+        for start in range(0, len(anchors), _BLOCK_ROWS):
+            covered = covered.maximum(kernel(points, anchors[start : start + _BLOCK_ROWS], settings.width).amax(dim=1))
+        worth = doubt(probabilities) ** settings.uncertainty if len(state.labels) else points.new_ones(len(points))
+        return rows[herd(kernel(points, points, settings.width), covered, worth, count)]
 
 
 def kernel(left: Tensor, right: Tensor, width: float) -> Tensor:

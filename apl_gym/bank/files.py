@@ -1,12 +1,10 @@
 """The embedding file: a bank as an .npz without pickles."""
 
-import contextlib
 import dataclasses
 import difflib
 import functools
 import math
 import os
-import uuid
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +20,7 @@ from apl_gym.bank.checks import as_text, check_shapes, class_numbers, doubts, un
 from apl_gym.bank.settings import check_template
 from apl_gym.bank.twins import twin_notes
 from apl_gym.data.names import readable
+from apl_gym.data.places import replacing
 from apl_gym.errors import AplError, InputError
 
 VERSION = 1
@@ -31,23 +30,11 @@ KNOWN = (*VECTORS, *LISTS, "backbone", "template", "split", "logit_scale", "firs
 
 def save_bank(bank: Bank, path: str | os.PathLike[str]) -> None:
     """Write an embedding file. One that is already at `path` is replaced only by a complete one."""
-    path = Path(path).expanduser()
     arrays = {name: np.asarray(value) for name, value in vars(bank).items() if value is not None and name in KNOWN}
     if not any(0 in arrays[name] for name in LABELS if name in arrays):
         arrays["first_label"] = np.array(0)
-    draft = path.parent / f".{uuid.uuid4().hex}.draft"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            np.savez(file, allow_pickle=False, version=VERSION, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+    with replacing(Path(path).expanduser()) as file:
+        np.savez(file, allow_pickle=False, version=VERSION, **arrays)
 
 
 def load_bank(path: str | os.PathLike[str]) -> Bank:

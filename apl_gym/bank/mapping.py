@@ -19,7 +19,10 @@ def is_bulky(size: int) -> bool:
 
 
 def open_array(file: Path) -> np.ndarray:
-    return np.load(file, mmap_mode="r" if file.stat().st_size > MAP_ABOVE_BYTES else None)
+    """Unless it is bulky, the array can be changed as if it had been read whole: the file never is."""
+    if (size := file.stat().st_size) <= MAP_ABOVE_BYTES:
+        return np.load(file)
+    return np.load(file, mmap_mode="r" if is_bulky(size) else "c")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """How a bank's large arrays reach another process without a copy for each."""
 
+import mmap
 import multiprocessing.context
 import multiprocessing.heap
+import sys
 import weakref
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
@@ -34,9 +36,11 @@ class SharedArray:
         return cls(handles[key], array.dtype, array.shape)
 
     def open(self) -> np.ndarray:
-        array = np.ndarray(self.shape, self.dtype, ForkingPickler.loads(self.handle).buffer)
-        array.flags.writeable = False
-        return array
+        """What a worker writes stays its own, as in a copy. Windows has no file to map so, and gets it read-only."""
+        arena = ForkingPickler.loads(self.handle)
+        if sys.platform == "win32":
+            return np.ndarray(self.shape, self.dtype, memoryview(arena.buffer).toreadonly())
+        return np.ndarray(self.shape, self.dtype, mmap.mmap(arena.fd, arena.size, access=mmap.ACCESS_COPY))
 
 
 def _arena_with(array: np.ndarray) -> multiprocessing.heap.Arena:

@@ -41,6 +41,8 @@ class Transductive(Learner):
 
     @torch.no_grad()
     def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
+        if not len(ids):
+            return
         space = self.space
         problem = Problem(space, ids, targets, self.settings)
         if self.settings.cross_check:

@@ -3,6 +3,7 @@ import pytest
 from support import unit
 
 import apl_agents
+from apl_agents import herding
 
 
 def greedy(state, width, power):
@@ -48,3 +49,13 @@ def test_a_large_pool_is_thinned_by_the_seed(scene):
     first, again, other = (picks(task, state, seed, most_rows=30) for seed in (0, 0, 1))
     assert len(first) == 5
     assert first == again != other
+
+
+def test_a_query_above_most_rows_keeps_the_kernel_small_and_still_spreads(scene, monkeypatch):
+    sizes, herd = [], herding.herd
+    monkeypatch.setattr(herding, "herd", lambda similar, *rest: sizes.append(len(similar)) or herd(similar, *rest))
+    clusters = np.arange(400) % 40
+    task, state = scene(rows=400, dim=40, query_size=40, labels=(), features=unit(np.eye(40)[clusters]))
+    chosen = picks(task, state, most_rows=20)
+    assert (len(chosen), max(sizes)) == (40, 20)
+    assert len(set(clusters[chosen])) > 30  # 26 at random

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium.error import ResetNeeded
 from scipy.stats import chisquare
@@ -143,6 +144,11 @@ def test_bad_keywords_name_their_cause(keywords, cause):
         b"cat,dog,\xe9lan\n8,2,0\n0,5,5\n1,0,9\n",
         "true\tDog\tÉlan\tCat\nÉlan\t0\t9\t1\nCat\t2\t0\t8\nDog\t5\t5\t0\n".encode("utf-16"),
         "dog,5,0,5\ncat,2,8,0\nélan,0,1,9\n".encode(),
+        b"8.000;2.000;0\n0;500;500\n1.000,5;0;9.004,5\n",
+        "1\u00a0600\t400\t0\n0\t0,5\t0,5\n1\t0\t9\n".encode(),
+        b'"1,600.0",400,0\n0,.5,.5\n1,0,9\n',
+        "Errors in May,,,,\n\n,cat,dog,élan,All\ncat,8,2,0,10\ndog,0,5,5,10\nélan,1,0,9,10\nAll,9,7,14,30\n".encode(),
+        ",dog,cat,élan\n0,5,0,5\n1,2,8,0\n2,0,1,9\n".encode(),
     ],
 )
 def test_a_matrix_as_people_save_it(content, tmp_path):
@@ -159,12 +165,27 @@ def test_a_matrix_as_people_save_it(content, tmp_path):
         ("1,0,0\n0,1\n0,0,1\n", "Each row needs 3"),
         ("1,0,0\n0,one,0\n0,0,1\n", "'one' is not a number"),
         ("cat,dog,emu\n1,0,0\n0,1,0\n0,0,1\n", "lack élan"),
+        ("1.600;400;0\n0;5;5\n1;0;9\n", "'1.600' may be thousands or a decimal"),
+        ("0.8;0,2;0\n0;5;5\n1;0;9\n", "others a decimal comma"),
     ],
 )
 def test_a_bad_file_names_its_fault(text, cause, tmp_path):
     (tmp_path / "matrix.csv").write_text(text)
     with pytest.raises(InputError, match=cause):
         confusion_matrix(tmp_path / "matrix.csv", NAMES)
+
+
+def test_a_data_frame_is_read_by_its_headings_and_an_npy_file_by_position(tmp_path):
+    counts = np.array([[8, 2, 0], [0, 5, 5], [1, 0, 9]])
+    frame = pd.DataFrame(counts, NAMES, NAMES).iloc[[2, 0, 1], [1, 0, 2]]
+    np.save(tmp_path / "matrix.npy", counts)
+    for given in (frame, pd.DataFrame(counts), tmp_path / "matrix.npy"):
+        np.testing.assert_allclose(confusion_matrix(given, NAMES), counts / 10)
+    np.save(tmp_path / "matrix.npy", counts.astype(object))
+    for name, cause in (("matrix.npy", "allow_pickle=False"), ("matrix.xlsx", "as CSV")):
+        (tmp_path / name).touch()
+        with pytest.raises(InputError, match=cause):
+            confusion_matrix(tmp_path / name, NAMES)
 
 
 @pytest.mark.parametrize(("shots", "counts"), [(0, [0] * 4), (3, [3, 3, 3, 2]), ("all", [58, 30, 30, 2])])
@@ -182,3 +203,25 @@ def test_shots_are_drawn_by_the_seed_and_queries_can_follow():
     env = made_up_env(shots=2)
     firsts = [set(env.labelled_rows[:8]) for seed in (0, 1) if play(env, seed)[-1][2]["labels_used"] == 20]
     assert firsts[0] != firsts[1]
+
+
+def test_the_ids_of_shots_say_nothing_about_a_candidates_class():
+    """If the shots were each class's lowest ids, no candidate could be of the class of a shot with a higher id."""
+    env, few_shot, matches = made_up_env(shots=5, query_size=100), made_up_env(shots=5, rounds=0), []
+    for seed in range(10):
+        shots, _ = env.reset(seed=seed)
+        few_shot.reset(seed=seed)
+        assert env.labelled_rows.tolist() == few_shot.labelled_rows.tolist()
+        obs = env.step(np.ones(120))[0]
+        is_lower = obs["labelled_indices"][20:, None] < shots["labelled_indices"]
+        matches += (obs["labels"][20:, None] == shots["labels"])[is_lower].tolist()
+    assert np.mean(matches) == pytest.approx(1 / 4, abs=0.02)
+
+
+def test_an_episode_whose_reset_failed_cannot_be_stepped():
+    env = made_up_env(oracle=type("Mute", (), {"answer": lambda *_: None})())
+    env.reset(seed=0)
+    with pytest.raises(InputError):
+        env.reset(options={"initial_labels": 3})
+    with pytest.raises(ResetNeeded):
+        env.step(np.ones(120))

@@ -1,4 +1,5 @@
 import dataclasses
+import pickle
 
 import numpy as np
 import pytest
@@ -174,3 +175,24 @@ def test_a_test_image_is_scored_on_its_own():
     play(env)
     features = torch.tensor(env.bank.test)
     torch.testing.assert_close(env.learner.logits(features[:1]), env.learner.logits(features)[:1], atol=1e-4, rtol=0)
+
+
+def test_a_clone_and_a_pickle_go_on_as_the_env_does():
+    env = made_up_env(learner="transductive", noise_rate=0.3, transductive={"most_rows": 90})
+    env.reset(seed=0)
+    for _ in range(2):  # before and after the pool is thinned
+        copies = [env.clone(), pickle.loads(pickle.dumps(env)), env]
+        *found, expected = (each.step(np.ones(120))[0]["probabilities"] for each in copies)
+        np.testing.assert_allclose(found, [expected] * 2, atol=1e-5)
+
+
+def test_it_takes_soft_targets_and_no_examples():
+    env = made_up_env(clusters(), learner="transductive", shots=4, rounds=0)
+    obs, info = env.reset(seed=0)
+    learner, features = env.learner, torch.tensor(env.bank.test, device=env.task.device)
+    soft = 0.9 * torch.eye(10, device=features.device)[obs["labels"]] + 0.01
+    learner.reset(learner.pool, learner.rng)
+    learner.fit(obs["labelled_indices"][:0], soft[:0], soft.new_ones(0))
+    torch.testing.assert_close(learner.logits(features), learner.pool.classes.zero_shot.logits(features))
+    learner.fit(obs["labelled_indices"], soft, soft.new_ones(40))
+    assert (learner.logits(features).argmax(1).cpu().numpy() == env.bank.test_labels).mean() > info["accuracy"] - 0.03

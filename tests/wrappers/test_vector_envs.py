@@ -74,7 +74,7 @@ def test_workers_draw_tasks_under_a_shortlist():
 
 def shared_files(pid, size):
     """The inodes of the files of which the process has `size` bytes in memory, together with another process."""
-    pattern = r"^\S+ r.-s \S+ \S+ (\d+).*?Shared_Clean: +(\d+) kB\nShared_Dirty: +(\d+) kB"
+    pattern = r"^\S+ (?:r.-s|rw-p) \S+ \S+ ([1-9]\d*).*?Shared_Clean: +(\d+) kB\nShared_Dirty: +(\d+) kB"
     found = re.findall(pattern, Path(f"/proc/{pid}/smaps").read_text(), re.M | re.S)
     return {inode for inode, clean, dirty in found if 1024 * (int(clean) + int(dirty)) >= size}
 
@@ -95,7 +95,7 @@ def test_a_spawned_process_gets_an_array_as_it_is_now_even_through_two_banks(lar
     for value in (1, 2):
         bank.pool[-1, -1] = value
         names = {"banks": [bank, dataclasses.replace(bank, name="twin")], "value": value}
-        code = "assert all(bank.pool[-1, -1] == value and not bank.pool.flags.writeable for bank in banks)"
+        code = "for bank in banks:\n assert bank.pool[-1, -1] == value\n bank.pool[-1, -1] = 9"  # writes stay private
         process = context.Process(target=exec, args=(code, names))
         process.start()
         process.join()
@@ -105,6 +105,21 @@ def test_a_spawned_process_gets_an_array_as_it_is_now_even_through_two_banks(lar
     del bank, names
     gc.collect()
     assert key not in sharing._ARENAS
+
+
+def test_a_middling_bank_can_be_changed_as_if_it_were_read_whole(large, tmp_path):
+    save_bank(large, file := tmp_path / "large.npz")
+    bank = load_bank(file)
+    before = np.array(bank.pool)
+    bank.pool[0] *= -1
+    np.testing.assert_array_equal(load_bank(file).pool, before)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(bank)).pool[0], -before[0])
+    names = {"bank": bank, "expected": -before[0]}
+    code = "assert (bank.pool[0] == expected).all()"
+    process = multiprocessing.get_context("spawn").Process(target=exec, args=(code, names))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
 
 
 def test_a_pickle_of_a_middling_bank_needs_no_cache(large, tmp_path, monkeypatch):
