@@ -1,5 +1,8 @@
 """`apl compare`: agents side by side, on the same seeds, splits and learner."""
 
+import atexit
+import gc
+import importlib
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -88,6 +91,7 @@ def compare(
     """Compare sampling agents by accuracy after each round, and write results.csv. Run it again to resume."""
     keywords = {name: value for name, value in locals().items() if value is not None and name not in _NOT_KEYWORDS}
 
+    _load_libraries()
     from rich.console import Console
 
     from apl_bench.experiment import Experiment, check_names, find_experiment, read_experiment
@@ -125,6 +129,16 @@ def compare(
 
         outcome = run_experiment(experiment, out.expanduser(), cluster=cluster, **how)
         _show(outcome, experiment, own_arguments(context), console)
+
+
+def _load_libraries() -> None:
+    """Sweeping torch's million objects for garbage, as they are imported and again at exit, would take seconds."""
+    gc.disable()
+    try:
+        importlib.import_module("apl_bench.runner.session")
+    finally:
+        gc.enable()
+    atexit.register(gc.freeze)
 
 
 def _settings(keywords: dict[str, Any], finer: list[str], agents: list[str]) -> dict[str, Any]:
