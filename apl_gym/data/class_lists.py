@@ -26,10 +26,11 @@ from apl_gym.errors import InputError
 ClassList = str | os.PathLike[str] | Iterable[str]
 
 _DELIMITERS = ",;\t|"
-_FILE_SUFFIXES = (*TABLE_SUFFIXES, *SPREADSHEET_SUFFIXES, ".json", ".names", ".md")
+_UNREAD_SUFFIXES = (".rtf", ".doc", ".docx", ".odt", ".pages", ".pdf", ".yaml", ".yml", ".xml", ".npy", ".npz", ".pkl")
+_FILE_SUFFIXES = (*TABLE_SUFFIXES, *SPREADSHEET_SUFFIXES, *_UNREAD_SUFFIXES, ".json", ".names", ".md")
 _HEADINGS = ("classnames", "name", "names", "classes", "categories", *HEADINGS["label"])
 _BULLET = re.compile(r"^[-*•]\s+")
-_NUMBER = re.compile(r"^(\d+)(?:[.):]\s+|\s+|[,;|]\s*)(?=\S)")
+_NUMBER = re.compile(r"^(\d+)(?:[.):]\s+|[.)](?=[^\W\d])|\s+|[,;|]\s*)(?=\S)")
 
 
 def class_list(given: ClassList) -> list[str]:
@@ -38,6 +39,8 @@ def class_list(given: ClassList) -> list[str]:
         path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path's raises on "~" and an unknown user)
         with table_faults(path, "class list"):
             return _distinct(_from_file(path))
+    if not isinstance(given, Iterable):
+        raise InputError(f"The classes must be a list of names, or a file of them, not {given!r:.60}.")
     return _distinct(_from_text(given.splitlines()) if isinstance(given, str) else given)
 
 
@@ -53,7 +56,10 @@ def class_name(typed: object) -> str:
 
 def _is_file_name(text: str) -> bool:
     exists = os.path.isfile(os.path.expanduser(text))  # noqa: PTH111, PTH113 (these never raise)
-    return exists or (not set(text) & set(_DELIMITERS + "\n") and text.lower().endswith(_FILE_SUFFIXES))
+    is_one_name = not set(text) & set(_DELIMITERS + "\n")
+    return exists or (
+        is_one_name and (text.lower().endswith(_FILE_SUFFIXES) or text.startswith(("/", "./", "../", "~/")))
+    )
 
 
 def _distinct(typed: Iterable[str]) -> list[str]:
@@ -69,6 +75,8 @@ def _distinct(typed: Iterable[str]) -> list[str]:
 def _from_file(path: Path) -> Iterable[str]:
     if path.stat().st_size > limits.MAX_CLASS_LIST_BYTES:
         raise InputError(f"It is larger than {limits.MAX_CLASS_LIST_BYTES:,} bytes.")
+    if path.suffix.lower() in _UNREAD_SUFFIXES:
+        raise InputError("Save the names as plain text, with one on each line.")
     lines, is_unicode = read_lines(path)
     if not is_unicode and (doubtful := [line.strip() for line in lines if not line.isascii()]):
         warnings.warn(f"{path.name} is not UTF-8. If {doubtful[0]!r} looks wrong, save it as UTF-8.", stacklevel=2)
@@ -97,7 +105,11 @@ def _from_json(text: str) -> list[str]:
 def _from_text(lines: list[str]) -> list[str]:
     """A name on each line, or all on one. Comments, a title, bullets and numbering are not part of them."""
     lines = [line.strip() for line in lines if readable(line) and not re.match(r"\s*#+(\s|$)", line)]
-    if len(lines) > 1 and lines[0].endswith(":"):
+    if lines[:1] == ["["]:  # a printed list, over several lines
+        lines = [" ".join(lines)]
+    elif len(lines) > 1 and _has_columns(lines):
+        return _from_table(lines)
+    elif len(lines) > 1 and lines[0].endswith(":"):
         lines = lines[1:]
     elif len(lines) > 2 and heading(lines[0]) in _HEADINGS:
         warnings.warn(f"The first line, {lines.pop(0)!r}, is taken as a heading and not as a class.", stacklevel=2)
@@ -109,6 +121,14 @@ def _from_text(lines: list[str]) -> list[str]:
         if several := [name for name in names if "," in name and not name.startswith('"')]:
             warnings.warn(f"Each line is one class, also with commas in it, as in {several[0]!r}.", stacklevel=2)
     return [re.sub(r"""^(["'“‘])(.*)(\1|[”’])$""", r"\2", name) for name in names if name]
+
+
+def _has_columns(lines: list[str]) -> bool:
+    """A spreadsheet can be saved as .txt too. Commas alone do not make columns: "tench, Tinca tinca" is a name."""
+    bare = [_BULLET.sub("", line) for line in _unnumbered(lines)]
+    titles = re.split("[,;]", lines[0])
+    has_header = len(titles) > 1 and all(titles) and any(heading(title) in _HEADINGS for title in titles)
+    return all(re.search(r"\t|[,;]." if has_header else r"\t|[,;]\d+$", line) for line in bare)
 
 
 def _unnumbered(lines: list[str]) -> list[str]:
@@ -135,7 +155,9 @@ def _from_table(lines: list[str]) -> list[str]:
     if len(rows) > 1 and len(words) > 1:
         raise InputError("It has several columns. Put the heading 'class' above the one with the names.")
     column = min(words, default=0)
-    return [name for row in rows for name in (row if len(rows) == 1 else row[column : column + 1]) if name]
+    names = [name for row in rows for name in (row if len(rows) == 1 else row[column : column + 1]) if name]
+    has_pandas_header = len(rows) > 2 and names[:1] == ["0"] and not any(map(str.isdecimal, names[1:]))
+    return names[1:] if has_pandas_header else names
 
 
 def _delimiter(lines: list[str]) -> str:

@@ -30,6 +30,14 @@ def test_typed(typed):
         ("a.txt", "1. cat\n2. sea lion\n3. émeu"),
         ("a.txt", "0 cat\n1 sea_lion\n2 émeu"),
         ("a.txt", '"cat",\n"sea lion",\n“émeu”'),
+        ("a.txt", "1.cat\n2.sea lion\n3.émeu"),
+        ("a.txt", "1.\tcat\n2.\tsea lion\n3.\témeu"),
+        ("a.txt", '[\n  "cat",\n  "sea lion",\n  "émeu"\n]'),
+        ("a.txt", "cat\t0\nsea lion\t1\némeu\t2"),
+        ("a.txt", "cat,0\nsea lion,1\némeu,2"),
+        ("a.txt", "id,name\n0,cat\n1,sea lion\n2,émeu"),
+        ("a.csv", ",0\n0,cat\n1,sea lion\n2,émeu"),
+        ("a.csv", "0\ncat\nsea lion\némeu"),
         ("classes", "cat, sea lion, émeu\n"),
         ("a.csv", "cat,sea lion,émeu"),
         ("a.csv", "cat,,\nsea lion,,\n,,\némeu,,"),
@@ -60,6 +68,7 @@ def test_names_that_only_look_like_clutter_stay(names):
     [
         ("cat,dog,Cat", ["cat", "dog"], "more than once"),
         ("tench, Tinca tinca\ngoldfish", ["tench, Tinca tinca", "goldfish"], "Each line is one class"),
+        ("Boeing, 747\nBoeing, 737", ["Boeing, 747", "Boeing, 737"], "Each line is one class"),
         ("Class\ncat\ndog", ["cat", "dog"], "taken as a heading"),
     ],
 )
@@ -72,6 +81,8 @@ def test_what_could_be_meant_otherwise_is_said(typed, names, message):
     ("given", "message"),
     [
         ("clases.txt", "Cannot read"),
+        ("./lists/classes", "Cannot read"),
+        (10, "list of names"),
         ("cat", "two classes"),
         ("", "two classes"),
         ([0, 1], "must be text"),
@@ -83,7 +94,16 @@ def test_refused(given, message):
         class_list(given)
 
 
-def test_several_columns_of_words_need_a_heading(tmp_path):
-    (tmp_path / "a.csv").write_text("cat,Katze\ndog,Hund")
-    with pytest.raises(InputError, match="heading 'class'"):
-        class_list(tmp_path / "a.csv")
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "cat,Katze\ndog,Hund", "heading 'class'"),
+        ("a.txt", "cat\tKatze\ndog\tHund", "heading 'class'"),
+        ("a.rtf", "{\\rtf1\\ansi\ncat\\\ndog}", "plain text"),
+        ("data.yaml", "nc: 2\nnames: [cat, dog]", "plain text"),
+    ],
+)
+def test_a_file_that_would_be_misread_is_refused(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=message):
+        class_list(tmp_path / name)
