@@ -21,11 +21,11 @@ def predict(
     from apl_gym.data.places import write_whole
     from apl_gym.data.spreadsheets import write_table
     from apl_gym.exported import Classifier
-    from apl_gym.labelling.exporting import MODEL_NAME, PREDICTION_HEADER, prediction_row, table_content
+    from apl_gym.labelling.exporting import PREDICTION_HEADER, prediction_row, table_content
 
     if out and out.suffix.lower() != ".csv":
         raise InputError(f"--out must name a file that ends in .csv, not {out}.")
-    classifier = Classifier.load(model / MODEL_NAME if model.is_dir() else model, backbone=backbone, device=device)
+    classifier = Classifier.load(model, backbone=backbone, device=device)
     rows = map(prediction_row, classifier.predict(images))
     if out:
         write_whole(out.expanduser(), table_content(PREDICTION_HEADER, rows))

@@ -30,6 +30,7 @@ from apl_gym.learners import HEADS
 from apl_gym.options import override
 
 FORMAT, VERSION = "apl-gym classifier", 1
+MODEL_NAME = "classifier.safetensors"  # in an export's folder
 _BATCH = 4096
 
 
@@ -82,7 +83,7 @@ class Classifier:
 
     @torch.no_grad()
     def probabilities(self, features: ArrayLike) -> np.ndarray:
-        """(n, K) for embeddings (n, D) from the same backbone. This needs no model."""
+        """(n, K) for embeddings (n, D) from the same backbone. This needs no image tower."""
         vectors, dim = np.asarray(features), self._origin.text.shape[1]
         if vectors.shape[1:] != (dim,):
             raise InputError(f"The classifier takes embeddings of shape (n, {dim}), not {vectors.shape}.")
@@ -108,10 +109,11 @@ class Classifier:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, backbone: str | None = None, device: str = "auto") -> Self:
-        """Read what `save` wrote. `backbone` is for a model whose folder has moved, or that the file does not name."""
-        chosen = choose_device(device)
+        """Read what `save` wrote, or an export's folder. `backbone` is for a model that has moved or has no name."""
+        chosen, path = choose_device(device), Path(path).expanduser()
         try:
-            with safe_open(Path(path).expanduser(), framework="pt") as file:
+            path = path / MODEL_NAME if path.is_dir() else path
+            with safe_open(path, framework="pt") as file:
                 metadata = file.metadata() or {}
                 _check_format(path, metadata)
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no dict)

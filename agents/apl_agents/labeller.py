@@ -48,7 +48,7 @@ class Labeller(Project):
         if ":" in name:  # a file must not be able to make us import a module
             name, settings = DEFAULT_AGENT, {}
         self.agent_name: str = agent or name
-        self._agent_settings = {**(settings if self.agent_name == name else {}), **(agent_settings or {})}
+        self._agent_settings = choices.merged(settings if self.agent_name == name else {}, agent_settings or {})
         self._new_agent(self.classes)
         if self.database.set_fact("agent", [self.agent_name, choices.plain(self._agent_settings)]):
             self.batches.withdraw()

@@ -25,7 +25,7 @@ def picture(collection: Collection, image: str, *, by_content: bool) -> Response
 
 
 def _encoded(content: bytes) -> Response:
-    shown, buffer = decode(content), io.BytesIO()
+    shown, buffer = decode(content, rough=True, least_side=_LONGEST_SIDE), io.BytesIO()
     shown.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     shown.info.clear()
     kind = "png" if max(shown.size) <= _LOSSLESS_UP_TO else "jpeg"

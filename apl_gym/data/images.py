@@ -26,15 +26,15 @@ _TURNS = {
 }
 
 
-def decode(content: bytes, *, rough: bool = False) -> Image.Image:
-    """`rough` reads the whole file, but may give a smaller picture: a quick way to learn that it is sound."""
+def decode(content: bytes, *, rough: bool = False, least_side: int = 1) -> Image.Image:
+    """`rough` reads the whole file, but is quicker, and may give a picture that is smaller, down to `least_side`."""
     too_large = f"the limit is {limits.MAX_PIXELS:,} pixels"
     try:
         image = Image.open(io.BytesIO(content), formats=FORMATS)
         if image.width * image.height > limits.MAX_PIXELS:
             raise InputError(f"{image.width} × {image.height} is too large; {too_large}")
         if rough:
-            image.draft(None, (1, 1))
+            image.draft(None, (least_side, least_side))
         image.load()
         return as_shown(image)
     except InputError:

@@ -20,12 +20,22 @@ _FOR_SIMULATION = (
 def chosen(remembered: Mapping[str, Any], given: Mapping[str, Any], *, is_embedded: bool) -> dict[str, Any]:
     if refused := [name for name in given if name in _FOR_SIMULATION]:
         raise InputError(f"{refused[0]!r} is a setting of simulated episodes, and means nothing when a person labels.")
-    choices = {**DEFAULTS, **remembered, **given}
+    choices = merged({**DEFAULTS, **remembered}, given)
     if backbone := choices.get("backbone") or (None if is_embedded else BACKBONE):
         choices["backbone"] = canonical_name(os.fspath(backbone))
     if isinstance(file := choices.get("descriptions"), str | os.PathLike) and os.path.isfile(file):  # noqa: PTH113
         choices["descriptions"] = os.path.abspath(file)  # noqa: PTH100
     return choices
+
+
+def merged(remembered: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A group, such as `prompt`, keeps the values that are not given again. Descriptions are no group."""
+    groups = {
+        name: {**remembered[name], **value}
+        for name, value in given.items()
+        if name != "descriptions" and isinstance(value, Mapping) and isinstance(remembered.get(name), Mapping)
+    }
+    return {**remembered, **given, **groups}
 
 
 def plain(choices: Mapping[str, Any]) -> dict[str, Any]:

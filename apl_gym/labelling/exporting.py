@@ -9,9 +9,8 @@ from apl_gym.data.names import shown
 from apl_gym.data.places import write_whole
 from apl_gym.data.spreadsheets import write_table
 from apl_gym.errors import InputError
-from apl_gym.exported import Classifier, Prediction
+from apl_gym.exported import MODEL_NAME, Classifier, Prediction
 
-MODEL_NAME = "classifier.safetensors"
 PREDICTION_HEADER = ("path", "prediction", "confidence")
 
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from apl_gym.bank.cache import key_of
 from apl_gym.bank.collection import Collection
 from apl_gym.data.names import first_few, folded, loose, readable, shown
 from apl_gym.data.tables import NO_VALUE, Row, read_rows
@@ -24,6 +25,7 @@ class LabelTable:
         self.path = path
         rows, notes = read_rows(path)
         self._rows = [row for row in rows if folded(row.label)]
+        self.key = key_of(sorted((shown(row.path), folded(row.label)) for row in self._rows))
         for note in notes if self._rows else [f"No row of {path.name} has a label."]:
             warnings.warn(note, stacklevel=2)
 
@@ -63,8 +65,13 @@ class LabelTable:
         warnings.warn(f"Rows of {self.path.name} are left out, because {reason}: {_lines(rows)}.", stacklevel=3)
 
 
-def import_table(table: LabelTable, collection: Collection, database: Database, *, overwrite: bool) -> int:
-    """An answer that is there already wins, so running the same command again undoes no correction."""
+def import_table(
+    table: LabelTable, collection: Collection, database: Database, *, overwrite: bool, once: bool = False
+) -> int:
+    """An answer that is there already wins, unless `overwrite`.
+
+    With `once`, the same labels do not overwrite twice running, so the same command again undoes no correction.
+    """
     classes = ClassTable(database)
     answers = Answers(database, classes)
     with database.transaction():
@@ -72,15 +79,13 @@ def import_table(table: LabelTable, collection: Collection, database: Database, 
         labels = table.labels(collection, classes.names())
         new = {image: label for image, label in labels.items() if label != standing.get(image) and label != SKIPPED}
         names = {image: shown(collection.names[image][0]) for image in new}
-        if not overwrite and (differing := [image for image in new if image in standing]):
+        is_repeat = once and overwrite and not database.set_fact("overwritten_by", table.key)
+        if (is_repeat or not overwrite) and (differing := [image for image in new if image in standing]):
             listed = first_few(
                 [f"{names[image]} is {standing[image]!r}, not {new.pop(image)!r}" for image in differing]
             )
-            warnings.warn(
-                f"These answers differ from {table.path.name}, and are kept: {listed}. "
-                "`overwrite` (--overwrite) lets the table win.",
-                stacklevel=3,
-            )
+            why = "They are newer than its import." if is_repeat else "`overwrite` (--overwrite) lets the table win."
+            warnings.warn(f"These answers differ from {table.path.name}, and are kept: {listed}. {why}", stacklevel=3)
         for image, label in new.items():
             answers.add(image, names[image], label, "import")
     return len(new)

@@ -23,6 +23,7 @@ from apl_gym.learners import check_learner, make_learner
 from apl_gym.settings import env_settings
 
 Image = Question | PathLike
+_NO_CLASSES = "Name the classes, as in --classes cat,dog, or give a file with one on each line."
 
 
 class Ledger:
@@ -44,7 +45,7 @@ class Ledger:
         listed = None if classes is None else class_list(classes)
         table = None if labels is None else LabelTable(absolute(labels))
         if not (listed or table or place.is_begun or place.is_embedded):
-            raise InputError("Name the classes, as in --classes cat,dog, or give a file with one on each line.")
+            raise InputError(_NO_CLASSES)
         if seed is not None and (not isinstance(seed, int) or seed < 0):
             raise InputError(f"The seed must be a non-negative integer, not {seed!r}.")
         earlier = Database(place.store) if place.is_begun else None
@@ -62,8 +63,9 @@ class Ledger:
         self._classes = ClassTable(db)
         self.answers, self.batches = Answers(db, self._classes), Batches(db, self._classes)
         if not listed and not self.classes:
+            if not (bank or table):
+                raise InputError(_NO_CLASSES)
             listed = class_list(bank.class_names if bank else table.class_names() if table else ())
-        self._check_classes(listed or self.classes)
         memory = {"choices": choices.to_remember(chosen), "seed": self.seed, "images": root and str(absolute(root))}
         self._begin(listed, memory, table, overwrite)
         self._basis = key_of(sorted(choices.plain(chosen).items()))
@@ -155,17 +157,16 @@ class Ledger:
         self, listed: list[str] | None, memory: dict[str, Any], table: LabelTable | None, overwrite: bool
     ) -> None:
         if absent := self.answers.absent():
-            warnings.warn(
-                f"{absent:,} answered images are gone. Their answers are kept for their return.", stacklevel=3
-            )
+            warnings.warn(f"Answered images that are gone: {absent:,}. Their answers are kept.", stacklevel=3)
         if not (listed or table or self.database.fact("settings") != memory):
-            return  # so that a read-only store can be exported
+            return  # so that labels can be exported from a read-only store, and without the model
+        self._check_classes(listed or self.classes)
         with self.database.transaction():
             before = self.classes
             if listed and (kept := self._classes.relist(listed)):
                 warnings.warn(
                     f"These classes are not listed, but stay for their labels: {first_few(kept)}.", stacklevel=3
                 )
-            imported = table and import_table(table, self.collection, self.database, overwrite=overwrite)
+            imported = table and import_table(table, self.collection, self.database, overwrite=overwrite, once=True)
             if self.database.set_fact("settings", memory) or imported or self.classes != before:
                 self.batches.withdraw()

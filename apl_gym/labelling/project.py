@@ -11,6 +11,7 @@ import numpy as np
 from apl_gym.bank.bank import Bank
 from apl_gym.data.class_lists import ClassList
 from apl_gym.data.names import folded
+from apl_gym.errors import AplError
 from apl_gym.exported import Classifier, Prediction
 from apl_gym.labelling import exporting
 from apl_gym.labelling.batches import Guesses
@@ -28,7 +29,9 @@ class Project(Ledger):
         super().__init__(data, classes, **keywords)
         self._thinking = threading.RLock()
         self._fitter = Fitter(self.embeddings, self.settings, self.seed, self._basis, self.database)
-        self._judge = Fitter(self.embeddings, judge_settings(self.settings), self.seed, "judge", self.database)
+        self._judge = self._fitter  # the page asks for a review after every batch, and one fit can serve both
+        if (judging := judge_settings(self.settings)) != self.settings:
+            self._judge = Fitter(self.embeddings, judging, self.seed, "judge", self.database)
 
     def review(self) -> list[Question]:
         """The labels that look wrong, the most doubtful first."""
@@ -56,7 +59,10 @@ class Project(Ledger):
         """Write labels.csv, predictions.csv and classifier.safetensors, and give the files' paths."""
         labels = self.labels()
         files = exporting.write_labels(absolute(folder), labels)  # first, since they need no model
-        classifier = self.classifier()
+        try:
+            classifier = self.classifier()
+        except AplError as error:
+            raise AplError(f"{files[0]} is written, but no classifier could be made. {error}") from error
         return files + exporting.write_model(absolute(folder), classifier, self._predictions(classifier), labels)
 
     def _guesses(self, fit: Fit, rows: Sequence[int]) -> list[Guesses]:

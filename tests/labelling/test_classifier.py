@@ -15,9 +15,9 @@ from support import made_up_bank, made_up_env, play, unit
 from typer.testing import CliRunner
 
 from apl_app.cli import app
-from apl_gym import exported, vectors
+from apl_gym import backbones, exported, vectors
 from apl_gym.backbones import load_backbone
-from apl_gym.errors import InputError
+from apl_gym.errors import BackboneError, InputError
 from apl_gym.exported import Classifier
 from apl_gym.labelling import embeddings
 from apl_gym.learners import LEARNERS
@@ -78,8 +78,20 @@ def test_the_commands_agree_with_the_labeller(start, photos, tmp_path, monkeypat
     assert not list((tmp_path / "out").glob("*.sqlite"))
 
 
+def test_the_labels_are_exported_even_without_the_model(start, photos, tmp_path, monkeypatch):
+    def no_model(*_):
+        raise BackboneError("It is not here.")
+
+    start().tell("red-0.png", "red")
+    monkeypatch.setenv("APL_CACHE", str(tmp_path / "another machine"))
+    monkeypatch.setattr(backbones, "load_backbone", no_model)
+    result = run("export", photos, "--out", tmp_path / "out")
+    assert (result.exit_code, "labels.csv is written" in result.stderr) == (1, True)
+    assert '"red-0.png","red"' in (tmp_path / "out" / "labels.csv").read_text(encoding="utf-8")
+
+
 def test_predict_takes_files_folders_and_pictures_in_order(saved, photos):
-    model, file = Classifier.load(saved), photos / "blue-1.png"
+    model, file = Classifier.load(saved.parent), photos / "blue-1.png"
     first, second, third, *rest = model.predict([file, swatch("red", 0), Image.open(file), photos])
     assert (first.path, first.label, second.path, second.label) == (str(file), "blue", None, "red")
     assert third.confidence == pytest.approx(first.confidence)

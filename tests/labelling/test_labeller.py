@@ -12,6 +12,7 @@ from apl_agents.registry import AGENTS
 from apl_gym.errors import InputError
 from apl_gym.labelling.records import NONE_OF_THESE
 from apl_gym.learners.residual import Residual
+from apl_gym.learners.transductive import Transductive
 
 
 class Watched(Residual):
@@ -168,6 +169,17 @@ def test_review_lists_the_wrong_labels_until_they_have_had_a_second_look(start, 
     assert doubts == {("red-3.png", "blue", "red"), ("green-5.png", "red", "green")}
     labeller.confirm("red-3.png", "blue")
     assert [question.name for question in labeller.review()] == ["green-5.png"]
+
+
+def test_by_default_one_fit_serves_the_next_batch_and_the_review(start, monkeypatch):
+    fits, fit = [], Transductive.fit
+    monkeypatch.setattr(
+        Transductive, "fit", lambda learner, ids, *rest: fits.append(len(ids)) or fit(learner, ids, *rest)
+    )
+    answer_batch(labeller := start())
+    labeller.ask()
+    labeller.review()
+    assert fits == [4]
 
 
 @pytest.mark.parametrize("agent", [*AGENTS, "badge_pcb"])

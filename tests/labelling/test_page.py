@@ -119,11 +119,16 @@ def test_search_add_skip_none_and_undo_on_a_narrow_window(page, start, tmp_path)
     with served(labeller) as address:
         page.goto(address)
         names = []
-        for keys in ("/brulee\n", "/<scr\n", "/sea lion\n", "n", "s"):
+        # The second search loses the focus: the digit then chooses nothing, and Enter still takes what is marked.
+        for keys in ("/brulee\n", "/<scr\t2\n", "/sea lion\n", "n", "s"):
             names.append(asked(page))
             expect(page.locator(".choice")).to_have_count(10)
             assert page.evaluate("document.documentElement.scrollWidth") == 360
-            page.keyboard.type(keys)
+            search, *later = keys.split("\t")
+            page.keyboard.type(search)
+            for rest in later:
+                page.locator("#file").click()
+                page.keyboard.type(rest)
             expect(page.locator(".tile.open")).to_have_count(5 - len(names))
         expect(page.locator("#empty")).to_contain_text("You skipped 1")
         assert labeller.labels() == dict(zip(names, ["Crème brûlée", markup, "sea lion", NONE_OF_THESE], strict=False))
@@ -133,7 +138,10 @@ def test_search_add_skip_none_and_undo_on_a_narrow_window(page, start, tmp_path)
         page.keyboard.type("zz")
         expect(page.locator(".tile.open")).to_have_count(2)
         assert asked(page) == names[3]
-        page.keyboard.type("ssawalrus\n")
+        page.keyboard.type("awalrus\n")
+        expect(page.locator(".frame")).to_be_in_viewport(ratio=0.9)
+        page.keyboard.type("ss")
+        expect(page.locator("#empty")).to_contain_text("You skipped 2")
         expect(page.locator("#counts")).to_contain_text("walrus")
         page.keyboard.press("b")
         expect(page.locator(".tile.open")).to_have_count(2)
@@ -158,6 +166,9 @@ def test_review_and_a_second_tab(page, start):
         page.keyboard.press("r")
         expect(page.locator("#prompt")).to_have_text("Is this really “green”?")
         assert asked(page) == "red-3.png"
+        page.keyboard.press("s")
+        saved(page)
+        assert labeller.labels()["red-3.png"] == "green"
         page.keyboard.press("1")
         expect(page.locator("#batch-note")).to_have_text("1 of 1 checked")
         assert labeller.labels()["red-3.png"] == "red"

@@ -43,7 +43,7 @@ def test_added_copied_changed_and_deleted_images(start, photos, tmp_path, model)
     swatch("blue", "other").save(changed.path)
     paint(photos / "more", ["yellow"], 2)
     (photos / "broken.jpg").write_text("not an image")
-    with pytest.warns(UserWarning, match="2 answered images are gone"), pytest.warns(UserWarning, match="broken.jpg"):
+    with pytest.warns(UserWarning, match="are gone: 2"), pytest.warns(UserWarning, match="broken.jpg"):
         labeller = start()
     assert labeller.ask() == waiting[1:]
     assert (labeller.progress().images, labeller.progress().labelled) == (36, 2)
@@ -51,7 +51,7 @@ def test_added_copied_changed_and_deleted_images(start, photos, tmp_path, model)
     assert changed.name not in labeller.labels()
     assert (len(labeller.predictions()), model.images) == (37, 39)
     shutil.move(tmp_path / "gone.png", photos / "back.png")
-    with pytest.warns(UserWarning, match="1 answered|broken"):
+    with pytest.warns(UserWarning, match="are gone: 1|broken"):
         assert start().labels()["back.png"] == truth(gone.name)
 
 
@@ -130,6 +130,12 @@ def test_a_setting_that_fails_is_not_remembered(start, tmp_path):
             start(**wrong)
     labeller = start(None)
     assert (labeller.settings.learner, len(labeller.ask())) == ("residual", 4)
+
+
+def test_a_group_of_settings_keeps_what_is_not_given_again(start):
+    start(residual={"ridge": 2, "prior": 0.1})
+    settings = start(residual={"prior": 0.2}).settings.residual
+    assert (settings.ridge, settings.prior) == (2, 0.2)
 
 
 def test_a_store_cannot_name_a_module_to_import(start):

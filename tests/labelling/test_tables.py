@@ -82,6 +82,16 @@ def test_the_same_command_again_undoes_no_correction(start, table):
     assert labeller.labels()["red-0.png"] == "blue"
 
 
+def test_the_same_command_overwrites_only_once(start, table):
+    start().tell("red-0.png", "green")
+    labeller = start(labels=(file := table("path,label\nred-0.png,blue")), overwrite=True)
+    assert labeller.labels() == {"red-0.png": "blue"}
+    labeller.tell("red-0.png", "red")
+    with pytest.warns(UserWarning, match="newer than its import"):
+        assert start(labels=file, overwrite=True).labels() == {"red-0.png": "red"}
+    assert start(labels=table("path,label\nred-0.png,green"), overwrite=True).labels() == {"red-0.png": "green"}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -1,7 +1,7 @@
 // The classes on offer for the current image: those with number keys, or the results of a search.
 
 import { $, bar, fill, make, reveal } from "./dom.js";
-import { addClass, answer, classNames, current, labelOf } from "./session.js";
+import { accept, addClass, answer, classNames, current, labelOf } from "./session.js";
 
 const KEYS = "1234567890";
 const MOST_FOUND = 50;
@@ -70,7 +70,14 @@ function choose(place) {
   else answer(choice.name, item);
 }
 
-export const chooseByKey = (digit) => choose(KEYS.indexOf(digit));
+// A search stays on show when its field loses the focus. The keys must then do what the list says.
+export const chooseByKey = (digit) => query() || choose(KEYS.indexOf(digit));
+export const chooseMarked = () => (query() ? choose(highlighted) : accept());
+
+export function setAside(label) {
+  leaveSearch();
+  answer(label);
+}
 
 export function leaveSearch() {
   $("search").value = "";

@@ -1,10 +1,10 @@
 // Keys and buttons, and the start.
 
-import { chooseByKey, leaveSearch } from "./choices.js";
+import { chooseByKey, chooseMarked, leaveSearch, setAside } from "./choices.js";
 import { $ } from "./dom.js";
-import { accept, addClass, answer, countDoubts, move, NONE, poll, refresh, session, show, SKIPPED, undo, unskip } from "./session.js";
+import { addClass, countDoubts, move, NONE, poll, refresh, session, show, SKIPPED, undo, unskip } from "./session.js";
 import { drawSidebar } from "./sidebar.js";
-import { drawStage } from "./stage.js";
+import { drawStage, revealPicture } from "./stage.js";
 
 const POLL_MS = 2000;
 const BUTTONS = {
@@ -12,14 +12,14 @@ const BUTTONS = {
   "to-review": () => show("review"),
   "show-help": () => $("help").showModal(),
   "close-help": () => $("help").close(),
-  none: () => answer(NONE),
-  skip: () => answer(SKIPPED),
+  none: () => setAside(NONE),
+  skip: () => setAside(SKIPPED),
   undo,
   unskip,
 };
 const KEYS = {
-  enter: accept,
-  " ": accept,
+  enter: chooseMarked,
+  " ": chooseMarked,
   arrowleft: () => move(-1),
   arrowright: () => move(1),
   "/": () => $("search").focus(),
@@ -36,7 +36,7 @@ const KEYS = {
 function actionFor(event) {
   const key = event.key.toLowerCase();
   if (event.ctrlKey || event.metaKey || event.altKey) return key === "z" && !event.altKey && !event.shiftKey ? undo : null;
-  if (KEYS[key] === accept && event.target.closest("button")) return null; // it presses that button
+  if (KEYS[key] === chooseMarked && event.target.closest("button")) return null; // it presses that button
   const digit = /^(?:Digit|Numpad)(\d)$/.exec(event.code)?.[1]; // on some keyboards, the digits need Shift
   return KEYS[key] ?? (digit && key.length === 1 && (() => chooseByKey(digit)));
 }
@@ -45,6 +45,7 @@ addEventListener("keydown", (event) => {
   if (!session.state || $("help").open || event.defaultPrevented) return;
   if (event.key === "Escape") {
     leaveSearch();
+    revealPicture();
     return document.activeElement.blur();
   }
   const action = !event.target.closest("input") && actionFor(event);
@@ -58,6 +59,7 @@ $("new-class").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.isComposing || !name) return;
   event.target.value = "";
   event.target.blur();
+  revealPicture();
   addClass(name);
 });
 

@@ -88,7 +88,8 @@ function change(send) {
 export function answer(label, item = current()) {
   if (!item || (session.view === "label" && session.waiting)) return;
   const source = session.view === "label" ? "answer" : "review";
-  if (label !== labelOf(item) || source === "review") {
+  // In a list, to skip is to pass on: the image keeps its label.
+  if (source === "review" ? label !== SKIPPED : label !== labelOf(item)) {
     const told = { id: crypto.randomUUID(), image: item.id, label, replacing: labelOf(item), source };
     session.unsaved.set(item.id, told);
     change(async () => {

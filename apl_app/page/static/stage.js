@@ -4,8 +4,12 @@ import { drawChoices } from "./choices.js";
 import { $, fill, make, number, reveal } from "./dom.js";
 import { current, labelOf, NONE, select, session, SKIPPED } from "./session.js";
 
-const address = (item) => `images/${item.id}`;
+// An embedding file's ids come from names, so without the project the browser's cache could show another's "1.jpg".
+const address = (item) => `images/${item.id}?${session.state.project}`;
 let thumbnails = new Map(); // kept between drawings, so that they do not flicker
+
+/** On a narrow window the page may have scrolled away from the image that the keys answer. */
+export const revealPicture = () => $("picture").parentElement.scrollIntoView({ block: "nearest" });
 
 export function drawStage() {
   const item = current();
@@ -18,6 +22,7 @@ export function drawStage() {
     Object.assign($("picture"), { hidden: true, src: address(item), alt: item.name });
     $("picture").hidden = !$("picture").complete;
     $("no-picture").hidden = true;
+    revealPicture();
   }
   $("file").textContent = $("file").title = item.name;
   $("prompt").textContent = prompt(item);
