@@ -48,7 +48,7 @@ def leave_one_out(
         recipe = Recipe("learned", [other for other in banks if other is not bank], 0, training)
         file = loop.train(recipe, episodes, out.expanduser() / f"without-{bank.name}", console, check_every=0)
         console.print(f"Scoring on {bank.name}.")
-        agents = {name: {} for name in split(rivals)} | {"learned": {"checkpoint": file}}
+        agents: dict[str, Any] = {name: {} for name in split(rivals)} | {"learned": {"checkpoint": file}}
         results.append(held_out.areas_on(bank, agents, seeds, pool_share, **scoring))
         console.print(held_out.table([bank.name], results[-1:]))
     console.print(held_out.table(names, results))

@@ -35,7 +35,13 @@ def train(
     finer: Finer = None,
 ) -> None:
     """Train an agent on tasks drawn from any banks, rewarded on their validation data."""
-    given = {"data_root": data_root, "learner": learner, "reward": reward, "backbone": backbone, "device": device}
+    given: dict[str, Any] = {
+        "data_root": data_root,
+        "learner": learner,
+        "reward": reward,
+        "backbone": backbone,
+        "device": device,
+    }
     given |= {"rounds": rounds, "query_size": query_size}
     keywords: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if self_training is not None:

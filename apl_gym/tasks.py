@@ -89,10 +89,10 @@ class TaskSource:
     def draw(self, rng: np.random.Generator) -> DrawnTask:
         ranges, classes = self.ranges, self._draw_classes(rng)
         available = max(len(self._rows["pool"][number]) for number in classes)
-        largest = min(rng.integers(*ranges.pool_per_class, endpoint=True), available)
+        largest = min(int(rng.integers(*ranges.pool_per_class, endpoint=True)), available)
         imbalance = np.exp(rng.uniform(*np.log(ranges.imbalance)))
         pool_sizes = rng.permutation(np.geomspace(largest, largest / imbalance, len(classes)).round().clip(min=1))
-        parts: dict[str, Any] = {}
+        parts: dict[str, Any] = dict.fromkeys(("val", "val_labels", "test", "test_labels"))
         chosen = {}
         for part, by_class in self._rows.items():
             sizes = pool_sizes.astype(int) if part == "pool" else [ranges.held_out_per_class] * len(classes)
@@ -105,7 +105,7 @@ class TaskSource:
                 parts[name] = np.asarray(array[chosen["pool"]])
         bank = dataclasses.replace(
             self.bank,
-            **dict.fromkeys(("val", "val_labels", "test", "test_labels")) | parts,
+            **parts,
             text=self.bank.text[classes],
             class_names=tuple(self.bank.class_names[number] for number in classes),
             notes=(),

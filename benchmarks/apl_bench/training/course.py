@@ -49,7 +49,7 @@ class Course(ABC):
     def __init__(self, agent: Agent, algorithm: Algorithm, sampler: TaskSampler, places: list[int], slots: int) -> None:
         self.agent, self.algorithm = agent, algorithm
         self.episodes_per_update = len(places)
-        envs = DummyVectorEnv([lambda at=at: for_tianshou(Seat(sampler.clone(), at)) for at in places])  # type: ignore[misc]
+        envs = DummyVectorEnv([lambda at=at: for_tianshou(Seat(sampler.clone(), at)) for at in places])
         slots_each = max(slots // len(places), sampler.largest_task.rounds + 1)
         self.collector: Collector = Collector(agent, envs, VectorReplayBuffer(slots_each * len(places), len(places)))
 

@@ -75,5 +75,5 @@ def _fingerprint(bank: Bank) -> str:
     digest = hashlib.sha256()
     for array in (bank.pool, bank.pool_labels, bank.val, bank.val_labels, bank.text):
         if array is not None:
-            digest.update(np.ascontiguousarray(array))
+            digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:16]
