@@ -70,6 +70,12 @@ def test_a_rerun_adds_only_what_is_missing_also_after_the_file_was_saved_again(s
     assert len(rows(tmp_path)) == 12
 
 
+@pytest.mark.filterwarnings("always")
+def test_a_warning_that_every_trial_gives_is_shown_once(study):
+    result = study("--noise-rate", "1", "--shots", "30", "--seeds", "2", "--training", "joapr")
+    assert result.output.count("not with the class names") == 1
+
+
 def test_a_file_that_cannot_be_continued_is_left_as_it_is(study, tmp_path):
     study()
     good = (file := tmp_path / "noise.csv").read_bytes()

@@ -1,7 +1,9 @@
 """Runs the trials that a folder lacks, and shows them all."""
 
+import contextlib
 import itertools
 import statistics
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -34,7 +36,7 @@ def run_study(
         raise InputError("Name at least one data set.")
     trainings = list(dict.fromkeys(trainings or OBJECTIVES))
     check_keywords(keywords, trainings)
-    with NoiseFile(out) as file:
+    with NoiseFile(out) as file, _each_warning_once():
         subjects = {subject.setup: subject for subject in (Subject(source, keywords) for source in data)}
         wanted = list(itertools.product(subjects, cells, trainings, range(seeds)))
         done = {trial.key: trial for trial in file.trials}
@@ -52,6 +54,21 @@ def run_study(
                 f"{trial.accuracy:.1%}{left}"
             )
     return [done[key] for key in wanted]
+
+
+@contextlib.contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """Python forgets what it has shown whenever a library changes the filters, as some do in every trial."""
+    shown, show_warning = set[str](), warnings.showwarning
+
+    def show_if_new(message: Warning | str, *details: Any, **more: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            show_warning(message, *details, **more)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show_if_new
+        yield
 
 
 def show(trials: Sequence[Trial], console: Console) -> None:
