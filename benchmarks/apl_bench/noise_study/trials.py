@@ -12,8 +12,9 @@ from sklearn.metrics import roc_auc_score
 
 from apl_bench.keywords import merged
 from apl_bench.noise_study.grid import Cell
-from apl_bench.runner.fingerprints import bank_fingerprint, digest, file_digest
-from apl_bench.runner.setup import HARDWARE, OF_THE_BANK, env_changes, named_files, plain, with_paths
+from apl_bench.runner.fingerprints import bank_fingerprint, digest
+from apl_bench.runner.setup import HARDWARE, OF_THE_BANK, env_changes, plain
+from apl_gym.classes import chosen_descriptions
 from apl_gym.env import ActivePromptEnv
 from apl_gym.errors import InputError
 from apl_gym.learners import check_learner, check_training
@@ -73,8 +74,8 @@ class Subject:
         self._keywords = {name: value for name, value in keywords.items() if name not in OF_THE_BANK}
         left_out = (*OF_THE_BANK, *HARDWARE, *_CHOSEN_BY_THE_STUDY)
         self._changes = env_changes({key: value for key, value in plain(env.settings).items() if key not in left_out})
-        files = {name: file_digest(path) for name, path in named_files(self._changes, None)}
-        self.setup = digest(bank_fingerprint(self.bank), with_paths(self._changes, files))
+        descriptions = chosen_descriptions(env.settings, env.bank.class_names)  # a file counts by its content
+        self.setup = digest(bank_fingerprint(self.bank), self._changes | {"descriptions": descriptions})
         """Stands for all that a trial depends on, but its cell, its training and its seed."""
 
     @cached_property
