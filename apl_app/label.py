@@ -60,11 +60,17 @@ def label(
 
         for assignment in finer or ():
             assign(keywords, assignment, [agent or DEFAULT_AGENT])
-        if keywords.keys() & {"data", "classes"}:
-            raise InputError("The images are given as FOLDER and the classes with --classes, not with --set.")
-        keywords["agent_settings"] = keywords.pop(agent or DEFAULT_AGENT, None)
-        keywords |= {"store": store, "images": images, "labels": table, "overwrite": overwrite, "device": device}
-        with Labeller(folder, classes, **keywords) as labeller:
+        own: dict[str, Any] = {
+            "store": store,
+            "images": images,
+            "labels": table,
+            "overwrite": overwrite,
+            "device": device,
+        }
+        own |= {"data": folder, "classes": classes, "agent_settings": keywords.pop(agent or DEFAULT_AGENT, None)}
+        if refused := sorted(keywords.keys() & {*own, "self"}):
+            raise InputError(f"{refused[0]!r} is not given with --set. `apl label --help` lists the flags.")
+        with Labeller(**own, **keywords) as labeller:
             _introduce(labeller)
             labeller.ask()
             command = shown(shlex.join(["apl", "export", str(folder), *(["--store", str(store)] if store else [])]))

@@ -18,7 +18,7 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Print each image's class and its probability, as CSV."""
-    from apl_gym.data.places import write_whole
+    from apl_gym.data.places import absolute, write_whole
     from apl_gym.data.spreadsheets import write_table
     from apl_gym.exported import Classifier
     from apl_gym.labelling.exporting import PREDICTION_HEADER, prediction_row, table_content
@@ -28,7 +28,7 @@ def predict(
     classifier = Classifier.load(model, backbone=backbone, device=device)
     rows = map(prediction_row, classifier.predict(images))
     if out:
-        write_whole(out.expanduser(), table_content(PREDICTION_HEADER, rows))
+        write_whole(absolute(out), table_content(PREDICTION_HEADER, rows))
         typer.echo(f"Wrote {out}")
     else:
         write_table(sys.stdout, PREDICTION_HEADER, rows)

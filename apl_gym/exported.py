@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -22,7 +21,7 @@ from apl_gym.bank.loose_images import Pictures, embed_pictures
 from apl_gym.bank.origin import backbone_name, check_origin
 from apl_gym.bank.settings import BankSettings
 from apl_gym.bank.vectors import open_vectors
-from apl_gym.data.places import write_whole
+from apl_gym.data.places import absolute, write_whole
 from apl_gym.errors import AplError, InputError
 from apl_gym.hardware import choose_device
 from apl_gym.heads import Head
@@ -105,12 +104,12 @@ class Classifier:
             "facts": json.dumps(facts),
         }
         content = safetensors.torch.save(named | {"text": torch.tensor(self._origin.text)}, metadata)
-        write_whole(Path(path).expanduser(), content)
+        write_whole(absolute(path), content)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, backbone: str | None = None, device: str = "auto") -> Self:
         """Read what `save` wrote, or an export's folder. `backbone` is for a model that has moved or has no name."""
-        chosen, path = choose_device(device), Path(path).expanduser()
+        chosen, path = choose_device(device), absolute(path)
         try:
             path = path / MODEL_NAME if path.is_dir() else path
             with safe_open(path, framework="pt") as file:

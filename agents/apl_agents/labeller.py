@@ -11,6 +11,7 @@ from apl_agents.registry import make, resolve
 from apl_gym import rewards
 from apl_gym.bank.bank import Bank
 from apl_gym.data.class_lists import ClassList
+from apl_gym.errors import InputError
 from apl_gym.labelling import choices
 from apl_gym.labelling.fitting import Fit, rows_of
 from apl_gym.labelling.opening import PathLike
@@ -41,6 +42,8 @@ class Labeller(Project):
         agent_settings: Mapping[str, Any] | None = None,
         **keywords: Any,
     ) -> None:
+        if not isinstance(agent_settings, Mapping | None):
+            raise InputError(f"An agent's settings go by name, as in herding.width=0.5, not as {agent_settings!r}.")
         if agent is not None:
             keywords.setdefault("self_training", resolve(agent).self_training)
         super().__init__(data, classes, **keywords)

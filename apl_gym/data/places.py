@@ -14,6 +14,10 @@ from rich.console import Console
 from apl_gym.errors import AplError, InputError
 
 
+def absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (links stay, and "~x" does not raise)
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("APL_CACHE") or platformdirs.user_cache_dir("apl-gym")).expanduser().absolute()
 

@@ -22,7 +22,8 @@ def chosen(remembered: Mapping[str, Any], given: Mapping[str, Any], *, is_embedd
         raise InputError(f"{refused[0]!r} is a setting of simulated episodes, and means nothing when a person labels.")
     choices = merged({**DEFAULTS, **remembered}, given)
     if backbone := choices.get("backbone") or (None if is_embedded else BACKBONE):
-        choices["backbone"] = canonical_name(os.fspath(backbone))
+        is_name = isinstance(backbone, str | os.PathLike)  # the settings refuse anything else
+        choices["backbone"] = canonical_name(os.fspath(backbone)) if is_name else backbone
     if isinstance(file := choices.get("descriptions"), str | os.PathLike) and os.path.isfile(file):  # noqa: PTH113
         choices["descriptions"] = os.path.abspath(file)  # noqa: PTH100
     return choices

@@ -9,6 +9,7 @@ from apl_gym.bank.cache import key_of
 from apl_gym.data.class_lists import ClassList, class_list, class_name
 from apl_gym.data.limits import check_class_count
 from apl_gym.data.names import first_few, folded, shown
+from apl_gym.data.places import absolute
 from apl_gym.errors import InputError
 from apl_gym.labelling import choices
 from apl_gym.labelling.answers import Answers
@@ -17,7 +18,7 @@ from apl_gym.labelling.class_table import ClassTable
 from apl_gym.labelling.database import Database
 from apl_gym.labelling.embeddings import Embeddings
 from apl_gym.labelling.importing import LabelTable, import_table
-from apl_gym.labelling.opening import PathLike, Place, absolute
+from apl_gym.labelling.opening import PathLike, Place
 from apl_gym.labelling.records import NONE_OF_THESE, SKIPPED, Answer, Progress, Question
 from apl_gym.learners import check_learner, make_learner
 from apl_gym.settings import env_settings

@@ -8,14 +8,11 @@ from apl_gym.bank.bank import Bank
 from apl_gym.bank.collection import Collection
 from apl_gym.bank.opening import usable_data
 from apl_gym.bank.settings import BankSettings
+from apl_gym.data.places import absolute
 from apl_gym.errors import InputError
 
 STORE_NAME = "apl-labels.sqlite"
 PathLike = str | os.PathLike[str]
-
-
-def absolute(path: PathLike) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (links stay, and "~x" does not raise)
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,14 @@ import numpy as np
 from apl_gym.bank.bank import Bank
 from apl_gym.data.class_lists import ClassList
 from apl_gym.data.names import folded
+from apl_gym.data.places import absolute
 from apl_gym.errors import AplError
 from apl_gym.exported import Classifier, Prediction
 from apl_gym.labelling import exporting
 from apl_gym.labelling.batches import Guesses
 from apl_gym.labelling.fitting import Fit, Fitter, best_guesses
 from apl_gym.labelling.ledger import Ledger
-from apl_gym.labelling.opening import PathLike, absolute
+from apl_gym.labelling.opening import PathLike
 from apl_gym.labelling.records import Answer, Question
 from apl_gym.labelling.review import doubtful, judge_settings
 

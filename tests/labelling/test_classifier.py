@@ -145,6 +145,8 @@ def test_version_1_as_documented_opens(tmp_path):
     safetensors.numpy.save_file({"text": text, "head.weights": np.log(np.float32(3)) * text}, tmp_path / "m", metadata)
     model = Classifier.load(tmp_path / "m")
     np.testing.assert_allclose(model.probabilities([[0, 2, 0]]), [[0.25, 0.75]], atol=1e-6)
+    with pytest.raises(InputError, match="Cannot read"):
+        Classifier.load("~no such user/m")
     with pytest.raises(InputError, match="--backbone"):
         model.predict(swatch("red", 0))
 

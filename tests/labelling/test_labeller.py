@@ -255,6 +255,8 @@ def test_a_bank_without_names_or_a_backbone(start):
         ({"rounds": 3}, "simulated episodes"),
         ({"template": "a photo"}, "needs one"),
         ({"seed": -1}, "seed"),
+        ({"backbone": 5}, "backbone=5"),
+        ({"agent_settings": 3}, "go by name"),
         ({"data": "nowhere"}, "no folder"),
     ],
 )

@@ -154,5 +154,6 @@ def test_what_the_command_lacks_is_named(tmp_path, monkeypatch):
     save_bank(made_up_bank(), tmp_path / "vectors.npz")
     words = ["label", str(tmp_path / "vectors.npz"), "--port", "0", "--no-browser"]
     assert "needs `pool_names`" in CliRunner().invoke(app, words).stderr
+    assert "'store' is not given with --set" in CliRunner().invoke(app, [*words, "--set", "store=x.sqlite"]).stderr
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert "apl-gym[label]" in CliRunner().invoke(app, words).stderr
