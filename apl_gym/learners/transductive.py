@@ -56,7 +56,7 @@ class Transductive(Learner):
             **vars(self._zero_shot),
             mean=self.pool.mean,
             coefficients=(mixture_scale * mixture.weights + ridge_scale * ridge.weights) @ space.whitener,
-            bias=mixture_scale * mixture.bias,
+            bias=mixture_scale * mixture.bias + ridge_scale * ridge.bias,
             probability_weight=ridge_scale * problem.zero_shot_share,
             favour=space.favour,
         )

@@ -41,17 +41,17 @@ class Problem:
         self.labelled_guess = self.zero_shot_share * zero_shot.softmax(dim=1)
         self._sample_guess = self.zero_shot_share * space.sample.zero_shot.softmax(dim=1)
         self._text = trust * space.text
-        self._reach = reach(space, self.labelled).to(targets.dtype)
+        # From all the labels, held out or doubted too: a rare class would otherwise be doubted into being rarer.
+        self._expected = expected_shares(targets.sum(dim=0), reach(space, self.labelled).to(targets.dtype) @ targets)
         sampled = np.flatnonzero(space.places[ids] >= 0)
         self._sampled = torch.as_tensor(sampled, device=targets.device)
         self._places = torch.as_tensor(space.places[ids[sampled]], device=targets.device)
 
     def fit(self, weights: Tensor, steps: int) -> tuple[Linear, Linear]:
         """The mixture's discriminant, and the ridge regression. The second is to be added to the zero-shot guess."""
-        space, settings = self._space, self._settings
+        space, settings, expected = self._space, self._settings, self._expected
         paid = weights[:, None] * self._targets
         paid_sums, paid_counts = paid.T @ self.labelled, paid.sum(dim=0)
-        expected = expected_shares(paid_counts, self._reach @ paid)
         ridge = self._ridge(weights, expected - expected.mean())
         scores = _START_SCALE * (ridge(space.sample.whitened) + self._sample_guess)
         clamp = weights[self._sampled, None].clamp(max=1)

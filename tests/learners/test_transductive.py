@@ -99,6 +99,21 @@ def test_a_class_that_fills_the_pool_is_not_split_nor_its_labels_doubted(sizes):
     assert (env.learner.clean_probabilities < 0.5).sum() <= 1
 
 
+def test_the_classifier_is_the_weighted_sum_of_its_parts_intercept_included():
+    bank = clusters(n_classes=3, per_class=60)
+    rows = np.r_[:60, 60:64, 120:124]
+    bank = dataclasses.replace(bank, pool=bank.pool[rows], pool_labels=bank.pool_labels[rows])
+    env = made_up_env(bank, learner="transductive", initial_labels=30, transductive={"cross_check": False})
+    obs, _ = env.reset(seed=0)
+    learner, targets = env.learner, torch.eye(3, device=env.task.device)[obs["labels"]]
+    problem = em.Problem(learner.space, obs["labelled_indices"], targets, learner.settings)
+    mixture, ridge = problem.fit(targets.sum(dim=1), learner.settings.steps)
+    assert ridge.bias.abs().max() > 0.2
+    expected = 0.175 * mixture(problem.labelled) + 2.5 * (ridge(problem.labelled) + problem.labelled_guess)
+    found = learner.logits(env.episode.pool.features(obs["labelled_indices"]))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
 def test_label_counts_move_the_expected_sizes_only_beyond_chance():
     def shares(counts, reached):
         return expected_shares(torch.tensor(counts).float(), torch.tensor(reached).float())
