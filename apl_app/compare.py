@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from apl_app import flags
 from apl_app.data import DataRoot
 from apl_app.embed import Size
 from apl_app.flags import Switch as Switch  # it was released from here
@@ -44,24 +45,24 @@ def compare(
     out: Annotated[Path, option("The folder for the results. Runs that it holds are not played again.", True)] = Path(
         "results"
     ),
-    backbone: Annotated[str | None, option("An open_clip name:tag, a transformers id or a folder.")] = None,
+    backbone: flags.Backbone = None,
     preset: Annotated[str | None, option("`paper` is the published protocol; other flags override it.")] = None,
     descriptions: Annotated[str | None, option("builtin, a JSON file, or none.")] = None,
-    template: Annotated[str | None, option('The zero-shot prompt, such as "a photo of a {}."')] = None,
+    template: flags.Template = None,
     rounds: Annotated[int | None, option("Queries in an episode.", "8")] = None,
     query_size: Annotated[int | None, option("Labels in a query.", "the number of classes")] = None,
     initial_labels: Annotated[int | None, option("Random labels given before the first round.", "0")] = None,
     max_candidates: Annotated[int | None, option("Show a seeded subset of the pool each round.")] = None,
     reward: Annotated[str | None, option("hybrid, accuracy or likelihood.", "hybrid")] = None,
     sampling: Annotated[str | None, option("multinomial or top_k.", "multinomial")] = None,
-    evaluate_on: Annotated[str | None, option("test, or val for choosing settings.", "test")] = None,
+    evaluate_on: flags.EvaluateOn = None,
     views: Annotated[int | None, option("Augmented views of each pool image.", "5")] = None,
     pool_size: Size = None,
     val_size: Size = None,
     test_size: Size = None,
-    skip_unreadable: Annotated[bool | None, typer.Option("--skip-unreadable", help="Leave out damaged images.")] = None,
-    device: Annotated[str | None, option("auto, cpu, cuda or cuda:N.", "auto")] = None,
-    precision: Annotated[str | None, option("auto, fp32 or bf16.", "auto")] = None,
+    skip_unreadable: flags.SkipUnreadable = None,
+    device: flags.Device = None,
+    precision: flags.Precision = None,
     finer: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="NAME=VALUE", help="A finer setting, as prompt.steps=20 or psp.gamma=0.5."),
@@ -170,7 +171,7 @@ def _overridden(experiment: "Experiment", changes: dict[str, Any], keywords: dic
 
 def _show(outcome: "Outcome", experiment: "Experiment", arguments: list[str], console: "Console") -> None:
     from apl_bench.analysis.study import studies
-    from apl_bench.analysis.verdicts import verdict
+    from apl_bench.analysis.verdicts import doubts, verdict
     from apl_bench.comparison import show
 
     show(outcome.results, console)
@@ -179,9 +180,11 @@ def _show(outcome: "Outcome", experiment: "Experiment", arguments: list[str], co
             if sentences := verdict(study, data):
                 name = ", ".join(filter(None, (data, study.condition)))
                 console.print("\n  ".join([f"\nFinal accuracy on {name}, by paired tests:", *sentences]))
+        for doubt in doubts(study):
+            console.print(f"\n{doubt}")
     chosen = {variant.name for variant in experiment.variants if "self_training" in variant.settings}
     rows = {(row.condition, row.self_training) for row in outcome.results if not (row.is_bound or row.agent in chosen)}
-    if len(rows) > len(dict(rows)):
+    if len(rows) > len(dict(rows)) and "self_training" not in experiment.settings:
         console.print(
             "\nThese agents differ in self-training, as published, so a gap is not due to the sampling alone. "
             f"The matched comparison is:\n  apl compare {shlex.join([*arguments, '--self-training', 'on'])}"

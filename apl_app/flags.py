@@ -3,7 +3,7 @@
 import json
 import os
 from enum import StrEnum
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -17,6 +17,14 @@ class Switch(StrEnum):
 
 def option(text: str, default: str | bool = False, **more: Any) -> Any:
     return typer.Option(help=text, show_default=default, **more)
+
+
+Backbone = Annotated[str | None, option("An open_clip name:tag, a transformers id or a folder.")]
+Template = Annotated[str | None, option('The zero-shot prompt, such as "a photo of a {}."')]
+EvaluateOn = Annotated[str | None, option("test, or val for choosing settings.", "test")]
+SkipUnreadable = Annotated[bool | None, typer.Option("--skip-unreadable", help="Leave out damaged images.")]
+Device = Annotated[str | None, option("auto, cpu, cuda or cuda:N.", "auto")]
+Precision = Annotated[str | None, option("auto, fp32 or bf16.", "auto")]
 
 
 def split(names: str) -> list[str]:

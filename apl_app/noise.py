@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from apl_app import flags
 from apl_app.data import DataRoot
 from apl_app.embed import Size
 from apl_app.flags import assign, option, split, split_paths
@@ -24,18 +25,18 @@ def noise(
     shots: Annotated[str, option("Numbers of labels for each class.", "16; also 2, 4 and 8 at 50%")] = "",
     seeds: Annotated[int, option("Runs of each.", True, min=1)] = 3,
     out: Annotated[Path, option("The folder for noise.csv, which a rerun continues.", True)] = Path("results"),
-    backbone: Annotated[str | None, option("An open_clip name:tag, a transformers id or a folder.")] = None,
+    backbone: flags.Backbone = None,
     preset: Annotated[str | None, option("`paper` is the published schedule and warm-up.")] = None,
     descriptions: Annotated[str | None, option("builtin, or a JSON file.", "none, with either preset")] = None,
-    template: Annotated[str | None, option('The zero-shot prompt, such as "a photo of a {}."')] = None,
-    evaluate_on: Annotated[str | None, option("test, or val for choosing settings.", "test")] = None,
+    template: flags.Template = None,
+    evaluate_on: flags.EvaluateOn = None,
     views: Annotated[int | None, option("Augmented views of each image; only the paper's schedule uses them.")] = None,
     pool_size: Size = None,
     val_size: Size = None,
     test_size: Size = None,
-    skip_unreadable: Annotated[bool | None, typer.Option("--skip-unreadable", help="Leave out damaged images.")] = None,
-    device: Annotated[str | None, option("auto, cpu, cuda or cuda:N.", "auto")] = None,
-    precision: Annotated[str | None, option("auto, fp32 or bf16.", "auto")] = None,
+    skip_unreadable: flags.SkipUnreadable = None,
+    device: flags.Device = None,
+    precision: flags.Precision = None,
     finer: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A finer setting, as robust.warm_up=5.")
     ] = None,

@@ -61,10 +61,12 @@ class CoCoOp(CoOp):
         epochs, batches = schedules.extent(self.settings, examples)
         batch = examples if is_fast else min(examples, self.settings.batch_size)
         passes = batches * batch * (1 + FORWARD_ONLY * (batch > self.layout.contexts_at_once))
-        if self.objective.judges_labels:
-            views = 0 if is_fast else self.pool.views(np.arange(1)).shape[1]
-            passes += self.scoring_passes(examples * (1 + views))
         return math.ceil(epochs * passes)
+
+    def judging_passes(self, examples: int, views: int) -> float:
+        epochs, _ = schedules.extent(self.settings, examples)
+        images = examples * (1 + views * (self.settings.schedule == "paper"))
+        return epochs * self.scoring_passes(images) if self.objective.judges_labels else 0.0
 
     def scoring_passes(self, images: int) -> float:
         return FORWARD_ONLY * images

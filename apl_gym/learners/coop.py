@@ -99,6 +99,10 @@ class CoOp(GradientLearner):
         """Training steps in a round with this many examples."""
         return math.prod(schedules.extent(self.settings, examples))
 
+    def judging_passes(self, examples: int, views: int) -> float:
+        """What JoAPR's scoring adds to them. Here it shares each step's pass."""
+        return 0.0
+
     def scoring_passes(self, images: int) -> float:
         """The cost, in training steps, of classifying this many embeddings after a `fit`."""
         return FORWARD_ONLY

@@ -1,14 +1,17 @@
 """An experiment: a grid of sets, agents, learners and settings, and its TOML file."""
 
+import io
 import tomllib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from bs4 import UnicodeDammit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from apl_bench.keywords import nested
 from apl_gym.errors import InputError, unknown_name
 
 VERSION = 1
@@ -22,12 +25,23 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _with_nones(value: Any) -> Any:
-    """TOML has no null, so "none" stands for it, as it does on the command line."""
-    if isinstance(value, dict):
-        return {name.replace("-", "_") if ":" not in name else name: _with_nones(each) for name, each in value.items()}
-    if isinstance(value, list):
-        return [_with_nones(each) for each in value]
+def _as_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A hyphen in a name is an underscore, and a dotted name means the same with quotes as without."""
+    return nested({name if ":" in name else name.replace("-", "_"): _plain(name, each) for name, each in given.items()})
+
+
+def _plain(name: str, value: Any) -> Any:
+    """As a folder can record it. TOML has no null, so "none" stands for it, as it does on the command line."""
+    if isinstance(value, Mapping):
+        return dict(value) if name == "descriptions" else _as_keywords(value)  # its keys are class names
+    if isinstance(value, list | tuple):
+        return [_plain(name, each) for each in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Path):
+        return str(value)
+    if not isinstance(value, str | int | float | None):
+        raise InputError(f"{name} is {value!r:.60}, and an experiment can record only text, numbers and lists of them.")
     return None if isinstance(value, str) and value.lower() == "none" else value
 
 
@@ -36,7 +50,7 @@ Name = Annotated[
     str, BeforeValidator(lambda name: name.strip() if isinstance(name, str) else name), Field(min_length=1)
 ]
 Names = Annotated[list[Name], BeforeValidator(_listed)]
-Keywords = Annotated[dict[str, Any], AfterValidator(_with_nones)]
+Keywords = Annotated[dict[str, Any], AfterValidator(_as_keywords)]
 Percent = Annotated[float, Field(ge=0, le=100)]
 Quotable = Literal[
     "accuracy", "pseudo_accuracy", "pseudo_labels", "seconds", "overlap_entropy", "overlap_coreset", "overlap_badge"
@@ -135,7 +149,7 @@ def read_experiment(name: str | Path) -> Experiment:
         if path.stat().st_size > MOST_BYTES:
             raise InputError(f"{path} is over 1 MB, so it is no experiment's TOML file.")
         text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
-        content = tomllib.loads("\n".join(text.splitlines()))
+        content = tomllib.loads(io.StringIO(text, newline=None).read())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except tomllib.TOMLDecodeError as error:

@@ -88,7 +88,7 @@ class Manifest(_Stored):
         for cell in other.cells:
             if cell.seeds > cells.setdefault(cell.place, cell).seeds:
                 cells[cell.place] = cells[cell.place].model_copy(update={"seeds": cell.seeds})
-        return other.model_copy(update={"cells": list(cells.values())})
+        return other.model_copy(update={"cells": list(cells.values()), "baseline": other.baseline or self.baseline})
 
     def _banks(self) -> dict[tuple[str, str], set[str]]:
         banks: dict[tuple[str, str], set[str]] = {}

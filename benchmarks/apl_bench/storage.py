@@ -2,15 +2,15 @@
 
 import contextlib
 import json
-import os
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from apl_gym.data import places
 from apl_gym.errors import InputError
 
 VERSION = 1
+_ADVICE = "What was finished is kept: mend that, and run the same command again."
 
 
 class StorageError(InputError):
@@ -22,25 +22,14 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StorageError(
-            f"Cannot write {path}: {error.strerror or error}. What was finished is kept: mend that, and run the same "
-            "command again."
-        ) from None
+        raise StorageError(f"Cannot write {path}: {error.strerror or error}. {_ADVICE}") from None
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        places.write_whole(path, content)
+    except InputError as error:
+        raise StorageError(f"{error} {_ADVICE}") from None
 
 
 def write_json(path: Path, content: Mapping[str, Any], indent: int | None = None) -> None:

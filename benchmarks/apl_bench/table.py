@@ -30,22 +30,27 @@ def accuracy_tables(results: Sequence[Result]) -> Iterator[Table]:
             shown = agents[start : start + _AGENTS_PER_TABLE]
             table = _table("round", "labels", *map(_heading, shown))
             for number, count in pace:
-                table.add_row(str(number), str(count), *(_spread(accuracies[each.agent, number]) for each in shown))
+                table.add_row(
+                    str(number), str(count), *(mean_and_spread(accuracies[each.agent, number]) for each in shown)
+                )
             yield table
     if bounds := [result for result in results if result.is_bound and result.agent not in failed]:
         table = _table("without queries", "labels", "accuracy")
         for name, bound in {bound.agent: bound for bound in bounds}.items():
             values = [100 * each.accuracy for each in bounds if each.agent == name]
-            table.add_row(Text(name), str(bound.labels), _spread(values))
+            table.add_row(Text(name), str(bound.labels), mean_and_spread(values))
         yield table
 
 
 def title(results: Sequence[Result]) -> str:
     first, seeds = results[0], len({result.seed for result in results})
-    spread = f"mean ± standard deviation over {seeds} seeds" if seeds > 1 else "one seed"
-    part = "test" if first.evaluated_on == "test" else "validation"
     names = [first.data, _each(results, "learner") * ("learner=" not in first.condition), first.condition]
-    return f"{', '.join(filter(None, names))}: {part} accuracy in %, {spread}"
+    return f"{', '.join(filter(None, names))}: {what_is_shown(first.evaluated_on, seeds)}"
+
+
+def what_is_shown(evaluated_on: str, seeds: int) -> str:
+    spread = f"mean ± standard deviation over {seeds} seeds" if seeds > 1 else "one seed"
+    return f"{'test' if evaluated_on == 'test' else 'validation'} accuracy in %, {spread}"
 
 
 def notes(results: Sequence[Result]) -> Iterator[str]:
@@ -76,6 +81,6 @@ def _heading(result: Result) -> str:
     return result.agent + "*" * result.learned_from_validation + "\n+UST" * result.self_training
 
 
-def _spread(values: list[float]) -> str:
+def mean_and_spread(values: list[float]) -> str:
     mean = f"{statistics.fmean(values):.1f}"
     return f"{mean} ± {statistics.stdev(values):.1f}" if len(values) > 1 else mean

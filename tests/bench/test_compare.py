@@ -201,6 +201,7 @@ def test_bounds_stand_beside_the_agents():
     assert accuracies(agent="zero-shot") == accuracies(agent="psp", round="0")
     assert f"fully-labelled 120 {100 * accuracies(agent='fully-labelled')[0]:.1f}" in " ".join(output.split())
     assert "matched" not in output
+    assert "Every seed gives the same curve for herding" in compare("--agents herding --seeds 2 --rounds 1")
 
 
 def test_an_oracle_that_is_always_wrong_is_counted():

@@ -10,8 +10,10 @@ from commands import apl, results
 from PIL import Image
 
 from apl_agents.registry import AGENTS
-from apl_bench.experiment import read_experiment, shipped_experiments
+from apl_bench.experiment import as_experiment, read_experiment, shipped_experiments
 from apl_bench.runner.rows import expand
+from apl_gym.errors import InputError
+from apl_gym.learners.residual import Residual
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -60,9 +62,45 @@ def test_a_grid_runs_every_combination_with_its_own_settings(folder, monkeypatch
 
 def test_flags_override_the_file():
     Path("grid.toml").write_text(GRID, encoding="utf-8")
-    apl("compare", "grid.toml", "--agents", "margin", "--seeds", "1", "--rounds", "1", "--set", "residual.ridge=2")
+    flags = "--agents margin --baseline margin --seeds 1 --rounds 1 --set residual.ridge=2"
+    apl("compare", "grid.toml", *flags.split())
     assert [(row["agent"], row["condition"], row["round"]) for row in results()] == [("margin", "", n) for n in "01"]
     assert "Did you mean 'fully-labelled'" in apl("compare", "grid.toml", "--agents", "fully-labeled", fails=True)
+
+
+def test_a_folder_that_a_file_names_is_found_beside_it(monkeypatch):
+    Path("data").mkdir()
+    Path("things.npz").rename("data/things.npz")
+    Path("grid.toml").write_text(GRID.replace("[settings]", "[settings]\ndata_root = 'data'"), encoding="utf-8")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert "12 to play" in apl("compare", "../grid.toml", "--dry-run")
+
+
+def test_settings_are_taken_as_people_write_them():
+    Path("own.toml").write_text(
+        "[settings]\n'prompt.learning-rate' = 1\nprompt.steps = 2\ndescriptions = { '737-300' = ['none'], 'A.B' = [] }"
+    )
+    assert read_experiment("own.toml").settings == {
+        "prompt": {"learning_rate": 1, "steps": 2},
+        "descriptions": {"737-300": ["none"], "A.B": []},
+    }
+    given = {"noise": np.eye(2), "descriptions": Path("own.json")}
+    assert as_experiment({"settings": given}).settings == {"noise": [[1, 0], [0, 1]], "descriptions": "own.json"}
+    with pytest.raises(InputError, match=r"learner is <class .* can record only"):
+        as_experiment({"settings": {"learner": Residual}})
+
+
+def test_a_setting_that_cannot_be_trained_fails_only_its_own_runs(monkeypatch):
+    def diverging(self, *examples, fit=Residual.fit):
+        assert self.settings.ridge != 0.5, "it diverged"
+        fit(self, *examples)
+
+    monkeypatch.setattr(Residual, "fit", diverging)
+    Path("grid.toml").write_text(GRID, encoding="utf-8")
+    assert "1 run failed" in apl("compare", "grid.toml", "--agents", "random", "--seeds", "1", fails=True)
+    assert [row["condition"] for row in results(status="failed")] == ["residual.ridge=0.5"]
+    assert results(condition="residual.ridge=5", round="2")
 
 
 @pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")])

@@ -21,11 +21,12 @@ RELEASED = Path(__file__).with_name("released")
 
 def test_more_seeds_and_agents_add_to_a_folder(played):
     compare("--agents random --seeds 2")
-    compare("--agents entropy --seeds 1")
+    compare("--agents entropy --seeds 1 --baseline entropy")
     assert {row["agent"] for row in results()} == {"random", "entropy"}
     assert "3 of 6 episodes" in compare("--agents random,entropy --seeds 3")
     assert sorted(played) == [(agent, seed) for agent in ("entropy", "random") for seed in range(3)]
     compare("--agents random --seeds 1")
+    assert json.loads(Path("results/results.json").read_text())["baseline"] == "entropy"
     compare("--agents random,entropy --seeds 3 --out whole")
     assert untimed("results") == untimed("whole")
     assert not Path("results/results-1.csv").exists()

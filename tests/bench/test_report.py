@@ -78,7 +78,14 @@ def test_a_released_folder_opens_whole_and_without_torch():
 def test_names_stay_text_and_a_failure_is_shown():
     finals = {"random": [0.5, 0.6], ODD: [0.7, 0.8], "=broken": [0.9, None]}
     Path("odd.csv").write_bytes(csv_bytes(made_up_results(finals, data="$a^$"), header=True))
+    Path("report").mkdir()
+    for name in ("report/2-accuracy.tex", "report/my-notes.md", "outside.md"):
+        Path(name).touch()
+    Path("report/index.html").write_text("<code>2-accuracy.md, 2-accuracy.tex, ../outside.md</code></figcaption>")
     assert "No winner is named" in apl("report", "odd.csv")
+    assert not Path("report/2-accuracy.tex").exists()  # an earlier report's
+    assert Path("report/my-notes.md").exists()
+    assert Path("outside.md").exists()
     report = page("report/index.html")
     expected = {"random": ["55.0 ± 63.5"], ODD: ["75.0 ± 63.5"], "=broken": ["1 of 2 failed"]}
     assert rows_of(report.table) == {"=broken": ["$a^$", "1", "<i>oops"]}
@@ -127,6 +134,11 @@ def test_a_published_figure_is_marked_where_ours_is_made_otherwise(ours, marks):
     final, by_round = published.tables(study, published.quotes_for(quotes, {"backbone": "ViT-B/32"}))
     assert texts(final) == [["PSP", "60.0", f"65.66 ± 0.88{marks}"], ["XPL (quoted only)", "–", f"62.29{marks}"]]
     assert [row[1] for row in texts(by_round)] == ["60.0", "9.0"]
+
+
+def test_a_published_figure_stands_only_at_its_value_of_a_finer_setting():
+    quotes = [Quote(name="PSP", when={"hybrid": {"beta": beta}}) for beta in (0.5, 0.7)]
+    assert published.quotes_for(quotes, {"hybrid.beta": 0.7}) == quotes[1:]
 
 
 def test_results_that_a_spreadsheet_saved_read_the_same():

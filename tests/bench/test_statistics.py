@@ -8,7 +8,7 @@ from commands import made_up_results
 
 from apl_bench.analysis import contests, stats
 from apl_bench.analysis.study import studies
-from apl_bench.analysis.verdicts import verdict
+from apl_bench.analysis.verdicts import doubts, verdict
 
 # Student's sleep data. R's t.test(paired = TRUE) prints p = 0.002833, and the interval 0.7001142 to 2.4598858.
 FIRST = np.array([0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0])
@@ -83,6 +83,21 @@ def test_seeds_that_agree_exactly_are_no_certainty():
     assert stats.paired_p(np.zeros(5)) == 1
     assert stats.paired_p(np.full(5, 0.3) - 0.1) == 2 / 2**5
     assert stats.interval(np.full(5, 0.5)) == (0.5, 0.5, 0.5)
+
+
+def test_copies_of_one_run_make_no_winner_however_many():
+    study = study_of({"random": np.full(20, 0.5), "new": np.full(20, 0.501)})
+    assert not contests.wins(study, "a")
+    assert verdict(study, "a") == [
+        "Not tested against random, since neither varies with the seed: new (+0.1).",
+        "No winner.",
+    ]
+    assert contests.wins(study_of({"random": 0.5 + NOISE, "new": np.full(5, 0.6)}), "a") == {("new", "random")}
+
+
+def test_rows_that_are_scored_on_other_images_are_named():
+    [study] = studies(made_up_results({"random": [0.5]}) + made_up_results({"new": [0.6]}, evaluated_on="val"))
+    assert "scored on the validation set (new)" in " ".join(doubts(study))
 
 
 def test_a_failed_run_takes_its_row_out_of_every_mean_test_and_rank():

@@ -112,6 +112,8 @@ def test_text_passes_counts_what_the_tower_does(tiny_clip, learner, training, sc
     monkeypatch.setitem(tower._CHUNK_ROWS, "cpu", 16)
     prompt = {"schedule": schedule, "steps": 2, "epochs": 2, "batch_size": 1}
     env = prompt_env(tiny_clip, learner, training=training, prompt=prompt, robust={"warm_up": 0}, device="cpu")
+    learned = env.learner  # it is asked before any episode, as `apl compare` does
+    expected = learned.text_passes(3) + learned.judging_passes(3, env.bank.pool_views.shape[1])
     env.reset(seed=0)
     call, halves = tower.TextTower.__call__, []
 
@@ -125,7 +127,7 @@ def test_text_passes_counts_what_the_tower_does(tiny_clip, learner, training, sc
     monkeypatch.setattr(tower.TextTower, "__call__", counted)
     env.learner.fit(np.arange(3), torch.eye(4)[:3], torch.ones(3))
     env.learner.logits(torch.tensor(env.bank.test[:5]))
-    assert sum(halves) / 2 == env.learner.text_passes(3) + env.learner.scoring_passes(5)
+    assert sum(halves) / 2 == expected + learned.scoring_passes(5)
 
 
 def test_joapr_shields_prompts_from_wrong_labels(tiny_clip):

@@ -19,7 +19,9 @@ class Contest:
     difference: stats.Interval
     seeds: int
     p: float | None
-    """After Holm's correction. None with too few seeds."""
+    """After Holm's correction. None with too few seeds, or where `is_fixed`."""
+    is_fixed: bool = False
+    """Neither row varies with the seed. Their seeds are then copies of one run, and more of them prove nothing."""
 
     @property
     def sign(self) -> int:
@@ -56,14 +58,16 @@ def mean_ranks(study: Study, measure: str = "final") -> dict[str, float]:
 
 
 def _family(study: Study, data: str, pairs: Iterable[Pair], measure: str) -> dict[Pair, Contest]:
-    differences = {}
+    differences, fixed = {}, set()
     for pair in pairs:
         one, other = (study.sound(name, data) for name in pair)
         if one and other and len(values := one.minus(other, measure)):
             differences[pair] = values
-    tested = [pair for pair, values in differences.items() if len(values) >= stats.LEAST_SEEDS]
+            if one.ignores_its_seed and other.ignores_its_seed:
+                fixed.add(pair)
+    tested = [pair for pair, values in differences.items() if len(values) >= stats.LEAST_SEEDS and pair not in fixed]
     p = dict(zip(tested, stats.holm([stats.paired_p(differences[pair]) for pair in tested]).tolist(), strict=True))
     return {
-        pair: Contest(difference=stats.interval(values), seeds=len(values), p=p.get(pair))
+        pair: Contest(difference=stats.interval(values), seeds=len(values), p=p.get(pair), is_fixed=pair in fixed)
         for pair, values in differences.items()
     }

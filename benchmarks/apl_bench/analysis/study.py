@@ -57,6 +57,11 @@ class Runs:
     def labels(self) -> np.ndarray:
         return self["labels"].mean(axis=0)
 
+    @property
+    def ignores_its_seed(self) -> bool:
+        """Whether its episodes are copies of one."""
+        return len(self.seeds) > 1 and bool((self["accuracy"] == self["accuracy"][0]).all())
+
     def paired(self, other: "Runs") -> tuple[np.ndarray, np.ndarray]:
         """Each one's positions of the seeds that they share."""
         return np.intersect1d(self.seeds, other.seeds, return_indices=True)[1:]

@@ -23,13 +23,19 @@ def verdict(study: Study, data: str) -> list[str]:
 
 def cautions(study: Study) -> Iterator[str]:
     """Differences between the contenders that are not in their sampling."""
-    rows = {name: study.of_row(name) for name in study.contenders if name not in study.bounds}
+    rows = _querying(study)
     with_it = [name for name, runs in rows.items() if runs[0].facts.self_training]
     if 0 < len(with_it) < len(rows):
         yield f"Only some rows have self-training ({', '.join(with_it)}), so a gap is not due to the sampling alone."
     if marked := [name for name, runs in rows.items() if runs[0].facts.learned_from_validation]:
         yield f"Marked with *: {', '.join(marked)} learned from validation labels, which are outside the budget."
-    if fixed := [name for name, runs in rows.items() if any(map(_ignores_its_seed, runs))]:
+    yield from doubts(study)
+
+
+def doubts(study: Study) -> Iterator[str]:
+    """The cautions that no mark in a table shows."""
+    rows = _querying(study)
+    if fixed := [name for name, runs in rows.items() if any(each.ignores_its_seed for each in runs)]:
         yield (
             f"Every seed gives the same curve for {', '.join(fixed)}. That is one run on one pool, and its interval of "
             "zero says nothing of another pool."
@@ -37,21 +43,31 @@ def cautions(study: Study) -> Iterator[str]:
     budgets = [{runs.labels[-1] for name in rows if (runs := study.sound(name, data))} for data in study.sets]
     if any(len(budget) > 1 for budget in budgets):
         yield "The rows spend different numbers of labels."
+    on_val = [name for name in study.names if study.of_row(name)[0].facts.evaluated_on == "val"]
+    if 0 < len(on_val) < len(study.names):
+        yield f"Only some rows are scored on the validation set ({', '.join(on_val)}), so their figures do not compare."
 
 
-def _ignores_its_seed(runs: Runs) -> bool:
-    return len(runs.seeds) > 1 and bool((runs["accuracy"] == runs["accuracy"][0]).all())
+def _querying(study: Study) -> dict[str, list[Runs]]:
+    return {name: study.of_row(name) for name in study.agents}
 
 
 def _against_baseline(study: Study, data: str) -> Iterator[str]:
-    found = {name: each for name, each in contests.against_baseline(study, data).items() if each.p is not None}
-    for sign, words in ((1, "Better than"), (-1, "Worse than"), (0, "Cannot be told from")):
-        names = sorted(
-            (name for name in found if found[name].sign == sign), key=lambda name: -found[name].difference[0]
-        )
+    found = contests.against_baseline(study, data)
+    leads = {name: 100 * each.difference.value for name, each in found.items()}
+    signs = {name: each.sign for name, each in found.items() if each.p is not None}
+    groups = {
+        f"{words} {study.baseline}": [name for name in signs if signs[name] == sign]
+        for sign, words in ((1, "Better than"), (-1, "Worse than"), (0, "Cannot be told from"))
+    }
+    groups[f"Not tested against {study.baseline}, since neither varies with the seed"] = [
+        name for name, each in found.items() if each.is_fixed
+    ]
+    for words, names in groups.items():
         if names:
-            leads = (f"{name} ({100 * found[name].difference.value:+z.1f})".replace("(-", "(−") for name in names)
-            yield f"{words} {study.baseline}: {', '.join(leads)}."
+            names.sort(key=lambda name: -leads[name])
+            parts = (name + f" ({leads[name]:+z.1f})".replace("-", "−") for name in names)
+            yield f"{words}: {', '.join(parts)}."
 
 
 def _winner(study: Study, data: str, tested: list[str], is_everyone: bool) -> Iterator[str]:

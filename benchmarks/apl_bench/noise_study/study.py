@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import statistics
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ from apl_bench.estimate import in_words
 from apl_bench.noise_study.file import NoiseFile
 from apl_bench.noise_study.grid import Cell
 from apl_bench.noise_study.trials import Subject, Trial, check_keywords
+from apl_bench.table import mean_and_spread, what_is_shown
 from apl_gym.errors import InputError
 from apl_gym.learners.gradient import OBJECTIVES
 
@@ -75,9 +75,7 @@ def show(trials: Sequence[Trial], console: Console) -> None:
     for _, group in itertools.groupby(trials, lambda trial: trial.setup):
         of_data = list(group)
         first, seeds = of_data[0], len({trial.seed for trial in of_data})
-        spread = f"mean ± standard deviation over {seeds} seeds" if seeds > 1 else "one seed"
-        part = "test" if first.evaluated_on == "test" else "validation"
-        console.print(f"\n{first.data}, {first.learner}: {part} accuracy in %, {spread}", style="bold")
+        console.print(f"\n{first.data}, {first.learner}: {what_is_shown(first.evaluated_on, seeds)}", style="bold")
         console.print(_table(of_data, "accuracy"))
         console.print(f"Zero-shot: {100 * first.zero_shot:.1f}. Backbone: {first.backbone}.")
         if any(trial.auroc is not None for trial in of_data):
@@ -95,13 +93,8 @@ def _table(trials: Sequence[Trial], measure: str) -> Table:
     for heading in ("shots", *trainings):
         table.add_column(heading, justify="right")
     for cell, by_training in values.items():
-        table.add_row(_name(cell), str(cell.shots), *_spreads([by_training[training] for training in trainings]))
+        table.add_row(_name(cell), str(cell.shots), *(mean_and_spread(by_training[each]) for each in trainings))
     return table
-
-
-def _spreads(groups: Sequence[list[float]]) -> Iterator[str]:
-    for values in groups:
-        yield f"{statistics.fmean(values):.1f}" + (f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else "")
 
 
 def _name(cell: Cell) -> str:

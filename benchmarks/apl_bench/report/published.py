@@ -7,6 +7,7 @@ from typing import Any
 
 from apl_bench.analysis.study import Study
 from apl_bench.experiment import Quote
+from apl_bench.keywords import dotted
 from apl_bench.report.cells import NOTHING, figure_for, label, number, percent, recorded_mean
 from apl_bench.report.markup import Cell, Table
 from apl_bench.result import Result
@@ -19,7 +20,9 @@ _IN_UNITS = ("pseudo_labels", "seconds")  # the other measures are shares
 
 def quotes_for(quotes: Sequence[Quote], values: Mapping[str, Any]) -> list[Quote]:
     """`values` are the grid's. Where a flag has taken a list's place, every quote stands, and the marks tell."""
-    return [quote for quote in quotes if all(values.get(name, value) == value for name, value in quote.when.items())]
+    return [
+        quote for quote in quotes if all(values.get(name, value) == value for name, value in dotted(quote.when).items())
+    ]
 
 
 def differences(quote: Quote, ours: Result, data: str) -> dict[str, str]:
@@ -72,7 +75,7 @@ class _Marker:
 
     def name(self, quote: Quote) -> str:
         has_twin = sum(each.name == quote.name for each in self._quotes) > 1
-        which = ", ".join(f"{name}={value}" for name, value in quote.when.items()) * has_twin
+        which = ", ".join(f"{name}={value}" for name, value in dotted(quote.when).items()) * has_twin
         own = label(self._study, quote.name) if quote.name in self._study.names else f"{quote.name} (quoted only)"
         return own + f" ({which})" * bool(which)
 

@@ -72,7 +72,8 @@ def differences(study: Study) -> Iterator[Table]:
         if (contest := found[runs.facts.data].get(runs.facts.agent)) is None:
             return Cell(NOTHING)
         lead = percent(runs.minus(study.runs[study.baseline, runs.facts.data], "final"), sign="+")
-        p = "too few seeds" if contest.p is None else "p < 0.001" if contest.p < 0.001 else f"p = {contest.p:.3f}"
+        untested = "no spread to test" if contest.is_fixed else "too few seeds"
+        p = untested if contest.p is None else "p < 0.001" if contest.p < 0.001 else f"p = {contest.p:.3f}"
         return Cell(f"{lead} ({p})", bold=contest.sign != 0)
 
     order = [*ranked(study), *study.bounds]

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,10 +18,12 @@ from apl_bench.report import diagnostics, figures, markup, published, run_tables
 from apl_bench.report.markup import Table
 from apl_bench.report.sources import Source, provenance, read_sources, unplayed
 from apl_bench.report.style import RC, Picture
-from apl_bench.storage import write_whole
+from apl_bench.storage import write_whole, writing
 from apl_gym.errors import unknown_name
 
 PAGE = "index.html"
+_CAPTION_FILES = re.compile(r"<code>([^<]*)</code></figcaption>")
+_OWN_FILE = re.compile(r"[a-z\d-]+\.(md|tex|pdf)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,8 +63,21 @@ def write_report(
         loader=jinja2.PackageLoader(__package__ or "", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     title = (sources[0].manifest.title if sources[0].manifest else "") or "A comparison of sampling agents"
-    write_whole(out / PAGE, pages.get_template("page.html").render(title=title, chapters=chapters).encode())
+    _replace_page(out / PAGE, pages.get_template("page.html").render(title=title, chapters=chapters))
     return chapters
+
+
+def _replace_page(path: Path, page: str) -> None:
+    """The files that only the earlier page lists go with it: a paper that inputs one would keep its old figures."""
+    with writing(path):
+        earlier = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+        for name in _files_of(earlier) - _files_of(page):
+            path.with_name(name).unlink(missing_ok=True)
+    write_whole(path, page.encode())
+
+
+def _files_of(page: str) -> set[str]:
+    return {name for names in _CAPTION_FILES.findall(page) for name in names.split(", ") if _OWN_FILE.fullmatch(name)}
 
 
 def _sections(source: Source, study: Study) -> Iterator[tuple[str, Iterable[Table | Picture], str]]:

@@ -13,6 +13,7 @@ from apl_gym.data.places import data_folder
 
 _NAMED_BY_WORDS = {"noise": ("symmetric", "pair"), "descriptions": ("builtin",)}
 _ALWAYS_FILES = ("checkpoint", "weights")
+_FOLDERS = ("backbone", "data_root")
 
 
 class Files:
@@ -30,7 +31,13 @@ class Files:
         """The settings with absolute paths, and a digest for each of those."""
         found = dict(_named_files(settings, self._folder))
         absolute = {value: str(path) for value, path in found.items()}
-        return with_paths(settings, absolute), {str(path): self.keep(path) for path in found.values()}
+        located = with_paths(settings, absolute) | dict(self._folders_beside(settings))
+        return located, {str(path): self.keep(path) for path in found.values()}
+
+    def _folders_beside(self, settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        for name in _FOLDERS:
+            if self._folder and isinstance(value := settings.get(name), str) and os.path.isdir(self._folder / value):  # noqa: PTH112 (never raises)
+                yield name, str(self._folder / value)
 
     def keep(self, path: Path) -> str:
         self.sources[digest := file_digest(path)] = path

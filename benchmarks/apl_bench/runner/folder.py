@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,6 +16,8 @@ from apl_bench.runner.setup import Setup
 from apl_bench.storage import read_json, write_json, write_whole, writing
 from apl_gym.errors import InputError
 
+_REST_PER_REWRITE = 20  # times as long as it took, or playing a large grid again would mostly be rewriting results.csv
+
 
 class Folder(ResultsFile):
     """Use it in a `with`, which keeps other comparisons out, before anything is written."""
@@ -23,6 +26,7 @@ class Folder(ResultsFile):
         super().__init__(root)
         self.root = root
         self._cells: dict[str, list[Cell]] = defaultdict(list)
+        self._next_rewrite = 0.0
 
     def record(self, setup: str, seed: int) -> Record | None:
         return Record.read(record_path(self.root, setup, seed))
@@ -72,8 +76,9 @@ class Folder(ResultsFile):
         if is_new:
             results = [result for cell in self._cells[record.setup] for result in cell.results(record)]
             self._append(csv_bytes(results, header=False))
-        else:  # the rows of the earlier try must go
+        elif (start := time.monotonic()) >= self._next_rewrite:  # until then, the earlier try's rows stand
             self.write_results()
+            self._next_rewrite = time.monotonic() + _REST_PER_REWRITE * (time.monotonic() - start)
 
     def results(self, cells: Iterable[Cell]) -> Iterator[Result]:
         cells = list(cells)

@@ -48,8 +48,8 @@ def expand(experiment: Experiment, only: Sequence[str] | None = None) -> list[Ro
     """`only` picks rows by name; a name that the experiment lacks is taken as one more agent."""
     check_names("data set", experiment.data)
     variants = {variant.name: variant for variant in _variants(experiment)}
-    if experiment.baseline is not None and experiment.baseline not in variants:
-        raise unknown_name("baseline", experiment.baseline, variants)
+    if experiment.baseline is not None and experiment.baseline not in (rows_named := [*variants, *(only or ())]):
+        raise unknown_name("baseline", experiment.baseline, rows_named)
     if only is not None:
         check_names("agent", only)
         for name in only:

@@ -10,6 +10,7 @@ from rich.console import Console
 from apl_bench import estimate
 from apl_bench.comparison import progress_bar
 from apl_bench.experiment import Experiment
+from apl_bench.keywords import dotted
 from apl_bench.manifest import Record
 from apl_bench.runner.fingerprints import digest, versions
 from apl_bench.runner.folder import Folder
@@ -18,7 +19,10 @@ from apl_bench.runner.planning import Plan
 from apl_bench.runner.supplies import KEPT_ENVS
 from apl_bench.runner.workers import Workers
 
-_DECIDE_TIME = ("learner", "rounds", "query_size", "shots", "self_training", "max_candidates")
+_DECIDE_TIME = (
+    *("learner", "training", "rounds", "query_size", "shots", "self_training", "max_candidates"),
+    *("residual.by_gradient", "residual.schedule", "residual.steps", "residual.epochs"),
+)
 
 
 def with_earlier_threads(plan: Plan, folder: Folder) -> Plan:
@@ -59,22 +63,26 @@ def _in_order(jobs: list[Job]) -> list[Job]:
     return sorted(jobs, key=lambda job: (numbers[keys[job.setup.id]] // KEPT_ENVS, job.seed))
 
 
-def round_seconds(jobs: Sequence[Job], plan: Plan) -> dict[str, list[float]]:
-    """For each setup, from round 0. Setups that must take about as long share one trial."""
+def round_seconds(jobs: Sequence[Job], plan: Plan, *, strict: bool = True) -> dict[str, list[float]]:
+    """For each setup, from round 0. Setups that must take about as long share one trial.
+
+    Unless `strict`, a setup whose trial raises counts as no time: its own runs will fail, and not the others'.
+    """
     trials: dict[str, list[float]] = {}
     seconds = {}
     for name, setup in {job.setup.id: job.setup for job in jobs}.items():
-        key = digest(setup.bank, setup.env if name in plan.slow else [setup.env[each] for each in _DECIDE_TIME])
+        settings = dotted(setup.env)
+        key = digest(setup.bank, settings if name in plan.slow else [settings[each] for each in _DECIDE_TIME])
         if key not in trials:
-            with reproducibly(setup.threads, 0):
+            with reproducibly(setup.threads, 0), contextlib.suppress(*() if strict else [Exception]):
                 trials[key] = estimate.episode_seconds(plan.supplies.env(setup.bank, setup.env))
-        seconds[name] = trials[key]
+        seconds[name] = trials.get(key, [])
     return seconds
 
 
 def play_jobs(jobs: Sequence[Job], plan: Plan, folder: Folder, workers: Workers, console: Console) -> list[Record]:
     """Gives the failed ones."""
-    seconds = round_seconds(jobs, plan)
+    seconds = round_seconds(jobs, plan, strict=False)
     total = sum(sum(seconds[job.setup.id]) for job in jobs)
     console.print(estimate.announcement(len(jobs), jobs[0].setup.env["device"], total, workers.count))
     if workers.planning_device:

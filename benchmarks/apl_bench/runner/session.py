@@ -54,6 +54,7 @@ def run_experiment(
         try:
             failed = play_jobs(waiting, plan, folder, workers, console) if waiting else []
         except KeyboardInterrupt:
+            folder.write_results()
             console.print(f"\nStopped. What was finished is in {out}, and the same command goes on from there.")
             raise
         folder.write_results()
