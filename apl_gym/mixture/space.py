@@ -34,7 +34,8 @@ class Space:
         self.places[ids] = np.arange(len(ids))
 
         features = pool.features(ids)
-        columns = self._centred(features).T.contiguous()
+        centred, zero_shot = self._centred(features), pool.classes.zero_shot.logits(features)
+        columns = centred.T.contiguous()
         variances, basis = torch.linalg.eigh(dot_rows(columns, columns) / len(ids))
         kept = min(max(settings.dimensions, 2 * n_classes), pool.dim, len(ids))
         variances, basis = variances.flip(0)[:kept].clamp(min=0), basis.flip(1)[:, :kept]
@@ -44,8 +45,8 @@ class Space:
         self.whitener = (basis / self.spread).T.contiguous()  # (d, D)
 
         # A model favours some names whatever the image. The mean over the pool is that favour.
-        self.favour = pool.classes.zero_shot.logits(features).mean(dim=0)
-        self.sample = self._rows(features)
+        self.favour = zero_shot.mean(dim=0)
+        self.sample = self._rows(centred, zero_shot)
         self.columns = self.sample.whitened.T.contiguous()
 
         text = normalize(pool.classes.zero_shot.weights.unflatten(0, (n_classes, -1)).sum(dim=1), dim=1)
@@ -53,14 +54,14 @@ class Space:
         self.text = length * normalize(dot_rows(text - text.mean(dim=0), self.whitener), dim=1)  # (K, d)
 
     def rows(self, ids: np.ndarray) -> Rows:
-        return self._rows(self._pool.features(ids))
+        features = self._pool.features(ids)
+        return self._rows(self._centred(features), self._pool.classes.zero_shot.logits(features))
 
     def _centred(self, features: Tensor) -> Tensor:
         return normalize(features - self._pool.mean, dim=-1, eps=SHORTEST)
 
-    def _rows(self, features: Tensor) -> Rows:
-        zero_shot = self._pool.classes.zero_shot.logits(features) - self.favour
-        return Rows(dot_rows(self._centred(features), self.whitener), zero_shot)
+    def _rows(self, centred: Tensor, zero_shot: Tensor) -> Rows:
+        return Rows(dot_rows(centred, self.whitener), zero_shot - self.favour)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
