@@ -1,8 +1,12 @@
 """A second device that is as strict as a GPU about mixing tensors, for machines that have none."""
 
+from functools import partial
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from apl_gym import backbones, env, hardware, vectors
 
 ELSEWHERE = torch.device("meta")
 
@@ -38,3 +42,13 @@ class StandIn(TorchDispatchMode):
         if held_args and result is held_args[0]:  # in place
             return args[0]
         return tree_map_only(torch.Tensor, Remote, result) if is_remote else result
+
+
+def send_envs_elsewhere(monkeypatch):
+    """Envs made from now on choose the stand-in device. Make and play them under `StandIn`."""
+    monkeypatch.setattr(backbones, "_load", backbones._load.__wrapped__)
+    monkeypatch.setitem(vectors._RESIDENT_BYTES, ELSEWHERE.type, 1 << 30)
+    for module in (env, hardware):
+        monkeypatch.setattr(module, "choose_device", lambda _: ELSEWHERE)
+    tensor = partial(torch.tensor, device="cpu")  # asked for a meta tensor, it would drop a list's values
+    monkeypatch.setattr(torch, "tensor", lambda data, device="cpu", **options: tensor(data, **options).to(device))

@@ -1,14 +1,10 @@
 """The bank, the towers and the learners work on the chosen device, and observations come back as arrays."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
-from stand_in_device import ELSEWHERE, StandIn
+from stand_in_device import StandIn, send_envs_elsewhere
 from support import made_up_bank, made_up_env, play
-
-from apl_gym import backbones, env, hardware, vectors
 
 DESCRIPTIONS = {f"thing {number}": ["is brown", "is lazy"][: 1 + number % 2] for number in range(4)}
 CASES = {
@@ -42,12 +38,7 @@ def probabilities(request, tiny_clip, tiny_siglip):
 
 def test_on_a_stand_in_device_the_episode_is_the_cpus(probabilities, monkeypatch):
     expected = probabilities("cpu")
-    monkeypatch.setattr(backbones, "_load", backbones._load.__wrapped__)
-    monkeypatch.setitem(vectors._RESIDENT_BYTES, ELSEWHERE.type, 1 << 30)
-    for module in (env, hardware):
-        monkeypatch.setattr(module, "choose_device", lambda _: ELSEWHERE)
-    tensor = partial(torch.tensor, device="cpu")  # asked for a meta tensor, it would drop a list's values
-    monkeypatch.setattr(torch, "tensor", lambda data, device="cpu", **options: tensor(data, **options).to(device))
+    send_envs_elsewhere(monkeypatch)
     with StandIn() as device:
         found = probabilities("auto")
     assert device.operations > 100

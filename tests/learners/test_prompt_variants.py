@@ -2,19 +2,16 @@
 
 import json
 import pickle
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load, save
 from scipy.special import softmax
-from stand_in_device import ELSEWHERE, StandIn
+from stand_in_device import StandIn, send_envs_elsewhere
 from support import made_up_bank, made_up_env, play
 from torch.nn.functional import cross_entropy
 
-import apl_gym.env
-from apl_gym import backbones, hardware, vectors
 from apl_gym.backbones import load_backbone, tower
 from apl_gym.errors import InputError
 from apl_gym.learners import HEADS
@@ -170,12 +167,7 @@ def test_on_a_stand_in_device_the_episode_is_the_cpus(tiny_clip, learner, traini
         return play(env)[-1][0]["probabilities"]
 
     expected = on("cpu")
-    monkeypatch.setattr(backbones, "_load", backbones._load.__wrapped__)
-    monkeypatch.setitem(vectors._RESIDENT_BYTES, ELSEWHERE.type, 1 << 30)
-    for module in (apl_gym.env, hardware):
-        monkeypatch.setattr(module, "choose_device", lambda _: ELSEWHERE)
-    tensor = partial(torch.tensor, device="cpu")  # asked for a meta tensor, it would drop a list's values
-    monkeypatch.setattr(torch, "tensor", lambda data, device="cpu", **options: tensor(data, **options).to(device))
+    send_envs_elsewhere(monkeypatch)
     with StandIn() as device:
         found = on("auto")
     assert device.operations > 100
