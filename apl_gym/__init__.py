@@ -14,15 +14,15 @@ if TYPE_CHECKING:
     from apl_gym.learners.base import Learner as Learner
     from apl_gym.learners.gradient import GradientLearner as GradientLearner
     from apl_gym.learners.prompts import Prompts as Prompts
-    from apl_gym.mixture.settings import DistilledSettings as DistilledSettings
     from apl_gym.mixture.settings import TransductiveSettings as TransductiveSettings
+    from apl_gym.settings import DistilledSettings as DistilledSettings
     from apl_gym.settings import HybridSettings as HybridSettings
     from apl_gym.settings import PromptSettings as PromptSettings
-    from apl_gym.settings import ResidualSettings as ResidualSettings
     from apl_gym.settings import SelfTrainingSettings as SelfTrainingSettings
     from apl_gym.settings import UPLSettings as UPLSettings
     from apl_gym.state import State as State
     from apl_gym.state import gradient_embeddings as gradient_embeddings
+    from apl_gym.training.settings import ResidualSettings as ResidualSettings
     from apl_gym.training.settings import RobustSettings as RobustSettings
 
 # Imported on first use, so that `import apl_gym` does not wait for torch.
@@ -31,13 +31,13 @@ _HOMES = {
     "Annotator": "annotators",
     "Bank": "bank.bank",
     "Classifier": "exported",
-    "DistilledSettings": "mixture.settings",
+    "DistilledSettings": "settings",
     "GradientLearner": "learners.gradient",
     "HybridSettings": "settings",
     "Learner": "learners.base",
     "PromptSettings": "settings",
     "Prompts": "learners.prompts",
-    "ResidualSettings": "settings",
+    "ResidualSettings": "training.settings",
     "RobustSettings": "training.settings",
     "SelfTrainingSettings": "settings",
     "State": "state",

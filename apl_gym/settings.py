@@ -7,10 +7,9 @@ from pydantic.dataclasses import dataclass
 
 from apl_gym.bank.settings import BankSettings, Share
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.mixture.settings import DistilledSettings, TransductiveSettings
+from apl_gym.mixture.settings import TransductiveSettings
 from apl_gym.options import CHECKED, override
-from apl_gym.training.settings import Decay as Decay
-from apl_gym.training.settings import RobustSettings, ScheduleSettings, Training
+from apl_gym.training.settings import ResidualSettings, RobustSettings, ScheduleSettings, Training
 
 Combine = Literal["as", "ae", "log_mean_exp"]
 
@@ -29,19 +28,17 @@ class PromptSettings(ScheduleSettings):
     """Where the class name stands. By default where the template has it, or at the end."""
     combine: Combine = "as"
     """Over a class's descriptions: the mean logit, the mean embedding, or eq. 15–16."""
+    join: Literal["fitting", "literal"] = "fitting"
+    """What stands between a name and its description: the verb that fits, or PCB's literal ", which is/has "."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
-class ResidualSettings(ScheduleSettings):
-    """The `residual` learner's logits are scale · (prior · zero-shot probabilities + xW)."""
-
-    prior: NonNegativeFloat = 0.3
-    ridge: PositiveFloat = 0.5
-    scale: PositiveFloat = 15.0
-    by_gradient: bool = False
-    """Train W on the schedule, not by ridge regression. Any `training` but "plain" does so anyway."""
-    learning_rate: PositiveFloat = 0.003
-    steps: PositiveInt = 40
+class DistilledSettings:
+    steps: PositiveInt = 8
+    """Adam steps a round. The context is carried over."""
+    learning_rate: PositiveFloat = 0.05
+    damping: PositiveFloat = 15.0
+    """Directions in which the pool varies less than this many middling eigenvalues weigh less in the loss."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)

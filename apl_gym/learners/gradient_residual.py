@@ -5,7 +5,7 @@ from torch import Tensor
 
 from apl_gym.learners.gradient import GradientLearner
 from apl_gym.learners.residual import Residual
-from apl_gym.settings import ResidualSettings
+from apl_gym.training.settings import ResidualSettings
 
 
 class GradientResidual(Residual, GradientLearner):

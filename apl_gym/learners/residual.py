@@ -9,7 +9,7 @@ from apl_gym.hardware import dot_rows
 from apl_gym.heads import SHORTEST, Head, LinearHead, TextHead
 from apl_gym.learners.base import Learner
 from apl_gym.pool import Pool
-from apl_gym.settings import ResidualSettings
+from apl_gym.training.settings import ResidualSettings
 
 _GRAM_BLOCK = 192
 

@@ -1,4 +1,4 @@
-"""The settings of the `transductive` and `distilled` learners. docs/transductive.md says how they were chosen."""
+"""The settings of the `transductive` learner. docs/transductive.md says how they were chosen."""
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
@@ -24,12 +24,3 @@ class TransductiveSettings:
     """Principal components kept, or twice the number of classes if that is more."""
     most_rows: PositiveInt = 6000
     """A larger pool is thinned at random to this many rows, or to 20 a class if that is more."""
-
-
-@dataclass(frozen=True, kw_only=True, config=CHECKED)
-class DistilledSettings:
-    steps: PositiveInt = 8
-    """Adam steps a round. The context is carried over."""
-    learning_rate: PositiveFloat = 0.05
-    damping: PositiveFloat = 15.0
-    """Directions in which the pool varies less than this many middling eigenvalues weigh less in the loss."""

@@ -1,4 +1,4 @@
-"""The settings that every learner trained by gradient shares."""
+"""The settings of training by gradient, and of the `residual` learner, which can be trained so."""
 
 from typing import Annotated, Literal
 
@@ -23,6 +23,19 @@ class ScheduleSettings:
     epochs: PositiveInt = 200
     """Epochs of SGD a round, on the `paper` schedule."""
     batch_size: PositiveInt = 32
+
+
+@dataclass(frozen=True, kw_only=True, config=CHECKED)
+class ResidualSettings(ScheduleSettings):
+    """The `residual` learner's logits are scale · (prior · zero-shot probabilities + xW)."""
+
+    prior: NonNegativeFloat = 0.3
+    ridge: PositiveFloat = 0.5
+    scale: PositiveFloat = 15.0
+    by_gradient: bool = False
+    """Train W on the schedule, not by ridge regression. Any `training` but "plain" does so anyway."""
+    learning_rate: PositiveFloat = 0.003
+    steps: PositiveInt = 40
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
