@@ -109,9 +109,19 @@ class _Block:
         query, key, value = (
             part.transpose(1, 2) for part in grouped.view(count, -1, 3, self.heads, width // self.heads).unbind(2)
         )
-        mixed = functional.scaled_dot_product_attention(query, key, value, None if groups is None else groups.visible)
+        mixed = _attention(query, key, value, None if groups is None else groups.visible)
         mixed = mixed.transpose(1, 2).reshape(-1, width)
         return mixed if groups is None else _take(mixed, groups.places)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+    if not query.is_cpu or query.dtype == torch.float32:
+        return functional.scaled_dot_product_attention(query, key, value, visible)
+    # On a CPU in bf16, the fused kernel's backward pass would take a third of a whole step.
+    scores = (query.contiguous() @ key.contiguous().mT).float() * query.shape[-1] ** -0.5
+    if visible is not None:
+        scores = scores.masked_fill(~visible, -torch.inf)
+    return scores.softmax(dim=-1).to(value.dtype) @ value.contiguous()
 
 
 def _take(rows: Tensor, index: Tensor) -> Tensor:
