@@ -32,7 +32,8 @@ def train_paper(
     )
     count, n_views = views.shape[:2]
     for epoch in range(settings.epochs):
-        rate = _cosine(settings.learning_rate, epoch / settings.epochs) if epoch else _WARM_UP_RATE
+        # CoOp's cosine waits for the warm-up, so the second epoch has the full rate.
+        rate = _cosine(settings.learning_rate, (epoch - 1) / settings.epochs) if epoch else _WARM_UP_RATE
         order = torch.as_tensor(rng.permutation(count), device=views.device)
         chosen = torch.as_tensor(rng.integers(n_views, size=count), device=views.device)
         for examples in order.split(settings.batch_size)[: paper_batches(count, settings.batch_size)]:

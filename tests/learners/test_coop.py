@@ -112,7 +112,7 @@ def test_the_paper_schedule_is_sgd_with_warm_up_cosine_and_full_batches_of_singl
 
     train_paper(context, loss, views, PromptSettings(learning_rate=0.002, epochs=4), np.random.default_rng(0))
     value, velocity = 1.0, 0.0
-    for rate in np.repeat([1e-5, *(0.001 * (1 + math.cos(math.pi * epoch / 4)) for epoch in (1, 2, 3))], 2):
+    for rate in np.repeat([1e-5, *(0.001 * (1 + math.cos(math.pi * epoch / 4)) for epoch in (0, 1, 2))], 2):
         velocity = 0.9 * velocity + 10 * value + 5e-4 * value
         value -= rate * velocity
     assert context.item() == pytest.approx(value, rel=1e-9)
