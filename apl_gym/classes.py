@@ -29,6 +29,7 @@ class Classes:
     text: Tensor  # (K, D) the bank's class embeddings
     logit_scale: float
     combine: str
+    join: str
     backbone_name: str | None
     precision: str
     _origin: Bank = field(repr=False)  # the classes' part of the bank, without any image or label
@@ -42,6 +43,7 @@ class Classes:
             text=torch.tensor(bank.text, dtype=torch.float32, device=device),
             logit_scale=bank.logit_scale,
             combine=settings.prompt.combine,
+            join=settings.prompt.join,
             backbone_name=backbone_name(bank, settings.backbone),
             precision=settings.precision,
             _origin=Bank(
@@ -82,7 +84,7 @@ class Classes:
         if self.descriptions is None:
             return TextClassifier(self.text, [1] * len(self), self.logit_scale)
         tower = self.backbone.text_tower
-        wording = Wording(tower, self.template, self.names, self.descriptions)
+        wording = Wording(tower, self.template, self.names, self.descriptions, self.join)
         embeddings = tower(tower.prepare(wording.plain_prompts()))
         return TextClassifier(embeddings, wording.counts, self.logit_scale, self.combine)
 

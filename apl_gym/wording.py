@@ -16,7 +16,12 @@ class Wording:
     """A class has a text for each of its descriptions, or one with its name alone."""
 
     def __init__(
-        self, tower: TextTower, template: str, names: Sequence[str], descriptions: Sequence[Sequence[str]] | None
+        self,
+        tower: TextTower,
+        template: str,
+        names: Sequence[str],
+        descriptions: Sequence[Sequence[str]] | None,
+        join: str = "fitting",
     ) -> None:
         parts = _TEMPLATE.fullmatch(template)
         if parts is None or template.count("{}") != 1:
@@ -26,7 +31,7 @@ class Wording:
         described = descriptions or [()] * len(names)
         self.counts = [max(1, len(some)) for some in described]
         self._texts = [
-            (parts["left"] + name + parts["right"], described_name("", description) if description else "")
+            (parts["left"] + name + parts["right"], described_name("", description, join))
             for name, some in zip(names, described, strict=True)
             for description in some or ("",)
         ]

@@ -59,6 +59,11 @@ def shared_splits():
 
 
 @pytest.fixture(scope="session")
+def shared_descriptions():
+    return shared("descriptions")
+
+
+@pytest.fixture(scope="session")
 def shared_data(tmp_path_factory):
     """A data root with real images and embedding files."""
     root = tmp_path_factory.mktemp("shared_data")

@@ -52,6 +52,121 @@ def test_names_match_however_they_are_typed(spelling):
     assert class_descriptions({"crème brûlée": "a crust"}, [spelling]) == (("a crust",),)
 
 
+@pytest.mark.parametrize(
+    ("key", "name"),
+    [
+        ("industrial buildings or commercial buildings", "Industrial Buildings"),
+        ("houses or homes or flats", "homes"),
+        ("FA 18", "F/A-18"),
+        ("F-16A_B", "F-16A/B"),
+        ("737\u2013200", "737-200"),
+        ("seahorse", "sea_horse"),
+        ("pink-yellow dahlia?", "pink yellow dahlia"),
+        ("colts foot", "colt\u2019s foot"),
+        ("creme brulee", "crème brûlée"),
+        ("Ram CV Cargo Van Minivan 2012", "2012 Ram C/V Cargo Van Minivan"),
+        ("Chrysler Town & Country (2012)", "2012 Chrysler Town and Country"),
+    ],
+)
+def test_a_key_in_another_spelling_is_found(key, name):
+    assert class_descriptions({"cat": "fur", key: "right"}, [name, "cat"]) == (("right",), ("fur",))
+
+
+@pytest.mark.parametrize(
+    ("key", "name"),
+    [
+        ("Leopards", "leopard"),
+        ("butterfly", "butterflies"),
+        ("post boxes", "postbox"),
+        ("terrier, Yorkshire", "yorkshire terrier"),
+        ("lake or sea or pond", "sea or lake"),
+    ],
+)
+def test_a_key_that_is_only_likely_is_taken_with_a_warning(key, name):
+    with pytest.warns(UserWarning, match=f"Taking {key.lower()!r} for {name!r}"):
+        assert class_descriptions({"cat": "fur", key: "right"}, [name, "cat"]) == (("right",), ("fur",))
+
+
+@pytest.mark.parametrize(
+    ("key", "name"),
+    [
+        ("C", "C++"),
+        ("A", "A-"),
+        ("1", "-1"),
+        ("15 mm", "1.5 mm"),
+        ("Audi TT", "Audi TTS"),
+        ("Audi S4 Sedan 2007", "2012 Audi S4 Sedan"),
+        ("737-300", "737-200"),
+        ("bull terrier", "terrier"),
+        ("がき", "かき"),
+        ("?", "!"),
+    ],
+)
+def test_the_key_of_something_else_is_not_taken(key, name):
+    with pytest.raises(InputError, match="no entry for 1 of 1"):
+        class_descriptions({key: "wrong"}, [name])
+
+
+def test_an_entry_serves_one_class_and_the_closest_spelling_wins():
+    source = {"glasses.": "lenses", "glass.": "a rim", "house-dog": "fur", "dog-house": "a roof"}
+    found = class_descriptions(source, ["glass", "glasses", "dog house", "house dog"])
+    assert found == (("a rim",), ("lenses",), ("a roof",), ("fur",))
+    with pytest.raises(InputError, match="no entry for 1 of 2 classes: 'glasses'"):
+        class_descriptions({"glass": "a rim"}, ["glasses", "glass"])
+
+
+@pytest.mark.parametrize(
+    ("keys", "names", "doubt"),
+    [
+        (["sea or lake"], ["Sea", "Lake"], "'Sea' fits 'sea or lake'; 'Lake' fits 'sea or lake'"),
+        (["sea", "sea or lake"], ["Sea", "Lake"], "'Lake' fits 'sea or lake'"),
+        (["sea or lake", "lake or pond"], ["Lake"], "'Lake' fits 'lake or pond' and 'sea or lake'"),
+        (["FA-18", "F/A 18"], ["F/A-18"], "'F/A-18' fits 'f/a 18' and 'fa-18'"),
+    ],
+)
+def test_an_unclear_pairing_is_refused(keys, names, doubt):
+    with pytest.raises(InputError, match=f"which entry is for which class: {doubt}\\."):
+        class_descriptions({key: key for key in keys}, names)
+
+
+@pytest.mark.parametrize(
+    ("name", "respell"),
+    [
+        ("cars", lambda name: f"{name[5:]} {name[:4]}"),
+        ("cars", lambda name: re.sub(r"\W", "_", f"{name[5:]} {name[:4]}").lower()),
+        ("aircraft", lambda name: name.replace("/", "").replace("-", " ")),
+        ("aircraft", lambda name: re.sub("[/ ]", "-", name)),
+    ],
+)
+def test_every_car_and_aircraft_is_found_in_another_spelling(name, respell):
+    names = list(shipped_file(name)["descriptions"])
+    source = {respell(name): name for name in reversed(names)}
+    assert class_descriptions(source, names) == tuple((name,) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("file", "split"),
+    [
+        ("caltech101", "Caltech101"),
+        ("dtd", "DescribableTextures"),
+        ("eurosat", "EuroSAT"),
+        ("oxford_flowers", "OxfordFlowers"),
+        ("oxford_pets", "OxfordPets"),
+    ],
+)
+def test_pcb_s_files_load_as_published(shared_descriptions, shared_splits, file, split):
+    path = shared_descriptions / f"descriptors_{file}.json"
+    names = sorted({row[2] for row in json.loads((shared_splits / f"split_zhou_{split}.json").read_bytes())["train"]})
+    published = {key.lower().replace("_", " "): tuple(texts) for key, texts in json.loads(path.read_bytes()).items()}
+    published |= {key.partition(" or ")[0]: texts for key, texts in published.items() if "buildings or" in key}
+    assert class_descriptions(path, names) == tuple(published[name.lower().replace("_", " ")] for name in names)
+
+
+def test_blank_descriptions_and_an_entry_given_twice_do_no_harm(tmp_path):
+    path = saved(tmp_path, '{"cat": ["", "fur", " "], "dog": "paws", "eel": [""], "Dog": "paws"}')
+    assert class_descriptions(path, ["cat", "dog", "eel"]) == (("fur",), ("paws",), ())
+
+
 def test_classes_of_one_name_share_an_entry():
     assert class_descriptions({"crane": "is tall"}, ["crane", "crane"]) == (("is tall",), ("is tall",))
 
@@ -77,8 +192,8 @@ def test_an_edited_copy_of_a_shipped_file_is_read(tmp_path):
 
 
 def test_missing_classes_are_listed_with_near_misses():
-    with pytest.raises(InputError, match=re.escape("2 of 3 classes: 'Leopard' (nearest entry: 'leopards'), 'cart'.")):
-        class_descriptions({"leopards": "spots", "cat": "fur"}, ["Leopard", "cat", "cart"])
+    with pytest.raises(InputError, match=re.escape("2 of 3 classes: 'Leopard' (nearest entry: 'leopart'), 'cart'.")):
+        class_descriptions({"leopart": "spots", "cat": "fur"}, ["Leopard", "cat", "cart"])
 
 
 def test_a_long_list_of_missing_classes_is_cut_short():
@@ -98,7 +213,6 @@ def test_a_long_list_of_missing_classes_is_cut_short():
         ('{"cat": null}', "None for 'cat'"),
         ('{"cat": ["fur", 3]}', r"\['fur', 3\] for 'cat'"),
         ('{"cat": {"coat": "fur"}}', "a string or a list of strings"),
-        ('{"cat": ["fur", " "]}', "blank description for 'cat'"),
         ('{"cat": "fur", "cat": "paws"}', "two entries for one class: 'cat' and 'cat'"),
         ('{"cat": "fur", "Cat_": "paws"}', "two entries for one class: 'cat' and 'Cat_'"),
         ('{"format_version": 2, "descriptions": {"cat": "fur"}}', "format version 2"),
@@ -162,6 +276,14 @@ def test_builtin_reports_what_the_closest_set_lacks():
 )
 def test_described_name(description, expected):
     assert described_name("cat", description) == expected
+
+
+@pytest.mark.parametrize(
+    ("description", "expected"),
+    [("Has claws", "cat, which is/has Has claws"), ("fur, etc.", "cat, which is/has fur, etc."), ("", "cat")],
+)
+def test_the_literal_join_leaves_a_description_as_written(description, expected):
+    assert described_name("cat", description, "literal") == expected
 
 
 def test_the_shipped_sets():

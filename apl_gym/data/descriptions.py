@@ -5,9 +5,11 @@ import json
 import re
 import reprlib
 import unicodedata
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from apl_gym.data.matching import Matches, match_names
 from apl_gym.data.names import first_few, folded
 from apl_gym.errors import InputError, unknown_name
 
@@ -50,21 +52,39 @@ def class_descriptions(source: DescriptionSource, class_names: Sequence[str]) ->
 
     `source` is "builtin" (the shipped set that covers the most of these classes), a shipped set's name, the path of
     a JSON file of {class name: [descriptions]}, or such a mapping. A single string counts as a list of one. An empty
-    list gives an empty tuple, which stands for the name alone. Names match whatever their letter case, underscores,
-    stray spaces or Unicode normal form. A class without an entry is an `InputError`; spare entries are ignored.
+    list gives an empty tuple, which stands for the name alone. Names and keys are paired one to one, and may be
+    spelt differently (see `match_names`). A class with no entry, or with no clear one, is an `InputError`. Spare
+    entries and blank descriptions are ignored.
     """
     origin, table = _load(source, class_names)
-    missing = [name for name in class_names if folded(name) not in table]
-    if missing:
-        raise _missing_classes(origin, missing, class_names, table)
-    return tuple(table[folded(name)] for name in class_names)
+    spellings = {folded(name): name for name in class_names}
+    matches = match_names(spellings, table)
+    if matches.ambiguous:
+        doubts = [
+            f"{spellings[name]!r} fits {' and '.join(map(repr, keys))}" for name, keys in matches.ambiguous.items()
+        ]
+        raise InputError(
+            f"{origin} does not make clear which entry is for which class: {first_few(doubts, separator='; ')}. "
+            "Give each of these classes an entry under its own name."
+        )
+    if len(matches.keys) < len(spellings):
+        raise _missing_classes(origin, class_names, table, matches)
+    if matches.guessed:
+        guesses = [f"{matches.keys[name]!r} for {spellings[name]!r}" for name in matches.guessed]
+        warnings.warn(
+            f"{origin} spells some classes differently. Taking {first_few(guesses, MAX_LISTED_CLASSES)}.", stacklevel=2
+        )
+    return tuple(table[matches.keys[folded(name)]] for name in class_names)
 
 
-def described_name(name: str, description: str) -> str:
-    """The text "name, which is/has description", without a final full stop.
+def described_name(name: str, description: str, join: str = "fitting") -> str:
+    """A name and its description as one phrase, to which the caller adds the full stop.
 
-    A description that brings its own verb ("is striped", "often has spots") keeps it.
+    The "fitting" join is ", which is" or ", which has", and a description that brings its own verb ("is striped",
+    "often has spots") keeps it. The "literal" join is PCB's: ", which is/has ", and the description as written.
     """
+    if join == "literal" and description:
+        return f"{name}, which is/has {description}"
     phrase = " ".join(description.split()).rstrip(". ")
     if not phrase:
         return name
@@ -102,14 +122,19 @@ def _shipped_table(name: str) -> _Table:
 
 
 def _best_shipped_set(class_names: Sequence[str]) -> str:
-    wanted = {folded(name) for name in class_names}
-    covered = {name: len(wanted & _shipped_table(name).keys()) for name in shipped_sets()}
-    if not any(covered.values()):
+    wanted = [folded(name) for name in class_names]
+    covered = {name: _coverage(match_names(wanted, _shipped_table(name))) for name in shipped_sets()}
+    if not any(map(any, covered.values())):
         raise InputError(
             f"No shipped description set ({', '.join(shipped_sets())}) covers any of these classes: "
             f"{first_few([repr(name) for name in class_names])}. Give the path of a JSON file {_EXPECTED_SHAPE}."
         )
     return max(covered, key=covered.__getitem__)
+
+
+def _coverage(matches: Matches) -> tuple[int, int]:
+    """How many classes have an entry, and then how many have it under their own spelling."""
+    return len(matches.keys) + len(matches.ambiguous), sum(name == key for name, key in matches.keys.items())
 
 
 def _read_table(path: Path) -> _Table:
@@ -152,7 +177,7 @@ def _without_clashes(entries: Iterable[tuple[object, object]], origin: str) -> d
         if not isinstance(name, str):
             raise InputError(f"{origin} must have class names as keys, not {name!r}.")
         key = folded(name)
-        if key in by_key:
+        if key in by_key and by_key[key][1] != entry:
             raise InputError(f"{origin} has two entries for one class: {by_key[key][0]!r} and {name!r}. Merge them.")
         by_key[key] = name, entry
     return dict(by_key.values())
@@ -172,14 +197,12 @@ def _checked_entry(name: str, entry: object, origin: str) -> tuple[str, ...]:
             f"{origin} has {reprlib.repr(entry)} for {name!r}, where a string or a list of strings belongs: "
             f"{_EXPECTED_SHAPE}."
         )
-    descriptions = tuple(" ".join(unicodedata.normalize("NFC", text).split()) for text in texts)
-    if "" in descriptions:
-        raise InputError(f"{origin} has a blank description for {name!r}. An empty list, [], means the name alone.")
-    return descriptions
+    return tuple(" ".join(unicodedata.normalize("NFC", text).split()) for text in texts if text.strip())
 
 
-def _missing_classes(origin: str, missing: Sequence[str], class_names: Sequence[str], table: _Table) -> InputError:
-    spare_keys = table.keys() - {folded(name) for name in class_names}
+def _missing_classes(origin: str, class_names: Sequence[str], table: _Table, matches: Matches) -> InputError:
+    missing = [name for name in class_names if folded(name) not in matches.keys]
+    spare_keys = table.keys() - matches.keys.values()
     entries = [repr(name) for name in missing]
     for index, name in enumerate(missing[:MAX_LISTED_CLASSES]):
         if nearest := difflib.get_close_matches(folded(name), spare_keys, n=1):
