@@ -105,7 +105,7 @@ def balance(
     counts = class_counts.astype(np.float64)
     picked: list[int] = []
     while len(picked) < count:
-        rarest = rng.choice(np.flatnonzero(counts == counts.min()))
+        rarest = counts.argmin()  # ties go to the lowest index, as in PCB's program
         if waiting[rarest]:
             picked.append(waiting[rarest].pop())
             counts[rarest] += 1

@@ -30,9 +30,7 @@ def classes_picked(predicted, counts, count, seed=0, fallback="next_rarest"):
 
 
 def test_balance_counts_each_pick():
-    picks = classes_picked([0, 1, 2] * 5, [5, 0, 2], 4)
-    assert picks[:2] == [1, 1]
-    assert sorted(picks[2:]) == [1, 2]
+    assert classes_picked([0, 1, 2] * 5, [5, 0, 2], 4) == [1, 1, 1, 2]
 
 
 def test_without_a_candidate_for_the_rarest_class_the_default_takes_the_next_and_the_paper_draws():
@@ -42,10 +40,11 @@ def test_without_a_candidate_for_the_rarest_class_the_default_takes_the_next_and
     assert np.mean(np.equal(drawn, 1)) == pytest.approx(0.1, abs=0.04)
 
 
-def test_ties_between_classes_and_between_candidates_are_broken_at_random():
+@pytest.mark.parametrize("fallback", ["next_rarest", "random"])
+def test_a_tie_between_classes_goes_to_the_lowest_index_and_its_candidate_is_drawn(fallback):
     rng = np.random.default_rng(0)
-    seen = {balance(np.array([0, 0, 1, 1]), np.zeros(2), 1, rng, "next_rarest")[0] for _ in range(50)}
-    assert seen == {0, 1, 2, 3}
+    seen = {balance(np.array([2, 2, 1, 1, 0]), np.array([1, 0, 0]), 1, rng, fallback)[0] for _ in range(50)}
+    assert seen == {2, 3}
 
 
 @pytest.mark.parametrize(("preset", "fallback"), [("default", "next_rarest"), ("paper", "random")])
