@@ -66,6 +66,8 @@ class Cell(_Stored):
 class Manifest(_Stored):
     family: str
     """A digest of the settings that all its rows share."""
+    revision: int = 1
+    """Of the built-in methods that played its runs."""
     title: str = ""
     notes: str = ""
     baseline: str | None = None

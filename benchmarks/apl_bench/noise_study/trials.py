@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from apl_bench.keywords import merged
 from apl_bench.noise_study.grid import Cell
-from apl_bench.runner.fingerprints import bank_fingerprint, digest
+from apl_bench.runner.fingerprints import REVISION, bank_fingerprint, digest
 from apl_bench.runner.setup import HARDWARE, OF_THE_BANK, env_changes, plain
 from apl_gym.classes import chosen_descriptions
 from apl_gym.env import ActivePromptEnv
@@ -75,7 +75,7 @@ class Subject:
         left_out = (*OF_THE_BANK, *HARDWARE, *_CHOSEN_BY_THE_STUDY)
         self._changes = env_changes({key: value for key, value in plain(env.settings).items() if key not in left_out})
         descriptions = chosen_descriptions(env.settings, env.bank.class_names)  # a file counts by its content
-        self.setup = digest(bank_fingerprint(self.bank), self._changes | {"descriptions": descriptions})
+        self.setup = digest(REVISION, bank_fingerprint(self.bank), self._changes | {"descriptions": descriptions})
         """Stands for all that a trial depends on, but its cell, its training and its seed."""
 
     @cached_property

@@ -72,6 +72,8 @@ def provenance(source: Source, study: Study) -> Table:
         name: dict.fromkeys(str(getattr(each, name)) for each in facts)
         for name in ("learner", "backbone", "preset", "schedule", "evaluated_on", "settings")
     }
+    if source.manifest:
+        found["revision of the methods"] = {str(source.manifest.revision): None}
     banks = {cell.setup: cell.bank for cell in source.manifest.cells} if source.manifest else {}
     for runs in study.runs.values():
         bank = f", fingerprint {banks[runs.facts.setup]}" if runs.facts.setup in banks else ""

@@ -82,7 +82,8 @@ class Planner:
         conditions = {row.condition.label: row.condition for row in rows}
         shared = {label: self._shared(condition.keywords) for label, condition in conditions.items()}
         manifest = Manifest(
-            family=fingerprints.digest(self._home and self._home.stem, shared),
+            family=fingerprints.digest(fingerprints.REVISION, self._home and self._home.stem, shared),
+            revision=fingerprints.REVISION,
             title=self._experiment.title,
             notes=self._experiment.notes,
             baseline=self._experiment.baseline,
@@ -123,6 +124,7 @@ class Planner:
         defaults, agent_settings = _agent_settings(agent)
         modules = {name: self._files.keep(path) for name, path in fingerprints.agent_sources(row.agent).items()}
         decisive = {
+            "revision": fingerprints.REVISION,
             "bank": fingerprint,
             "env": env_changes(keywords) | {"device": keywords["device"].partition(":")[0]},
             "agent": [row.agent, modules or fingerprints.agent_version(row.agent)],

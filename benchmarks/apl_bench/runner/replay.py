@@ -9,7 +9,7 @@ import numpy as np
 
 from apl_bench.manifest import Cell, Manifest, Record
 from apl_bench.runner.copies import lay_out_files
-from apl_bench.runner.fingerprints import bank_fingerprint
+from apl_bench.runner.fingerprints import REVISION, bank_fingerprint
 from apl_bench.runner.folder import Folder
 from apl_bench.runner.job import reproducibly
 from apl_bench.runner.setup import Setup
@@ -29,6 +29,13 @@ def replay_folder(
     folder = Folder(root)
     if (manifest := Manifest.read(folder.path.with_suffix(".json"))) is None:
         raise InputError(f"{root} has no results.json, and so no queried ids. Version 1 of results.csv kept none.")
+    if manifest.revision != REVISION:
+        raise InputError(
+            f"The runs in {root} were played by {'an earlier' if manifest.revision < REVISION else 'a later'} revision "
+            f"of the built-in methods ({manifest.revision}; this apl-gym has {REVISION}), so they would not come out "
+            "the same. Replay them with the apl-gym that wrote them. `apl report` still shows them, and `apl compare` "
+            "plays them afresh and keeps the old ones."
+        )
     for name in set(only or ()) - (known := {cell.facts["agent"] for cell in manifest.cells}):
         raise unknown_name("row", name, known)
     supplies = Supplies()
