@@ -21,6 +21,9 @@ def embed(
     ] = None,
     template: Annotated[str | None, typer.Option(help='The zero-shot prompt, such as "a photo of a {}."')] = None,
     views: Annotated[int | None, typer.Option(help="Augmented views of each pool image.", show_default="5")] = None,
+    train_views: Annotated[
+        int | None, typer.Option(help="Crops and flips of each pool image, for the paper's schedule.", show_default="0")
+    ] = None,
     pool_size: Size = None,
     val_size: Size = None,
     test_size: Size = None,
@@ -52,6 +55,7 @@ def embed(
             "backbone": backbone,
             "template": template,
             "views": views,
+            "train_views": train_views,
             "pool_size": pool_size,
             "val_size": val_size,
             "test_size": test_size,

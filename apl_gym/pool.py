@@ -21,6 +21,7 @@ class Pool:
         self.size, self.dim = bank.pool.shape
         self._features = Vectors(bank, "pool", classes)
         self._views = None if bank.pool_views is None else Vectors(bank, "pool_views", classes)
+        self._train_views = None if bank.pool_train_views is None else Vectors(bank, "pool_train_views", classes)
         self._rows = np.arange(self.size)
 
     def reordered(self, rows: np.ndarray) -> Self:
@@ -43,8 +44,15 @@ class Pool:
         return self._features.samples(self._rows[ids])
 
     def views(self, ids: np.ndarray) -> Tensor:
-        """(n, L, D). Without augmented views, the plain embedding is the only one."""
-        return self.features(ids)[:, None] if self._views is None else self._views.features(self._rows[ids])
+        """Self-training's views, (n, L, D). Where the bank has none, the plain embedding is the only one."""
+        return self._views_or_plain(self._views, ids)
+
+    def train_views(self, ids: np.ndarray) -> Tensor:
+        """The crops and flips to train on, (n, L, D). Where the bank has none, the plain embedding is the only one."""
+        return self._views_or_plain(self._train_views, ids)
+
+    def _views_or_plain(self, views: Vectors | None, ids: np.ndarray) -> Tensor:
+        return self.features(ids)[:, None] if views is None else views.features(self._rows[ids])
 
     def view_batches(self, ids: np.ndarray) -> Iterator[Samples]:
         if self._views is None:

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from apl_gym.bank.bank import Bank
+from apl_gym.bank.bank import VIEWS, Bank
 from apl_gym.bank.settings import Share
 from apl_gym.errors import InputError
 from apl_gym.evaluation import rows_unlike_test
@@ -100,7 +100,7 @@ class TaskSource:
             chosen[part] = np.concatenate(groups)
             parts[part] = np.asarray(getattr(self.bank, part)[chosen[part]])
             parts[f"{part}_labels"] = np.repeat(np.arange(len(classes)), list(map(len, groups)))
-        for name in ("pool_views", "pool_names"):
+        for name in (*VIEWS, "pool_names"):
             if (array := getattr(self.bank, name)) is not None:
                 parts[name] = np.asarray(array[chosen["pool"]])
         bank = dataclasses.replace(

@@ -9,7 +9,8 @@ from apl_gym.bank.sharing import for_pickling, unpickled
 
 PARTS = ("pool", "val", "test")
 LABELS = tuple(f"{part}_labels" for part in PARTS)
-VECTORS = ("pool", "pool_views", "val", "test", "text")
+VIEWS = ("pool_views", "pool_train_views")
+VECTORS = ("pool", *VIEWS, "val", "test", "text")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -20,7 +21,8 @@ class Bank:
     text: np.ndarray  # (K, D) zero-shot class embeddings
     class_names: tuple[str, ...]
     pool_labels: np.ndarray | None = None  # (N,) int64, from 0
-    pool_views: np.ndarray | None = None  # (N, L, D), without the plain embedding
+    pool_views: np.ndarray | None = None  # (N, L, D) for self-training, without the plain embedding
+    pool_train_views: np.ndarray | None = None  # (N, any number, D) crops and flips only, to train on
     pool_names: np.ndarray | None = None
     val: np.ndarray | None = None
     val_labels: np.ndarray | None = None

@@ -14,6 +14,7 @@ from apl_gym.bank.progress import batches
 from apl_gym.bank.screening import Screened
 from apl_gym.bank.settings import DEFAULT_VIEWS, BankSettings
 from apl_gym.bank.vectors import Wanted, model_key, open_vectors, recipe_key
+from apl_gym.bank.views import view_numbers, without_colour
 
 
 def build_bank(images: Screened, settings: BankSettings) -> Bank:
@@ -21,6 +22,7 @@ def build_bank(images: Screened, settings: BankSettings) -> Bank:
     source = images.source
     backbone = backbones.canonical_name(settings.backbone or backbones.DEFAULT_BACKBONE)
     n_views = DEFAULT_VIEWS if settings.views is None else settings.views
+    augmented = view_numbers(n_views, settings.train_views or 0)
     template = settings.template or source.template
     fields: dict[str, Any] = {
         "name": source.name,
@@ -35,7 +37,8 @@ def build_bank(images: Screened, settings: BankSettings) -> Bank:
 
     def wanted() -> Iterator[Wanted]:
         for part, listed in images.parts.items():
-            yield from ((name, images.digests[name], n_views if part == "pool" else 0) for name in listed.names)
+            numbers = augmented.values() if part == "pool" else ()
+            yield from ((name, images.digests[name], numbers) for name in listed.names)
 
     def write(writer: BankWriter) -> dict[str, Any]:
         with open_vectors(backbone, settings) as vectors:
@@ -48,14 +51,17 @@ def build_bank(images: Screened, settings: BankSettings) -> Bank:
                 )
                 writer.add(f"{part}_labels", listed.labels)
             names = images.parts["pool"].names
-            if n_views:
-                writer.add_blocks("pool_views", len(names), vectors.of_images(digests("pool"), range(1, 1 + n_views)))
+            for array, numbers in augmented.items():
+                writer.add_blocks(array, len(names), vectors.of_images(digests("pool"), numbers))
             text_type = f"<U{max(map(len, names))}"
             writer.add_blocks("pool_names", len(names), (np.array(batch, text_type) for batch in batches(names, 4096)))
             return fields | {"logit_scale": vectors.logit_scale()}
 
-    views = (n_views, recipe_key(settings)) if n_views else None
-    return cached_bank(key_of(fields, model_key(backbone, settings), views, _contents_key(images)), write)
+    views = (n_views, recipe_key(settings.view_recipe)) if n_views else None
+    facts: list[object] = [fields, model_key(backbone, settings), views, _contents_key(images)]
+    if settings.train_views:
+        facts.append((settings.train_views, recipe_key(without_colour(settings.view_recipe))))
+    return cached_bank(key_of(*facts), write)
 
 
 def _contents_key(images: Screened) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from apl_gym.bank.bank import PARTS
+from apl_gym.bank.bank import PARTS, VIEWS
 from apl_gym.data.limits import check_class_count
 from apl_gym.data.names import first_few, folded
 from apl_gym.errors import InputError
@@ -25,13 +25,14 @@ def check_shapes(shapes: Mapping[str, tuple[int, ...]]) -> None:
             raise InputError(f"{part!r} and '{part}_labels' go together, but only one is there.")
     (n_pool, dim), n_classes = shapes["pool"], shapes["text"][0]
     check_class_count(n_classes)
-    n_views = shapes.get("pool_views", ())[1:2] or (1,)
     wanted = {
         "text": ((n_classes, dim), "as wide as 'pool'"),
         "class_names": ((n_classes,), "one for each row of 'text'"),
-        "pool_views": ((n_pool, *n_views, dim), "rows of 'pool', views, width of 'pool'"),
         "pool_names": ((n_pool,), "one for each row of 'pool'"),
     }
+    for name in VIEWS:
+        n_views = shapes.get(name, ())[1:2] or (1,)
+        wanted[name] = ((n_pool, *n_views, dim), "rows of 'pool', views, width of 'pool'")
     for part in (part for part in PARTS if part in shapes):
         wanted[part] = ((shapes[part][0], dim), "as wide as 'pool'")
         wanted[f"{part}_labels"] = (shapes[part][:1], f"one for each row of {part!r}")

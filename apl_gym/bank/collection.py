@@ -15,6 +15,7 @@ from apl_gym.bank.bank import Bank
 from apl_gym.bank.screening import digest_of, examine, fault_list
 from apl_gym.bank.settings import BankSettings
 from apl_gym.bank.vectors import open_vectors
+from apl_gym.bank.views import view_numbers
 from apl_gym.data.folders import Tree
 from apl_gym.data.names import first_few, shown
 from apl_gym.errors import InputError
@@ -80,14 +81,20 @@ class Collection:
         paths = (Path(os.path.normpath(self.root / name)) for name in self.names.get(image, ()))
         return [path for path in paths if path.is_relative_to(self.root)]
 
-    def embedded(self, backbone: str, settings: BankSettings) -> tuple[np.ndarray, np.ndarray | None]:
-        """A vector for each row, and any augmented views. Only what the cache lacks is computed."""
-        n_views, digests = settings.views or 0, list(map(bytes.fromhex, self.names))
-        wanted = [(names[0], digest, n_views) for names, digest in zip(self.names.values(), digests, strict=True)]
+    def embedded(self, backbone: str, settings: BankSettings) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """A vector for each row, and any views by their name in a bank. Only what the cache lacks is computed."""
+        augmented = view_numbers(settings.views or 0, settings.train_views or 0)
+        digests = list(map(bytes.fromhex, self.names))
+        wanted = [
+            (names[0], digest, augmented.values()) for names, digest in zip(self.names.values(), digests, strict=True)
+        ]
         with open_vectors(backbone, settings) as vectors:
             vectors.embed(self.root or Path(), lambda: wanted)
-            stacked = np.concatenate(list(vectors.of_images(digests, range(1 + n_views))))
-        return stacked[:, 0], stacked[:, 1:] if n_views else None
+            arrays = {
+                name: np.concatenate(list(vectors.of_images(digests, numbers)))
+                for name, numbers in {"pool": range(1), **augmented}.items()
+            }
+        return arrays.pop("pool")[:, 0], arrays
 
     def bank_rows(self) -> Sequence[int]:
         """For each row, the place of its first name in `ids`: its row in the bank that it came from."""

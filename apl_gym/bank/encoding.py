@@ -11,7 +11,7 @@ import torch
 
 from apl_gym.bank.screening import digest_of, workers
 from apl_gym.bank.settings import ViewSettings
-from apl_gym.bank.views import make_view
+from apl_gym.bank.views import numbered_view
 from apl_gym.data.images import decode
 from apl_gym.errors import InputError
 
@@ -25,7 +25,7 @@ GPU_BATCH = 256
 class Job(NamedTuple):
     file: Path
     digest: bytes
-    views: list[int]  # 0 is the plain image
+    views: list[int]  # as `numbered_view` takes them
 
 
 def encode(
@@ -72,9 +72,4 @@ def _prepare(job: Job, backbone: "Backbone", recipe: ViewSettings) -> list[torch
     image = decode(content)
     # Seeded by the pixels, a view is the same whatever the file's name, format or place in the set.
     seed = int.from_bytes(digest_of(image.resize((8, 8), 0).tobytes()))
-    return [
-        backbone.preprocess(
-            make_view(image, backbone.image_size, recipe, np.random.default_rng((seed, view))) if view else image
-        )
-        for view in job.views
-    ]
+    return [backbone.preprocess(numbered_view(image, backbone.image_size, recipe, seed, view)) for view in job.views]

@@ -25,6 +25,7 @@ def check_template(template: str) -> str:
 
 Precision = Literal["auto", "fp32", "bf16"]
 Share = Annotated[float, Field(ge=0, le=1)]
+ViewCount = Annotated[int, Field(ge=0, le=100)]
 HueShift = Annotated[float, Field(ge=0, le=0.5)]
 
 
@@ -49,8 +50,11 @@ class BankSettings:
     backbone: str | None = None
     template: Annotated[str, AfterValidator(check_template)] | None = None
     """The zero-shot prompt, such as "a photo of a {}."; by default the data's own."""
-    views: Annotated[int, Field(ge=0, le=100)] | None = None
+    views: ViewCount | None = None
     """Augmented views of each pool image: 5 are made by default, and a ready bank keeps at most this many."""
+    train_views: ViewCount | None = None
+    """Cropped and flipped views of each pool image, for the `paper` schedule. None are made by default, and a ready
+    bank keeps at most this many. Unless it is given, `views=0` means 0 here too."""
     view_recipe: ViewSettings = ViewSettings()
     pool_size: PositiveInt | None = None
     val_size: NonNegativeInt | None = None

@@ -11,8 +11,12 @@ from apl_gym.bank.settings import BankSettings
 
 def cut_down(bank: Bank, settings: BankSettings) -> Bank:
     """Keep as many views and rows as the settings allow. The rows depend on the sizes alone, never on labels."""
-    if bank.pool_views is not None and settings.views is not None and settings.views < bank.pool_views.shape[1]:
-        bank = dataclasses.replace(bank, pool_views=bank.pool_views[:, : settings.views] if settings.views else None)
+    train_views = 0 if settings.views == 0 and settings.train_views is None else settings.train_views
+    bank = dataclasses.replace(
+        bank,
+        pool_views=_first(bank.pool_views, settings.views),
+        pool_train_views=_first(bank.pool_train_views, train_views),
+    )
     changes: dict[str, Any] = {}
     for seed, part in enumerate(PARTS):
         vectors, size = getattr(bank, part), settings.size_of(part)
@@ -23,3 +27,9 @@ def cut_down(bank: Bank, settings: BankSettings) -> Bank:
             if name.partition("_")[0] == part and array is not None:
                 changes[name] = np.asarray(array[rows]) if size else None
     return dataclasses.replace(bank, split=f"{bank.split}; subset", **changes) if changes else bank
+
+
+def _first(views: np.ndarray | None, count: int | None) -> np.ndarray | None:
+    if views is None or count is None or count >= views.shape[1]:
+        return views
+    return views[:, :count] if count else None

@@ -10,9 +10,10 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
-from apl_gym.bank.bank import PARTS, Bank
+from apl_gym.bank.bank import PARTS, VIEWS, Bank
 from apl_gym.bank.cache import cached_banks
 from apl_gym.bank.screening import Screened, fault_list
+from apl_gym.data.finding import DEMO_FILES
 from apl_gym.data.named import NAMED_SETS
 from apl_gym.data.names import first_few
 from apl_gym.data.places import cache_folder, data_folder
@@ -30,7 +31,8 @@ def catalogue(data_root: Path | None) -> Group:
     """The named sets and the cached banks."""
     root = data_folder(data_root)
     sets = _table("name", "classes", "images")
-    sets.add_row("demo", "10", "embedded, inside the package")
+    for name in DEMO_FILES:
+        sets.add_row(name, "10", "embedded, inside the package")
     for named in NAMED_SETS.values():
         absent = "absent: downloaded on first use" if named.torchvision else "absent: must be put there by hand"
         found = named.locate(root)
@@ -38,7 +40,8 @@ def catalogue(data_root: Path | None) -> Group:
     banks = _table("name", "backbone", "pool", "views", "size", "folder")
     for folder, bank in cached_banks():
         size = decimal(sum(file.stat().st_size for file in folder.iterdir()))
-        cells = (bank.name, bank.backbone or "unknown", f"{len(bank.pool):,}", str(_views(bank)), size, folder.name[:8])
+        views = " + ".join(map(str, _views(bank))).removesuffix(" + 0")
+        cells = (bank.name, bank.backbone or "unknown", f"{len(bank.pool):,}", views, size, folder.name[:8])
         banks.add_row(*map(_text, cells))
     return Group(
         _text(f"Named sets in {root}", "bold"),
@@ -52,7 +55,8 @@ def _of_bank(bank: Bank, everything: bool) -> Iterator[RenderableType]:
     sizes = {part: len(vectors) for part in PARTS if (vectors := getattr(bank, part)) is not None}
     labels = {part: values for part in PARTS if (values := getattr(bank, f"{part}_labels")) is not None}
     yield from _overview(bank.name, bank.class_names, sizes, bank.split)
-    yield _text(f"Backbone: {bank.backbone or 'unknown'}; {bank.pool.shape[1]} dimensions, {_views(bank)} views")
+    views = "{} views, {} training views".format(*_views(bank))
+    yield _text(f"Backbone: {bank.backbone or 'unknown'}; {bank.pool.shape[1]} dimensions, {views}")
     yield _text(f"Template: {bank.template or 'unknown'}")
     yield _counts(bank.class_names, labels, everything)
     if missing := [name for name in ("pool_labels", "test") if getattr(bank, name) is None]:
@@ -92,8 +96,8 @@ def _counts(class_names: Sequence[str], labels: Mapping[str, np.ndarray], everyt
     return table
 
 
-def _views(bank: Bank) -> int:
-    return 0 if bank.pool_views is None else bank.pool_views.shape[1]
+def _views(bank: Bank) -> list[int]:
+    return [0 if (views := getattr(bank, name)) is None else views.shape[1] for name in VIEWS]
 
 
 def _table(*headings: str) -> Table:

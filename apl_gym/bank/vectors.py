@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -14,7 +15,8 @@ from apl_gym.bank.database import Store, open_store
 from apl_gym.bank.encoding import Job, encode
 from apl_gym.bank.progress import batches, progress_bar
 from apl_gym.bank.screening import digest_of
-from apl_gym.bank.settings import BankSettings
+from apl_gym.bank.settings import BankSettings, ViewSettings
+from apl_gym.bank.views import without_colour
 from apl_gym.data.places import cache_folder
 from apl_gym.errors import BackboneError
 from apl_gym.hardware import choose_device
@@ -22,7 +24,7 @@ from apl_gym.hardware import choose_device
 VERSION = 1  # Raise it when decoding, views or preprocessing change what a model sees.
 BLOCK_IMAGES = 256
 
-Wanted = tuple[str, bytes, int]  # an image's name, its digest, and its number of augmented views
+Wanted = tuple[str, bytes, Iterable[range]]  # an image's name, its digest, and the numbers of its augmented views
 
 
 def model_key(backbone: str, settings: BankSettings) -> str:
@@ -30,8 +32,8 @@ def model_key(backbone: str, settings: BankSettings) -> str:
     return key_of(VERSION, backbones.backbone_identity(backbone), settings.precision == "fp32")
 
 
-def recipe_key(settings: BankSettings) -> str:
-    return key_of(dataclasses.astuple(settings.view_recipe))
+def recipe_key(recipe: ViewSettings) -> str:
+    return key_of(dataclasses.astuple(recipe))
 
 
 @contextlib.contextmanager
@@ -45,7 +47,8 @@ class Vectors:
 
     def __init__(self, store: Store, backbone: str, settings: BankSettings) -> None:
         self._store, self._name, self._settings = store, backbone, settings
-        self._recipe = bytes.fromhex(recipe_key(settings))[:8]
+        self._recipe = bytes.fromhex(recipe_key(settings.view_recipe))[:8]
+        self._train_recipe = bytes.fromhex(recipe_key(without_colour(settings.view_recipe)))[:8]
 
     @functools.cached_property
     def _backbone(self) -> "backbones.Backbone":
@@ -86,14 +89,16 @@ class Vectors:
             yield np.frombuffer(content, "<f2").reshape(len(batch), len(views), -1)
 
     def _key(self, digest: bytes, view: int) -> bytes:
+        if view < 0:
+            return digest + self._train_recipe + b"train" + bytes([-view])
         return digest + self._recipe + bytes([view]) if view else digest
 
     def _jobs(self, root: Path, wanted: Iterable[Wanted]) -> Iterator[Job]:
         for batch in batches(wanted, BLOCK_IMAGES):
             with self._store.reading():
                 missing = [
-                    [view for view in range(1 + n_views) if self._key(digest, view) not in self._store]
-                    for _, digest, n_views in batch
+                    [view for view in itertools.chain([0], *augmented) if self._key(digest, view) not in self._store]
+                    for _, digest, augmented in batch
                 ]
             for (name, digest, _), views in zip(batch, missing, strict=True):
                 if views:

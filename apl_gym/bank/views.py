@@ -1,5 +1,6 @@
 """Augmented views. torchvision's random transforms draw from torch's global generator, so the draws are made here."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -15,6 +16,24 @@ JITTERS = (
     functional.adjust_saturation,
     functional.adjust_hue,
 )
+
+
+def view_numbers(views: int, train_views: int) -> dict[str, range]:
+    """By the bank's array that holds them. Self-training's views count up from 1, and training's down from -1."""
+    numbers = {"pool_views": range(1, 1 + views), "pool_train_views": range(-1, -1 - train_views, -1)}
+    return {name: some for name, some in numbers.items() if some}
+
+
+def numbered_view(image: Image.Image, size: int, recipe: ViewSettings, seed: int, number: int) -> Image.Image:
+    """The view of this number, each from draws of its own. Number 0 is the image itself."""
+    if number < 0:
+        return make_view(image, size, without_colour(recipe), np.random.default_rng((seed, -number, 1)))
+    return make_view(image, size, recipe, np.random.default_rng((seed, number))) if number else image
+
+
+def without_colour(recipe: ViewSettings) -> ViewSettings:
+    """The crop and the flip alone, as PCB trains."""
+    return dataclasses.replace(recipe, greyscale=0.0, jitter=(0.0, 0.0, 0.0, 0.0))
 
 
 def make_view(image: Image.Image, size: int, recipe: ViewSettings, rng: np.random.Generator) -> Image.Image:

@@ -11,7 +11,7 @@ from apl_gym.data.source import Source
 from apl_gym.data.tables import SPREADSHEET_SUFFIXES, TABLE_SUFFIXES, read_table
 from apl_gym.errors import InputError, unknown_name
 
-DEMO_FILE = Path(__file__).parent / "demo" / "demo.npz"
+DEMO_FILES = {name: Path(__file__).parent / "demo" / f"{name}.npz" for name in ("demo", "demo-clip")}
 KINDS = "a set's name, a folder of images, a table (.csv, .tsv) or an embedding file (.npz)"
 
 
@@ -21,16 +21,16 @@ def find_data(data: object, data_root: Path | None, *, download: bool) -> Source
         given = "" if data is None else f", not {data!r:.60}"
         raise InputError(f"Say which data to use: data= takes {KINDS}{given}.")
     name = data.lower() if isinstance(data, str) else None
-    if name == "demo":
+    if name in DEMO_FILES:
         _warn_of_folder(str(data), None)
-        return DEMO_FILE
+        return DEMO_FILES[name]
     if name in NAMED_SETS:
         _warn_of_folder(str(data), data_folder(data_root))
         return read_named(NAMED_SETS[name], data_root, download=download)
     path = Path(os.path.expanduser(data))  # noqa: PTH111 (Path's raises on "~" and an unknown user)
     if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
         if name and not path.suffix and path.name == data:
-            raise InputError(f"{unknown_name('data set', str(data), ['demo', *NAMED_SETS])} Or give a path.")
+            raise InputError(f"{unknown_name('data set', str(data), [*DEMO_FILES, *NAMED_SETS])} Or give a path.")
         raise InputError(f"There is no file or folder {path.absolute()}.")
     if path.is_dir():
         return read_folder(path)

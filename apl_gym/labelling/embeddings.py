@@ -54,7 +54,14 @@ class Embeddings:
         if self._given is not None:
             return self._given, np.array(self.collection.bank_rows())
         pool, views = self.collection.embedded(str(self._backbone), self._settings)
-        return Bank(pool=pool, pool_views=views, text=pool[:0], class_names=()), np.arange(len(pool))
+        bank = Bank(
+            pool=pool,
+            pool_views=views.get("pool_views"),
+            pool_train_views=views.get("pool_train_views"),
+            text=pool[:0],
+            class_names=(),
+        )
+        return bank, np.arange(len(pool))
 
     def _text_bank(self, names: tuple[str, ...]) -> Bank:
         given, template = self._given, self._template or DEFAULT_TEMPLATE

@@ -21,7 +21,7 @@ from apl_gym.state import Observation, Task
 from apl_gym.tasks import DrawnTask, TaskRanges, TaskSource
 
 FOR_TRAINING = {"learner": "residual", "self_training": False, "reward": "likelihood", "evaluate_on": "val"}
-_SPENT_ON_THE_BANK = ("template", "views", "view_recipe", "pool_size", "val_size", "test_size")
+_SPENT_ON_THE_BANK = ("template", "views", "train_views", "view_recipe", "pool_size", "val_size", "test_size")
 
 
 class NarrowerRows(Rows):

@@ -40,7 +40,7 @@ def test_data_describes_an_embedding_file(tmp_path):
     save_bank(bank, tmp_path / "mine.npz")
     output, _ = run("data", tmp_path / "mine.npz")
     assert "mine: 4 classes; pool 120, val 120, test 120" in output
-    assert "16 dimensions, 2 views" in output
+    assert "16 dimensions, 2 views, 0 training views" in output
     assert "in the test set too, which flatters accuracy: 7." in output
 
 

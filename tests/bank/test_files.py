@@ -12,11 +12,15 @@ from support import made_up_bank
 from apl_gym.bank import archive, mapping
 from apl_gym.bank.files import load_bank, save_bank
 from apl_gym.data import limits
-from apl_gym.data.finding import DEMO_FILE
+from apl_gym.data.finding import DEMO_FILES
 from apl_gym.errors import InputError
 
 BANK = made_up_bank(per_class=5, pool_names=np.array([f"é{n}.png" for n in range(20)]), backbone="some/model")
-ARRAYS = {name: np.asarray(value) for name, value in vars(BANK).items() if name not in ("name", "split", "notes")}
+ARRAYS = {
+    name: np.asarray(value)
+    for name, value in vars(BANK).items()
+    if value is not None and name not in ("name", "split", "notes")
+}
 VECTORS = ("pool", "pool_views", "val", "test", "text")
 LABELS = ("pool_labels", "val_labels", "test_labels")
 NAMES = np.array(BANK.class_names)
@@ -228,10 +232,15 @@ def test_a_doubtful_file_gets_a_warning_each_time_it_is_opened(written, opened, 
             opened(path)
 
 
-def test_the_demo_bank_is_small_and_real(opened):
-    bank = opened("Demo")
-    assert sum(file.stat().st_size for file in DEMO_FILE.parent.iterdir()) < 12e6
-    assert (bank.name, bank.backbone) == ("demo", "google/siglip-base-patch16-224")
-    assert (bank.pool_views.shape, len(bank.val), len(bank.test)) == ((1000, 2, 768), 250, 750)
+@pytest.mark.parametrize(
+    ("name", "backbone", "dim"),
+    [("demo", "google/siglip-base-patch16-224", 768), ("demo-clip", "ViT-B-32:openai", 512)],
+)
+def test_a_demo_bank_is_small_and_real(opened, name, backbone, dim):
+    bank = opened(name.title())
+    assert DEMO_FILES[name].stat().st_size < 8e6
+    assert (bank.name, bank.backbone) == (name, backbone)
+    np.testing.assert_array_equal(bank.pool_names, opened("demo").pool_names)
+    assert (bank.pool_views.shape, len(bank.val), len(bank.test)) == ((1000, 2, dim), 250, 750)
     assert ((bank.test.astype(float) @ bank.text.T).argmax(1) == bank.test_labels).mean() > 0.6
     assert 0.9 < np.einsum("nd,nld->nl", bank.pool, bank.pool_views, dtype=float).mean() < 0.995
