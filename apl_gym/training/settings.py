@@ -27,9 +27,12 @@ class ScheduleSettings:
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
 class ResidualSettings(ScheduleSettings):
-    """The `residual` learner's logits are scale · (prior · zero-shot probabilities + xW)."""
+    """The `residual` learner's logits are scale · (prior · zero-shot probabilities + intercept + xW)."""
 
-    prior: NonNegativeFloat = 0.3
+    prior: NonNegativeFloat | Literal["auto"] = "auto"
+    """With "auto": as much as the paid labels bear out, fading as they grow; or 0.3, if trained by gradient."""
+    intercept: bool = True
+    """Give ridge regression an intercept, as far as the paid labels show the classes to differ in size."""
     ridge: PositiveFloat = 0.5
     scale: PositiveFloat = 15.0
     by_gradient: bool = False
