@@ -55,9 +55,6 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"apl_gym.{_HOMES[name]}"), name)
 
 
-for _name in ("DTD", "Pets", "EuroSAT", "Flowers102", "Caltech101", "Cars", "Aircraft", "ImageNet", "Demo", "Custom"):
-    gymnasium.register(
-        f"APL-{_name}-v0",
-        entry_point="apl_gym.env:ActivePromptEnv",
-        kwargs={"data": None if _name == "Custom" else _name.lower()},
-    )
+_SETS = ("DTD", "Pets", "EuroSAT", "Flowers102", "Caltech101", "Cars", "Aircraft", "ImageNet", "Demo")
+for _name, _data in ({name: name.lower() for name in _SETS} | {"DemoCLIP": "demo-clip", "Custom": None}).items():
+    gymnasium.register(f"APL-{_name}-v0", entry_point="apl_gym.env:ActivePromptEnv", kwargs={"data": _data})

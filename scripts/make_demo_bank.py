@@ -1,6 +1,6 @@
-"""Make the demo bank from Fashion-MNIST's four idx files (Debian: dataset-fashion-mnist).
+"""Make a demo bank from Fashion-MNIST's four idx files (Debian: dataset-fashion-mnist).
 
-python scripts/make_demo_bank.py FOLDER_OF_IDX_FILES
+python scripts/make_demo_bank.py FOLDER_OF_IDX_FILES demo-clip
 """
 
 import csv
@@ -15,9 +15,10 @@ from PIL import Image
 from apl_gym.bank.files import save_bank
 from apl_gym.bank.opening import open_bank
 from apl_gym.bank.settings import BankSettings, ViewSettings
-from apl_gym.data.finding import DEMO_FILE
+from apl_gym.data.finding import DEMO_FILES
+from apl_gym.errors import unknown_name
 
-BACKBONE = "google/siglip-base-patch16-224"
+BACKBONES = {"demo": "google/siglip-base-patch16-224", "demo-clip": "ViT-B-32:openai"}
 CLASSES = ("t-shirt or top", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot")
 # The official files are in random order, so their first rows are a fair sample.
 ROWS = {"train": ("train", range(1000)), "val": ("train", range(1000, 1250)), "test": ("t10k", range(750))}
@@ -45,10 +46,14 @@ def write_images(fashion_mnist: Path, folder: Path) -> Path:
     return table
 
 
-def main(fashion_mnist: Path, out: Path = DEMO_FILE) -> None:
+def main(fashion_mnist: Path, name: str, out: Path | None = None) -> None:
+    """Embed the demo bank NAME, and write it into the package or to --out."""
+    if name not in BACKBONES:
+        raise typer.BadParameter(str(unknown_name("demo bank", name, BACKBONES)))
     with tempfile.TemporaryDirectory() as folder:
         table = write_images(fashion_mnist, Path(folder))
-        save_bank(open_bank(BankSettings(data=table, backbone=BACKBONE, views=2, view_recipe=VIEWS)), out)
+        bank = open_bank(BankSettings(data=table, backbone=BACKBONES[name], views=2, view_recipe=VIEWS))
+        save_bank(bank, out or DEMO_FILES[name])
 
 
 if __name__ == "__main__":
