@@ -1,6 +1,6 @@
 """UST, the paper's Algorithm 2: pseudo-labels on which the teacher is sure, and steady across views."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,7 +38,7 @@ def pseudo_label(
         return NOTHING
     judged = [
         judge(teacher(Samples(*(part.flatten(0, 1) for part in views))).unflatten(0, views.features.shape[:2]))
-        for views in pool.view_batches(ids)
+        for views in _shown(pool, ids, settings.plain_view)
     ]
     log_probabilities, uncertainty = (torch.cat(parts).cpu().numpy() for parts in zip(*judged, strict=True))
     confidence = np.exp(log_probabilities.max(axis=1), dtype=np.float64)
@@ -46,6 +46,18 @@ def pseudo_label(
     batches = np.zeros(len(ids), np.int64) if size is None else rng.permutation(len(ids)) // size
     rows, labels = balance(log_probabilities, reliable(confidence, uncertainty, batches), settings.per_class)
     return Labelled(ids[rows], labels)
+
+
+def _shown(pool: Pool, ids: np.ndarray, plain_view: bool) -> Iterator[Samples]:
+    """What the teacher sees, in batches of (n, L, ...). A bank without views shows the plain image anyway."""
+    start = 0
+    for views in pool.view_batches(ids):
+        stop = start + len(views.features)
+        if plain_view:
+            pairs = zip(pool.samples(ids[start:stop]), views, strict=True)
+            views = Samples(*(torch.cat([plain[:, None], others], dim=1) for plain, others in pairs))
+        yield views
+        start = stop
 
 
 def judge(view_logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,8 +89,7 @@ def balance(log_probabilities: np.ndarray, passed: np.ndarray, cap: int | None) 
         rows = rows[ranks < cap]
     labels = np.full(len(predicted), -1)
     labels[rows] = predicted[rows]
-    # Without a cap, the paper fills absent classes up to the smallest class that is present.
-    wanted = cap or min(counts[counts > 0], default=1)
+    wanted = min(counts[counts > 0].clip(max=cap), default=1)  # as many as the smallest class that is present
     for absent in np.flatnonzero(counts == 0):
         free = np.flatnonzero(labels < 0)
         labels[free[np.argsort(-log_probabilities[free, absent], kind="stable")[:wanted]]] = absent

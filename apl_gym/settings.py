@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from apl_gym.bank.settings import BankSettings, Share
+from apl_gym.bank.settings import DEFAULT_VIEWS, BankSettings, Share
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.mixture.settings import TransductiveSettings
 from apl_gym.options import CHECKED, override
@@ -57,6 +57,8 @@ class SelfTrainingSettings:
     """The thresholds are means over shuffled batches of this size, or by default over the whole pool."""
     weight: PositiveFloat = 0.5
     """Of a pseudo-label in training, against 1 for a real label. The paper's is 1; see docs/methods.md."""
+    plain_view: bool = True
+    """Whether the teacher judges the image itself beside its views. Algorithm 2 shows it the views alone."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
@@ -103,10 +105,16 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
     "paper": {
         "descriptions": "builtin",
-        "prompt": {"schedule": "paper", "context": "description", "start": "random", "learning_rate": 0.002},
+        "prompt": {
+            "schedule": "paper",
+            "context": "description",
+            "start": "random",
+            "join": "literal",
+            "learning_rate": 0.002,
+        },
         "residual": {"schedule": "paper"},
         "robust": {"warm_up": 1, "warm_up_loss": "penalised", "equal_parts": True},
-        "ust": {"batch_size": 32, "weight": 1.0},
+        "ust": {"per_class": 16, "batch_size": 32, "weight": 1.0, "plain_view": False},
         "hybrid": {"gaps": "cosines"},
     },
 }
@@ -137,4 +145,12 @@ def env_settings(**keywords: Any) -> EnvSettings:
     settings = override(override(EnvSettings(), implied), keywords)
     if settings.rounds == 0 and settings.shots is None:
         raise InputError("Bad setting rounds=0: an episode without queries needs `shots`, which is 0 for zero-shot.")
+    if settings.train_views is None and _trains_on_views(settings):
+        return override(settings, {"train_views": DEFAULT_VIEWS if settings.views is None else settings.views})
     return settings
+
+
+def _trains_on_views(settings: EnvSettings) -> bool:
+    if settings.learner == "residual":
+        return settings.residual.schedule == "paper" and (settings.residual.by_gradient or settings.training != "plain")
+    return settings.prompt.schedule == "paper" and settings.learner not in ("transductive", "distilled")

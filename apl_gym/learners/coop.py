@@ -32,7 +32,7 @@ class CoOp(GradientLearner):
         self.prompts: Prompts | None = None
         tower = classes.backbone.text_tower
         template = {"template": classes.template, "random": "{}."}.get(settings.start, settings.start)
-        wording = Wording(tower, template, classes.names, classes.descriptions)
+        wording = Wording(tower, template, classes.names, classes.descriptions, classes.join)
         words = wording.before + wording.after
         self.length = settings.length or len(words) or _RANDOM_LENGTH
         if self.length < len(words):

@@ -48,7 +48,7 @@ class GradientLearner(Learner):
         if not len(ids):
             return
         features = self.pool.features(ids)
-        views = None if self.settings.schedule == "fast" else self.pool.views(ids)
+        views = None if self.settings.schedule == "fast" else self.pool.train_views(ids)
         epochs, batches = schedules.extent(self.settings, len(ids))
         lesson = Lesson(
             features=features,
