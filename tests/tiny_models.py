@@ -62,8 +62,20 @@ def save_siglip_tokenizer(folder):
     return len(tokenizer)
 
 
-def save_siglip(folder):
-    text = {**_LAYERS, "vocab_size": save_siglip_tokenizer(folder), "bos_token_id": None, "eos_token_id": 1}
+def save_gemma_tokenizer(folder):
+    """As SigLIP 2's: a space is part of the next word, none is put before the first, and punctuation merges."""
+    merges = [("▁", letter) for letter in string.ascii_lowercase] + [(")", "."), (")", ","), (".", "."), ("▁", "▁")]
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", *string.printable.strip(), *map("".join, merges)]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    tokenizer = transformers.GemmaTokenizer(
+        vocab, merges, add_bos_token=False, add_eos_token=True, do_lower_case=True, padding_side="right"
+    )
+    tokenizer.save_pretrained(folder)
+    return len(tokenizer)
+
+
+def save_siglip(folder, save_tokenizer=save_siglip_tokenizer):
+    text = {**_LAYERS, "vocab_size": save_tokenizer(folder), "bos_token_id": None, "eos_token_id": 1}
     vision = {**_LAYERS, "image_size": 32, "patch_size": 8}
     torch.manual_seed(0)
     model = shake(transformers.SiglipModel(transformers.SiglipConfig(text_config=text, vision_config=vision)))
@@ -74,7 +86,7 @@ def save_siglip(folder):
 
 
 def save_transformers_clip(folder):
-    symbols = [*string.ascii_lowercase, *string.digits, *".,'-"]
+    symbols = [*string.ascii_lowercase, *string.digits, *string.punctuation]
     words = [*symbols, *(f"{symbol}</w>" for symbol in symbols), "<|startoftext|>", "<|endoftext|>"]
     transformers.CLIPTokenizer(vocab={word: index for index, word in enumerate(words)}, merges=[]).save_pretrained(
         folder
@@ -88,11 +100,11 @@ def save_transformers_clip(folder):
     return str(folder)
 
 
-def save_open_clip_siglip(folder):
+def save_open_clip_siglip(folder, save_tokenizer=save_siglip_tokenizer):
     """open_clip's own SigLIP configuration, made small."""
     config = open_clip.get_model_config("ViT-B-16-SigLIP")
     config["embed_dim"] = config["text_cfg"]["width"] = 192
     config["vision_cfg"]["timm_model_name"] = "vit_tiny_patch16_224"
-    config["text_cfg"] |= {"heads": 2, "layers": 2, "vocab_size": save_siglip_tokenizer(folder)}
+    config["text_cfg"] |= {"heads": 2, "layers": 2, "vocab_size": save_tokenizer(folder)}
     preprocess = open_clip.get_pretrained_cfg("ViT-B-16-SigLIP", "webli")
     return save_open_clip(folder, config, {key: preprocess[key] for key in ("mean", "std", "resize_mode")})

@@ -22,6 +22,7 @@ from apl_gym.errors import BackboneError
 from apl_gym.hardware import choose_device
 
 VERSION = 1  # Raise it when decoding, views or preprocessing change what a model sees.
+TEXT_PREFIX = b"text2"  # Change it when the tokens of a text change, so that images need not be embedded again.
 BLOCK_IMAGES = 256
 
 Wanted = tuple[str, bytes, Iterable[range]]  # an image's name, its digest, and the numbers of its augmented views
@@ -61,7 +62,7 @@ class Vectors:
 
     def of_classes(self, template: str, class_names: Sequence[str]) -> np.ndarray:
         prompts = [template.replace("{}", name) for name in class_names]
-        keys = {prompt: b"text" + digest_of(prompt.encode()) for prompt in prompts}
+        keys = {prompt: TEXT_PREFIX + digest_of(prompt.encode()) for prompt in prompts}
         for batch in batches([prompt for prompt, key in keys.items() if key not in self._store], 256):
             self._put([keys[prompt] for prompt in batch], self._backbone.encode_text(batch).numpy().astype("<f4"))
         return np.stack([np.frombuffer(self._store.get(keys[prompt]), "<f4") for prompt in prompts])
