@@ -3,6 +3,7 @@ import re
 import unicodedata
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 from torchvision.datasets import Flowers102
 
@@ -311,3 +312,12 @@ def test_a_shipped_set_has_the_published_split_s_names(name, split_file):
 def test_the_flowers_have_torchvision_s_names():
     # torchvision spells one of them "pink-yellow dahlia?"; CoOp's split has no question mark.
     assert list(shipped_file("flowers102")["descriptions"]) == [name.rstrip("?") for name in Flowers102.classes]
+
+
+def test_builtin_knows_the_clip_demo():
+    env = gym.make("APL-DemoCLIP-v0", learner="residual").unwrapped
+    assert env.bank.backbone == "ViT-B-32:openai"
+    described = shipped_file("demo")["descriptions"]
+    assert class_descriptions("builtin", env.bank.class_names) == tuple(
+        tuple(described[name]) for name in env.bank.class_names
+    )
