@@ -56,7 +56,7 @@ class TextHead(Head):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LinearHead(Head):
-    """With x = unit(f − mean) and zero-shot logits z: x·coefficients + bias + a · softmax(z − favour)."""
+    """With x = unit(f − mean) and zero-shot logits z: x·coefficients + bias + a·softmax(z − favour) + c·z."""
 
     kind = "linear"
     weights: Tensor  # of the zero-shot classifier, as in `TextHead`
@@ -65,10 +65,11 @@ class LinearHead(Head):
     coefficients: Tensor  # (K, D)
     bias: Tensor  # (K,)
     probability_weight: float = 0.0  # a
-    favour: Tensor | None = None  # (K,)
+    logit_weight: float = 0.0  # c
+    favour: Tensor | None = None  # (K,); only in classifiers that were exported with one
 
     def logits(self, features: Tensor) -> Tensor:
         zero_shot = text_logits(features, self.weights, self.log_shares)
         guess = (zero_shot if self.favour is None else zero_shot - self.favour).softmax(dim=-1)
         linear = dot_rows(normalize(features - self.mean, dim=-1, eps=SHORTEST), self.coefficients)
-        return linear + self.bias + self.probability_weight * guess
+        return linear + self.bias + self.probability_weight * guess + self.logit_weight * zero_shot

@@ -1,13 +1,16 @@
 """A Gaussian mixture fitted to the whole pool, with the paid labels clamped. It needs no text tower."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from apl_gym.heads import Head, LinearHead, TextHead
 from apl_gym.learners.base import Learner
-from apl_gym.mixture.cross_check import USUAL_SCALES, Verdict, cross_check
+from apl_gym.mixture.cross_check import Verdict, cross_check
 from apl_gym.mixture.em import Problem
+from apl_gym.mixture.margins import correction
 from apl_gym.mixture.settings import TransductiveSettings
 from apl_gym.mixture.space import Space
 from apl_gym.pool import Pool
@@ -48,18 +51,23 @@ class Transductive(Learner):
         if self.settings.cross_check:
             verdict = cross_check(problem, targets, weights)
         else:
-            verdict = Verdict(torch.ones_like(weights), 0.0, USUAL_SCALES)
+            verdict = Verdict(torch.ones_like(weights), 0.0, problem.usual_scales, oracle_errs=False)
         self.clean_probabilities, self.noise_rate = verdict.clean.cpu().numpy(), verdict.noise_rate
         mixture, ridge = problem.fit(weights * verdict.clean, self.settings.steps)
-        mixture_scale, ridge_scale = verdict.scales
-        self._head = LinearHead(
+        mixture_scale, ridge_scale, zero_shot_scale = verdict.scales.cpu().tolist()
+        coefficients = mixture_scale * mixture.weights + ridge_scale * ridge.weights
+        head = LinearHead(
             **vars(self._zero_shot),
             mean=self.pool.mean,
-            coefficients=(mixture_scale * mixture.weights + ridge_scale * ridge.weights) @ space.whitener,
+            coefficients=coefficients @ space.whitener,
             bias=mixture_scale * mixture.bias + ridge_scale * ridge.bias,
             probability_weight=ridge_scale * problem.zero_shot_share,
-            favour=space.favour,
+            logit_weight=zero_shot_scale,
         )
+        kept = verdict.believed() & (weights > 0)
+        logits = head.logits(self.pool.features(ids))
+        coefficients += correction(problem.labelled[kept], logits[kept], targets[kept].argmax(dim=1))
+        self._head = replace(head, coefficients=coefficients @ space.whitener)
 
     def logits(self, features: Tensor) -> Tensor:
         return self._head.logits(features)

@@ -1,4 +1,4 @@
-"""A few steps of EM for a Gaussian mixture with one covariance, started from ridge regression on the paid labels."""
+"""A few steps of EM for a Gaussian mixture with one covariance, started from the class names and the paid labels."""
 
 from typing import NamedTuple
 
@@ -12,12 +12,15 @@ from apl_gym.mixture.sizes import balanced, expected_shares, reach
 from apl_gym.mixture.space import Space
 
 # Chosen together on validation data: see docs/transductive.md.
-_RIDGE, _ZERO_SHOT_SHARE = 0.5, 0.5
-_START_SCALE, _E_STEP_SCALE = 30.0, 0.63
+_RIDGE, _ZERO_SHOT_SHARE = 0.5, 0.3
+_START_RIDGE, _START_ZERO_SHOT, _E_STEP_SCALE = 25.0, 0.5, 0.63
 _LAST_LABEL_WEIGHT = 0.2  # of `label_weight`: once the pool is sorted, the labels need not lead
 _PRIOR_TILT, _EVENING, _OFFSET = 0.25, 1 / 3, 0.75
 _SIZE_WEIGHT = 4.0
 _CHANCE_LABELS, _USUAL_SKILL, _FULL_SKILL = 4, 0.75, 0.5
+_MIXTURE_SCALE, _RIDGE_SCALE, _ZERO_SHOT_SCALE = 0.175, 2.5, 0.25
+_LONE_RIDGE_SCALE = 15.0
+_ENOUGH_ROWS = 9  # a class, for the mixture to count in full
 
 
 class Linear(NamedTuple):
@@ -35,11 +38,13 @@ class Problem:
 
     def __init__(self, space: Space, ids: np.ndarray, targets: Tensor, settings: TransductiveSettings) -> None:
         self._space, self._targets, self._settings = space, targets, settings
-        self.labelled, zero_shot = space.rows(ids)
-        trust = name_trust(zero_shot, targets)
+        self.labelled, self.zero_shot = space.rows(ids)
+        trust = name_trust(self.zero_shot, targets)
+        self.usual_scales = usual_scales(len(space.ids), targets, trust)
         self.zero_shot_share = _ZERO_SHOT_SHARE * trust
-        self.labelled_guess = self.zero_shot_share * zero_shot.softmax(dim=1)
-        self._sample_guess = self.zero_shot_share * space.sample.zero_shot.softmax(dim=1)
+        self.labelled_guess = self.zero_shot_share * self.zero_shot.softmax(dim=1)
+        guess = self.zero_shot_share * space.sample.zero_shot.softmax(dim=1)
+        self._start = _START_RIDGE * guess + _START_ZERO_SHOT * trust * space.sample.zero_shot
         self._text = trust * space.text
         # From all the labels, held out or doubted too: a rare class would otherwise be doubted into being rarer.
         self._expected = expected_shares(targets.sum(dim=0), reach(space, self.labelled).to(targets.dtype) @ targets)
@@ -53,7 +58,7 @@ class Problem:
         paid = weights[:, None] * self._targets
         paid_sums, paid_counts = paid.T @ self.labelled, paid.sum(dim=0)
         ridge = self._ridge(weights, expected - expected.mean())
-        scores = _START_SCALE * (ridge(space.sample.whitened) + self._sample_guess)
+        scores = _START_RIDGE * ridge(space.sample.whitened) + self._start
         clamp = weights[self._sampled, None].clamp(max=1)
         unseen_variance = settings.balance / max(1, len(paid) / paid.shape[1]) ** 0.5
         bias = torch.zeros_like(paid_counts)
@@ -88,6 +93,17 @@ def name_trust(zero_shot: Tensor, targets: Tensor) -> float:
     skills = 2 * (ranks * targets).sum(dim=1) - 1
     skill = (float(skills.sum()) + _CHANCE_LABELS * _USUAL_SKILL) / (len(skills) + _CHANCE_LABELS)
     return min(1.0, max(0.0, skill / _FULL_SKILL))
+
+
+def usual_scales(rows: int, targets: Tensor, trust: float) -> Tensor:
+    """(3,): the weights of the mixture, the ridge regression and the zero-shot logits, before any label is held out.
+
+    A pool with one image a class has no clusters to find. Ridge regression then takes over, as classes get labels.
+    """
+    clustered = min(1.0, max(0.0, (rows / targets.shape[1] - 1) / (_ENOUGH_ROWS - 1)))
+    alone = (1 - clustered) * float(targets.sum(dim=0).clamp(max=1).mean())
+    ridge = (1 - alone) * _RIDGE_SCALE + alone * _LONE_RIDGE_SCALE
+    return targets.new_tensor([clustered * _MIXTURE_SCALE, ridge, (1 - alone) * trust * _ZERO_SHOT_SCALE])
 
 
 def discriminant(means: Tensor, between: Tensor) -> Linear:

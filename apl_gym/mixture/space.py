@@ -20,7 +20,7 @@ _TEXT_LENGTH, _AT_DIMENSIONS = 4.3, 320
 
 class Rows(NamedTuple):
     whitened: Tensor  # (n, d)
-    zero_shot: Tensor  # (n, K) logits, less each class's mean over the pool
+    zero_shot: Tensor  # (n, K) logits
 
 
 class Space:
@@ -34,7 +34,7 @@ class Space:
         self.places[ids] = np.arange(len(ids))
 
         features = pool.features(ids)
-        centred, zero_shot = self._centred(features), pool.classes.zero_shot.logits(features)
+        centred = self._centred(features)
         columns = centred.T.contiguous()
         variances, basis = torch.linalg.eigh(dot_rows(columns, columns) / len(ids))
         kept = min(max(settings.dimensions, 2 * n_classes), pool.dim, len(ids))
@@ -44,9 +44,7 @@ class Space:
         self.spread = (unit * self.prominence).sqrt()
         self.whitener = (basis / self.spread).T.contiguous()  # (d, D)
 
-        # A model favours some names whatever the image. The mean over the pool is that favour.
-        self.favour = zero_shot.mean(dim=0)
-        self.sample = self._rows(centred, zero_shot)
+        self.sample = self._rows(centred, features)
         self.columns = self.sample.whitened.T.contiguous()
 
         text = normalize(pool.classes.zero_shot.weights.unflatten(0, (n_classes, -1)).sum(dim=1), dim=1)
@@ -55,13 +53,13 @@ class Space:
 
     def rows(self, ids: np.ndarray) -> Rows:
         features = self._pool.features(ids)
-        return self._rows(self._centred(features), self._pool.classes.zero_shot.logits(features))
+        return self._rows(self._centred(features), features)
 
     def _centred(self, features: Tensor) -> Tensor:
         return normalize(features - self._pool.mean, dim=-1, eps=SHORTEST)
 
-    def _rows(self, centred: Tensor, zero_shot: Tensor) -> Rows:
-        return Rows(dot_rows(centred, self.whitener), zero_shot - self.favour)
+    def _rows(self, centred: Tensor, features: Tensor) -> Rows:
+        return Rows(dot_rows(centred, self.whitener), self._pool.classes.zero_shot.logits(features))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

@@ -20,3 +20,15 @@ def test_a_stored_head_gives_the_learners_logits(learner, keywords, tiny_clip):
         tensors, facts = head.stored()
         restored = HEADS[head.kind].restored(tensors, json.loads(json.dumps(facts)), backbone=None)
         torch.testing.assert_close(restored.logits(features), env.learner.logits(features), atol=1e-4, rtol=1e-4)
+
+
+def test_a_linear_head_stored_with_a_favour_and_no_logit_weight_scores_as_it_did():
+    tensors = {
+        "weights": torch.eye(2),
+        "mean": torch.tensor([0.0, 1.0]),
+        "coefficients": torch.tensor([[2**0.5, 0], [0, 0]]),
+        "bias": torch.tensor([0.0, 3.0]),
+        "favour": torch.tensor([1.0, 0.0]),
+    }
+    head = HEADS["linear"].restored(tensors, {"log_shares": None, "probability_weight": 4.0}, backbone=None)
+    torch.testing.assert_close(head.logits(torch.tensor([[1.0, 0.0]])), torch.tensor([[1 + 2.0, 3 + 2.0]]))

@@ -8,14 +8,36 @@ from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 from support import made_up_bank, made_up_env, play, unit
 
+from apl_gym.bank.files import load_bank
 from apl_gym.mixture import em
 from apl_gym.mixture.cross_check import weigh
+from apl_gym.mixture.margins import correction
 from apl_gym.mixture.sizes import balanced, expected_shares
 
 
 def clusters(n_classes=10, per_class=40, noise=0.16, **changes):
     """Clear to the eye, but with too many dimensions for a few labels alone to find."""
     return made_up_bank(n_classes=n_classes, per_class=per_class, dim=128, views=0, noise=noise, **changes)
+
+
+def with_sizes(bank, sizes, parts=("pool", "test")):
+    """Keeps the first `sizes[k]` images of class k."""
+    changes = {"pool_names": None, "pool_views": None}
+    for part in parts:
+        labels = np.asarray(getattr(bank, f"{part}_labels"))
+        rows = np.concatenate([np.flatnonzero(labels == label)[:size] for label, size in enumerate(sizes)])
+        changes |= {part: np.asarray(getattr(bank, part))[rows], f"{part}_labels": labels[rows]}
+    return dataclasses.replace(bank, **changes)
+
+
+def well_named(bank):
+    means = [bank.val[bank.val_labels == label].mean(axis=0) for label in range(len(bank.class_names))]
+    return dataclasses.replace(bank, text=unit(np.stack(means)), logit_scale=40.0)
+
+
+def weigh_two(mixture_scores, ridge_scores, targets):
+    scores = torch.stack([mixture_scores, ridge_scores, torch.zeros_like(targets)], dim=2)
+    return weigh(scores, torch.tensor([0.175, 2.5, 0.25]), targets)
 
 
 def accuracy(bank, learner="transductive", seeds=(0, 1), **keywords):
@@ -62,17 +84,18 @@ def test_the_noise_rate_is_recovered_from_held_out_scores(rate):
     truth = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
     labels = np.where(rng.random(2000) < rate, (truth + rng.integers(1, 10, 2000)) % 10, truth)
     scores = torch.tensor(logits).float()
-    verdict = weigh(scores / 0.175, torch.zeros_like(scores), torch.eye(10)[labels])
+    verdict = weigh_two(scores / 0.175, torch.zeros_like(scores), torch.eye(10)[labels])
     assert verdict.noise_rate == pytest.approx(rate, abs=0.04)
     assert float(verdict.clean.mean()) == pytest.approx(1 - rate, abs=0.04)
-    assert verdict.scales[0] == pytest.approx(0.175, rel=0.1)
+    assert float(verdict.scales[0]) == pytest.approx(0.175, rel=0.1)
+    assert verdict.oracle_errs == (rate > 0)
 
 
 def test_a_mixture_that_the_paid_labels_contradict_gives_way_to_ridge_regression():
     rng = np.random.default_rng(0)
     targets = torch.eye(5).repeat(40, 1)
     useful, useless = (torch.tensor(rng.normal(size=(200, 5))).float() + share * targets for share in (2, 0))
-    mixture, ridge = weigh(useless / 0.175, useful / 2.5, targets).scales
+    mixture, ridge, _ = weigh_two(useless / 0.175, useful / 2.5, targets).scales
     assert mixture / 0.175 < 0.15 * ridge / 2.5
 
 
@@ -82,9 +105,8 @@ def test_the_unlabelled_pool_helps():
 
 
 def test_uneven_classes_keep_their_sizes():
-    bank, sizes = clusters(n_classes=5, per_class=200, noise=0.12), [200, 200, 50, 25, 25]
-    rows = np.concatenate([200 * label + np.arange(size) for label, size in enumerate(sizes)])
-    bank = dataclasses.replace(bank, pool=bank.pool[rows], pool_labels=bank.pool_labels[rows])
+    sizes = [200, 200, 50, 25, 25]
+    bank = with_sizes(clusters(n_classes=5, per_class=200, noise=0.12), sizes)
     obs, _ = made_up_env(bank, learner="transductive", shots=4).reset(seed=0)
     np.testing.assert_allclose(np.bincount(obs["probabilities"].argmax(axis=1)) + 4, sizes, rtol=0.15)
 
@@ -92,24 +114,21 @@ def test_uneven_classes_keep_their_sizes():
 @pytest.mark.parametrize("sizes", [(190, 10), (200, 0), (170, 20, 10)])
 def test_a_class_that_fills_the_pool_is_not_split_nor_its_labels_doubted(sizes):
     bank = clusters(n_classes=len(sizes), per_class=200, noise=0.1)
-    rows = np.concatenate([200 * label + np.arange(size) for label, size in enumerate(sizes)])
-    parts = {name: getattr(bank, name)[rows] for name in ("pool", "pool_labels", "test", "test_labels")}
-    env = made_up_env(dataclasses.replace(bank, **parts), learner="transductive", initial_labels=40)
+    env = made_up_env(with_sizes(bank, sizes), learner="transductive", initial_labels=40)
     assert env.reset(seed=0)[1]["accuracy"] > 0.93
     assert (env.learner.clean_probabilities < 0.5).sum() <= 1
 
 
 def test_the_classifier_is_the_weighted_sum_of_its_parts_intercept_included():
-    bank = clusters(n_classes=3, per_class=60)
-    rows = np.r_[:60, 60:64, 120:124]
-    bank = dataclasses.replace(bank, pool=bank.pool[rows], pool_labels=bank.pool_labels[rows])
+    bank = with_sizes(clusters(n_classes=3, per_class=60), [60, 4, 4])
     env = made_up_env(bank, learner="transductive", initial_labels=30, transductive={"cross_check": False})
     obs, _ = env.reset(seed=0)
     learner, targets = env.learner, torch.eye(3, device=env.task.device)[obs["labels"]]
     problem = em.Problem(learner.space, obs["labelled_indices"], targets, learner.settings)
     mixture, ridge = problem.fit(targets.sum(dim=1), learner.settings.steps)
     assert ridge.bias.abs().max() > 0.2
-    expected = 0.175 * mixture(problem.labelled) + 2.5 * (ridge(problem.labelled) + problem.labelled_guess)
+    parts = mixture(problem.labelled), ridge(problem.labelled) + problem.labelled_guess, problem.zero_shot
+    expected = torch.stack(parts, dim=2) @ problem.usual_scales
     found = learner.logits(env.episode.pool.features(obs["labelled_indices"]))
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
 
@@ -131,6 +150,66 @@ def test_many_small_classes_with_good_names_are_not_spoilt():
     zero_shot = accuracy(bank, shots=0)
     assert zero_shot > 0.8
     assert accuracy(bank, shots=1) >= zero_shot
+
+
+@pytest.mark.parametrize("labels", [2, 4, 8])
+def test_two_well_named_classes_at_95_to_5_stay_at_zero_shot(labels):
+    bank = with_sizes(well_named(clusters(n_classes=2, per_class=190, noise=0.12)), [190, 10])
+    assert accuracy(bank, shots=0) == 1
+    assert accuracy(bank, shots=None, rounds=1, initial_labels=labels, seeds=range(4)) >= 0.99
+
+
+@pytest.mark.parametrize("labels", [2, 4, 8])
+def test_a_class_with_85_percent_of_the_pool_does_as_well_as_naming_it(labels):
+    bank = with_sizes(well_named(clusters(n_classes=4, per_class=170, noise=0.2)), [170, 10, 10, 10])
+    assert accuracy(bank, shots=None, rounds=1, initial_labels=labels, seeds=range(4)) >= 0.85
+
+
+@pytest.mark.parametrize(("name", "labels"), [("pets", 3), ("caltech101", 10), ("food101-64px", 101)])
+def test_few_labels_do_not_fall_below_zero_shot_on_clip(name, labels, shared_data):
+    env = made_up_env(load_bank(shared_data / "clip" / f"{name}.npz"), learner="transductive", evaluate_on="val")
+    zero_shot = env.reset(seed=0)[1]["accuracy"]
+    assert env.reset(seed=0, options={"initial_labels": labels})[1]["accuracy"] >= zero_shot
+
+
+@pytest.mark.filterwarnings("ignore:These rows")
+def test_a_pool_of_one_labelled_image_a_class_does_as_well_as_ridge_regression(shared_data):
+    bank = with_sizes(load_bank(shared_data / "flowers102.npz"), [1] * 102, parts=["pool"])
+    assert accuracy(bank, shots=1, seeds=[0], evaluate_on="val") > 0.95  # ridge regression gets 0.956
+
+
+def contradicted(env):
+    obs, _ = env.reset(seed=0)
+    logits = env.learner.logits(env.episode.pool.features(obs["labelled_indices"]))
+    return logits.argmax(dim=1).cpu().numpy() != obs["labels"], obs["labels"]
+
+
+@pytest.mark.parametrize(("shots", "noise"), [(1, 0.3), (2, 0.3), (20, 0.3)])
+@pytest.mark.parametrize("cross_check", [True, False])
+def test_a_clean_label_is_never_contradicted(shots, noise, cross_check):
+    bank = made_up_bank(n_classes=20, per_class=40, dim=48, views=0, noise=noise)
+    env = made_up_env(bank, learner="transductive", shots=shots, rounds=0, transductive={"cross_check": cross_check})
+    assert not contradicted(env)[0].any()
+
+
+def test_wrong_labels_are_overruled_once_the_oracle_is_seen_to_err():
+    env = made_up_env(clusters(), learner="transductive", shots=8, rounds=0, noise_rate=0.3)
+    overruled, labels = contradicted(env)
+    is_wrong = labels != env.bank.pool_labels[env.labelled_rows]
+    assert overruled[is_wrong].mean() > 0.8
+    assert not overruled[~is_wrong].any()
+
+
+def test_the_correction_lifts_a_contradicted_label_and_leaves_other_directions_alone():
+    rows, logits = torch.eye(3), torch.tensor([[0.0, 2], [5, 0], [0, 5]])
+    change = correction(rows, logits, torch.tensor([0, 0, 1]))
+    assert (logits + rows @ change.T).argmax(dim=1).tolist() == [0, 0, 1]
+    assert not change[:, 1:].any()
+
+
+def test_copies_with_different_labels_do_not_blow_the_correction_up():
+    change = correction(torch.ones(2, 3), torch.tensor([[1.0, 0], [1, 0]]), torch.tensor([0, 1]))
+    assert change.abs().max() < 1
 
 
 def test_names_that_mislead_are_set_aside():
