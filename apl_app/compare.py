@@ -4,6 +4,7 @@ import atexit
 import gc
 import importlib
 import shlex
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,8 +13,7 @@ import typer
 from apl_app import flags
 from apl_app.data import DataRoot
 from apl_app.embed import Size
-from apl_app.flags import Switch as Switch  # it was released from here
-from apl_app.flags import assign, count_or_all, given, option, own_arguments, split, split_paths
+from apl_app.flags import assign, count_or_all, given, option, split, split_paths
 from apl_gym.errors import AplError
 
 if TYPE_CHECKING:
@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from apl_bench.experiment import Experiment
     from apl_bench.runner.session import Outcome
 
+_AGENTS = (
+    "Names such as psp, random or badge_pcb, or module:Class, with commas between. With _published after it, a name "
+    "is the whole published system: the paper preset, and the agent's own self-training."
+)
 _LEARNERS = (
     "coop, cocoop, upl and distilled learn prompts; residual and transductive are far faster, and need no model. "
     "Several, with commas between, get a table each."
@@ -32,16 +36,22 @@ _NOT_KEYWORDS = (
 )
 
 
+class SelfTraining(StrEnum):
+    on = "on"
+    off = "off"
+    published = "published"
+
+
 def compare(
     context: typer.Context,
-    agents: Annotated[
-        str, option("Names such as psp, random or badge_pcb, or module:Class, with commas between.", True)
-    ] = "psp,badge_pcb",
-    data: Annotated[str, option("Names of sets, or paths, with commas between. See `apl data`.", True)] = "demo",
+    agents: Annotated[str, option(_AGENTS, True)] = "psp,badge_pcb",
+    data: Annotated[str, option("Names of sets, or paths, with commas between. See `apl data`.", True)] = "demo-clip",
     data_root: DataRoot = None,
     learner: Annotated[str, option(_LEARNERS, True)] = "coop",
     seeds: Annotated[int | None, option("Episodes for each agent.", "5; 1 for prompts on a CPU", min=1)] = None,
-    self_training: Annotated[Switch | None, option("For every agent.", "as published: on for psp only")] = None,
+    self_training: Annotated[
+        SelfTraining | None, option("For every agent. `published` is on for psp and psp_pcb only.", "on")
+    ] = None,
     out: Annotated[Path, option("The folder for the results. Runs that it holds are not played again.", True)] = Path(
         "results"
     ),
@@ -57,6 +67,9 @@ def compare(
     sampling: Annotated[str | None, option("multinomial or top_k.", "multinomial")] = None,
     evaluate_on: flags.EvaluateOn = None,
     views: Annotated[int | None, option("Augmented views of each pool image.", "5")] = None,
+    train_views: Annotated[
+        int | None, option("Cropped and flipped views of each pool image, for the paper's schedule to train on.", "0")
+    ] = None,
     pool_size: Size = None,
     val_size: Size = None,
     test_size: Size = None,
@@ -96,6 +109,7 @@ def compare(
     from rich.console import Console
 
     from apl_bench.experiment import Experiment, check_names, find_experiment, read_experiment
+    from apl_bench.runner.rows import all_variants, bound_name, setting_groups
 
     home = None if file is None else find_experiment(file)
     experiment = Experiment() if home is None else read_experiment(home)
@@ -110,13 +124,11 @@ def compare(
     names = split(agents)
     check_names("agent", names)
     if home is None:
-        changes["agents"] = names
+        changes |= {"agents": names, "data": listed["data"]}
     only = names if home and given(context, "agents") else None
-    known = [*names, *experiment.agents, *(variant.agent for variant in experiment.variants)]
+    known = sorted(setting_groups([*names, *(variant.agent for variant in all_variants(experiment))]))
     experiment = _overridden(experiment, changes, _settings(keywords, finer or [], known))
     if only and bounds:
-        from apl_bench.runner.rows import bound_name
-
         only = list(dict.fromkeys([*only, *map(bound_name, experiment.bounds)]))
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -129,7 +141,7 @@ def compare(
         from apl_bench.runner.session import run_experiment
 
         outcome = run_experiment(experiment, out.expanduser(), cluster=cluster, **how)
-        _show(outcome, experiment, own_arguments(context), console)
+        _show(outcome, experiment, console)
 
 
 def _load_libraries() -> None:
@@ -144,7 +156,8 @@ def _load_libraries() -> None:
 
 def _settings(keywords: dict[str, Any], finer: list[str], agents: list[str]) -> dict[str, Any]:
     if "self_training" in keywords:
-        keywords["self_training"] = keywords["self_training"] is Switch.on
+        choice = keywords["self_training"]
+        keywords["self_training"] = choice.value if choice is SelfTraining.published else choice is SelfTraining.on
     if "shots" in keywords:
         keywords["shots"] = count_or_all(keywords["shots"], "--shots")
     for name in ("descriptions", "noise"):
@@ -169,9 +182,9 @@ def _overridden(experiment: "Experiment", changes: dict[str, Any], keywords: dic
     return checked.model_copy(update={"settings": merged(settings, keywords), "grid": grid})
 
 
-def _show(outcome: "Outcome", experiment: "Experiment", arguments: list[str], console: "Console") -> None:
+def _show(outcome: "Outcome", experiment: "Experiment", console: "Console") -> None:
     from apl_bench.analysis.study import studies
-    from apl_bench.analysis.verdicts import doubts, verdict
+    from apl_bench.analysis.verdicts import doubts, mismatches, verdict
     from apl_bench.comparison import show
 
     show(outcome.results, console)
@@ -180,15 +193,8 @@ def _show(outcome: "Outcome", experiment: "Experiment", arguments: list[str], co
             if sentences := verdict(study, data):
                 name = ", ".join(filter(None, (data, study.condition)))
                 console.print("\n  ".join([f"\nFinal accuracy on {name}, by paired tests:", *sentences]))
-        for doubt in doubts(study):
-            console.print(f"\n{doubt}")
-    chosen = {variant.name for variant in experiment.variants if "self_training" in variant.settings}
-    rows = {(row.condition, row.self_training) for row in outcome.results if not (row.is_bound or row.agent in chosen)}
-    if len(rows) > len(dict(rows)) and "self_training" not in experiment.settings:
-        console.print(
-            "\nThese agents differ in self-training, as published, so a gap is not due to the sampling alone. "
-            f"The matched comparison is:\n  apl compare {shlex.join([*arguments, '--self-training', 'on'])}"
-        )
+        for caution in (*mismatches(study), *doubts(study)):
+            console.print(f"\n{caution}")
     console.print(f"\nFor tests, curves and tables: apl report {shlex.quote(str(outcome.path.parent))}")
     console.print(f"Wrote {outcome.path}" + f"; the earlier one is now {outcome.earlier}" * bool(outcome.earlier))
     if failed := outcome.failed:

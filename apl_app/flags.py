@@ -68,14 +68,3 @@ def given(context: typer.Context, name: str) -> bool:
     """Whether the user typed this flag."""
     source = context.get_parameter_source(name)
     return source is not None and source.name != "DEFAULT"
-
-
-def own_arguments(context: typer.Context) -> list[str]:
-    """The command line, rebuilt from the values that were given."""
-    words = []
-    for parameter in context.command.params:
-        if given(context, name := parameter.name or ""):
-            flag = [word for word in parameter.opts[:1] if word.startswith("-")]
-            for each in value if isinstance(value := context.params[name], list | tuple) else [value]:
-                words += flag if each is True else [*flag, str(each)]
-    return words

@@ -120,6 +120,7 @@ class Experiment(_Table):
     agents: Names = []
     learners: Names = []
     variants: list[Variant] = []
+    with_pcb: Names = []
     bounds: Annotated[list[Count | Literal["all"]], BeforeValidator(_listed)] = []
     seeds: Annotated[Count, Field(ge=1)] | None = None
     overlap_seeds: Count = 1

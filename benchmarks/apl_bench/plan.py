@@ -28,13 +28,9 @@ _SMALL_TASK = Task(
 
 
 def plan(agents: Sequence[str], data: Sequence[str], keywords: Mapping[str, Any]) -> list[Entry]:
-    """Every agent on every data set. A keyword named after an agent holds that agent's settings.
-
-    Unless `keywords` has `self_training`, each agent runs as it was published.
-    """
+    """Every agent on every data set. A keyword named after an agent holds that agent's settings."""
     check_names("agent", agents)
     check_names("data set", data)
-    published = {agent: apl_agents.resolve(agent).self_training for agent in agents}
     for agent in agents:
         check_agent_settings(agent, keywords.get(agent, {}))
     if "data" in keywords:
@@ -42,15 +38,11 @@ def plan(agents: Sequence[str], data: Sequence[str], keywords: Mapping[str, Any]
     env_keywords = {name: value for name, value in keywords.items() if name not in agents}
     entries = []
     for source in data:
-        envs: dict[bool, ActivePromptEnv] = {}
+        env = ActivePromptEnv(**env_keywords, data=source)
         for agent in agents:
-            self_training = env_keywords.get("self_training", published[agent])
-            if self_training not in envs:
-                own: dict[str, Any] = {"data": source, "self_training": self_training}
-                envs[self_training] = ActivePromptEnv(**env_keywords | own)
             entry = Entry(
                 data=source,
-                env=envs[self_training],
+                env=env,
                 agent=agent,
                 agent_settings=keywords.get(agent, {}),
                 changed_settings=as_record(keywords),

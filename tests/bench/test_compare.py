@@ -1,5 +1,4 @@
 import json
-import shlex
 import shutil
 import statistics
 import subprocess
@@ -7,10 +6,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import open_clip
 import pytest
 import scipy.stats
 import torch
-import transformers
 from commands import apl, compare, results
 from rich.console import Console
 from typer.testing import CliRunner
@@ -40,7 +39,8 @@ def test_the_table_shows_the_mean_and_spread_of_the_rows_in_the_file():
     assert "[10/10]" in output
     assert len(results()) == 2 * 5 * 4
     assert set(COLUMNS.split(",")) <= set(results()[0])
-    assert {(row["agent"], row["self_training"]) for row in results()} == {("psp", "True"), ("badge_pcb", "False")}
+    assert {(row["agent"], row["self_training"]) for row in results()} == {("psp", "True"), ("badge_pcb", "True")}
+    assert "Only some rows" not in output
     assert [row["labels"] for row in results(agent="psp", seed="4")] == ["0", "4", "8", "12"]
     cells = [
         f"{100 * statistics.mean(values):.1f} ± {100 * statistics.stdev(values):.1f}"
@@ -49,15 +49,35 @@ def test_the_table_shows_the_mean_and_spread_of_the_rows_in_the_file():
     assert f"3 12 {cells[0]} {cells[1]}" in " ".join(output.split())
 
 
-def test_the_matched_comparison_that_it_prints_runs():
-    output = compare("--agents psp,random --seeds 1 --set ust.per_class=3 --out 'my results'")
-    command = next(line for line in output.splitlines() if line.strip().startswith("apl compare"))
-    assert "matched" not in apl(*shlex.split(command)[1:])
-    last = results("my results/results.csv", round="3")
-    assert [(row["agent"], row["self_training"], row["pseudo_labels"]) for row in last] == [
-        ("psp", "True", "12"),
-        ("random", "True", "12"),
-    ]
+@pytest.mark.parametrize(
+    ("flags", "expected", "caution"),
+    [
+        ("psp,badge --self-training published", [("default", True), ("default", False)], "self-training (psp)"),
+        ("psp_published,random_pcb_published", [("paper", True), ("paper", False)], "self-training (psp_published)"),
+        ("psp,psp_published", [("default", True), ("paper", True)], "the paper preset (psp_published)"),
+        ("psp_published,badge_published --self-training on", [("paper", True), ("paper", True)], None),
+        ("psp_published,badge --self-training off --preset default", [("default", False), ("default", False)], None),
+    ],
+)
+def test_a_published_system_is_asked_for_by_name_and_a_mismatch_is_said(flags, expected, caution):
+    outputs = [compare(f"--seeds 1 --agents {flags}")]
+    last = results(round="3")
+    assert [row["agent"] for row in last] == flags.split()[0].split(",")
+    assert [(row["preset"], row["pseudo_labels"] != "0") for row in last] == expected
+    if "preset" in (caution or ""):
+        outputs.append(apl("report"))
+    for output in outputs:
+        assert output.count("Only some rows") == bool(caution)
+        assert not caution or f"Only some rows have {caution}" in output
+
+
+def test_a_published_name_is_the_same_run_as_its_flags(played):
+    compare("--agents badge_pcb_published --seeds 1 --set badge_pcb.proposal_size=9")
+    [named] = results(round="3")
+    flags = "--preset paper --self-training off --set badge_pcb.proposal_size=9"
+    compare(f"--agents badge_pcb --seeds 1 {flags}")
+    assert results(round="3")[0]["setup"] == named["setup"]
+    assert played == [("badge_pcb", 0)]
 
 
 def test_every_agent_runs_and_the_heuristics_share_their_first_query():
@@ -139,6 +159,8 @@ def test_names_stay_text_in_the_table_and_the_file():
     [
         ("--agents random,bagde", "Did you mean 'badge'"),
         ("--agents random,random", "named twice"),
+        ("--agents bagde_published", "Did you mean 'badge'"),
+        ("--set self_training=publishd", 'true, false or "published"'),
         ("--agents ,", "at least one agent"),
         ("--agents random,nowhere:Agent", "no module 'nowhere'"),
         ("--agents random,psp --set psp.gama=1", "Did you mean 'gamma'"),
@@ -167,18 +189,21 @@ def test_without_a_network_the_error_points_to_the_residual_learner(monkeypatch)
     def offline(*_, **__):
         raise OSError("no network")
 
-    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", offline)
+    monkeypatch.setattr(open_clip, "download_pretrained", offline)
     backbones._load.cache_clear()
     assert "`--learner residual` needs no model and no network" in apl("compare", fails=True)
     apl("compare", "--learner", "residual", "--seeds", "1")
-    assert accuracies(agent="badge_pcb", round="0")[0] > 0.5
+    assert [(row["agent"], row["data"]) for row in results(round="8")] == [
+        ("psp", "demo-clip"),
+        ("badge_pcb", "demo-clip"),
+    ]
 
 
 def test_the_script_runs_a_users_own_agent_from_the_current_folder(folder):
     shutil.copy(ROOT / "examples/own_agent.py", folder)
     flags = ["--agents", "own_agent:Disagreement", "--learner", "residual", "--seeds", "1"]
     subprocess.run([sys.executable, ROOT / "benchmarks/compare.py", *flags], check=True, capture_output=True)
-    assert [(row["data"], row["labels"]) for row in results(round="8")] == [("demo", "80")]
+    assert [(row["data"], row["labels"]) for row in results(round="8")] == [("demo-clip", "80")]
 
 
 def test_the_released_functions_give_what_the_command_does():
@@ -189,9 +214,8 @@ def test_the_released_functions_give_what_the_command_does():
     assert [result.accuracy for result in by_hand] == accuracies() == accuracies(path="by hand/results.csv")
     released = results(ROOT / "tests/bench/released/results.csv")
     assert list(results()[0])[:19] == list(released[0])
-    for name in ("data", "agent", "seed", "round", "labels", "self_training", "split", "settings"):
+    for name in ("data", "agent", "seed", "round", "labels", "split", "settings"):
         assert [row[name] for row in results()] == [row[name] for row in released]
-    assert accuracies(agent="random") == [float(row["accuracy"]) for row in released if row["agent"] == "random"]
 
 
 def test_bounds_stand_beside_the_agents():
@@ -200,7 +224,7 @@ def test_bounds_stand_beside_the_agents():
     assert bounds == [("zero-shot", "0", "0"), ("2-shot", "0", "8"), ("fully-labelled", "0", "120")]
     assert accuracies(agent="zero-shot") == accuracies(agent="psp", round="0")
     assert f"fully-labelled 120 {100 * accuracies(agent='fully-labelled')[0]:.1f}" in " ".join(output.split())
-    assert "matched" not in output
+    assert "Only some rows" not in output
     assert "Every seed gives the same curve for herding" in compare("--agents herding --seeds 2 --rounds 1")
 
 

@@ -11,9 +11,10 @@ from PIL import Image
 
 from apl_agents.registry import AGENTS
 from apl_bench.experiment import as_experiment, read_experiment, shipped_experiments
-from apl_bench.runner.rows import expand
+from apl_bench.runner.rows import all_quotes, expand
 from apl_gym.errors import InputError
 from apl_gym.learners.residual import Residual
+from apl_gym.settings import env_settings
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -58,6 +59,32 @@ def test_a_grid_runs_every_combination_with_its_own_settings(folder, monkeypatch
     assert "6 to play" in output
     assert "12 finished" in output
     assert "Estimated time" in output
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({}, [True, True, False, False]), ({"self_training": "published"}, [True, False, False, False])],
+)
+def test_every_agent_of_a_file_has_self_training_unless_it_says_otherwise(settings, expected):
+    bound = {"name": "few", "settings": {"shots": 2, "rounds": 0}}
+    content = {"agents": ["psp", "badge", "badge_published"], "variants": [bound], "settings": settings}
+    assert [env_settings(**row.keywords).self_training for row in expand(as_experiment(content))] == expected
+
+
+def test_a_twin_inside_pcb_has_its_originals_settings_and_published_figure():
+    Path("twins.toml").write_text(
+        f"with_pcb = ['psp']\n{GRID}\n[[published.rows]]\nname = 'PSP, w/o UST'\naccuracy.things = 12.34",
+        encoding="utf-8",
+    )
+    _, plain, twin, _ = expand(experiment := read_experiment("twins.toml"))[:4]
+    assert (twin.name, twin.agent, twin.agent_settings) == ("PSP, w/o UST + PCB", "psp_pcb", {"gamma": 0.5})
+    assert twin.keywords == plain.keywords
+    figures = [(quote.name, quote.accuracy) for quote in all_quotes(experiment)]
+    assert figures == [(plain.name, {"things": 12.34}), (twin.name, {"things": 12.34})]
+    apl("compare", "twins.toml", "--seeds", "1", "--set", "residual.ridge=2", "--set", "psp_pcb.hidden=8")
+    apl("report")
+    [table] = Path("results/report").glob("*published.md")
+    assert table.read_text(encoding="utf-8").count("12.34") == 2
 
 
 def test_flags_override_the_file():
@@ -117,6 +144,7 @@ def test_a_file_as_windows_saves_it_reads_the_same(encoding, ending):
         ("preset = 'paper'", "keywords go under `settings`"),
         ("seeds = 0", "at seeds"),
         ("seeds = 2_000_000", "the limit is 1,000,000"),
+        ("with_pcb = ['psp']", "with_pcb names 'psp'. Here it can take: random."),
         ("version = 2", "format version 2"),
         ("title = “x”", "line 2"),
         ("[settings]\nround = 3", "Did you mean 'rounds'"),
@@ -145,9 +173,9 @@ def test_every_shipped_experiment_expands_and_the_leaderboard_has_every_agent():
 
 def test_a_dry_run_counts_runs_whose_data_is_absent():
     output = apl("compare", "psp-table3", "--dry-run", "--data-root", "nothing")
-    assert output.startswith("18 runs")
+    assert output.startswith("36 runs")
     assert "dtd: not ready" in output
-    assert "about 34 hours" in output  # 18 × 1.91
+    assert "about 3 days" in output  # 36 × 1.91 hours
     assert not Path("nothing").exists()
 
 
@@ -159,6 +187,8 @@ def test_a_dry_run_embeds_no_image(tiny_clip, monkeypatch):
     output = apl("compare", "--data", "photos", "--backbone", str(tiny_clip), "--device", "cpu", "--dry-run")
     assert "photos: 2 to play, about" in output
     assert "embedding, unless it is cached" in output
+    flags = f"--data photos --backbone {tiny_clip} --device cpu --dry-run --train-views 2 --preset paper"
+    assert "photos: 2 to play, about" in apl("compare", *flags.split(), "--descriptions", "none")
 
 
 def test_the_manuals_file_is_an_experiment():

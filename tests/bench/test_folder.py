@@ -49,7 +49,8 @@ def change_helper():
     ("flags", "change"),
     [
         ("--query-size 5", None),
-        ("--self-training on", None),
+        ("--self-training off", None),
+        ("--self-training published", None),
         ("--set mine:Mine_pcb.proposal_size=9", None),
         ("--set residual.ridge=2", None),
         ("", change_bank),

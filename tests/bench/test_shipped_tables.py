@@ -12,7 +12,7 @@ from support import made_up_bank
 import apl_agents
 from apl_bench.experiment import read_experiment, shipped_experiments
 from apl_bench.keywords import merged
-from apl_bench.runner.rows import expand
+from apl_bench.runner.rows import all_quotes, expand
 from apl_gym.backbones import canonical_name
 from apl_gym.data.named import NAMED_SETS
 from apl_gym.env import ActivePromptEnv
@@ -29,7 +29,7 @@ BANK = made_up_bank(per_class=40, views=3, noise=0.45)
 def test_every_published_figure_has_its_row_its_set_and_its_table(name):
     assert name in shipped_experiments()
     experiment = read_experiment(name)
-    rows, quotes = expand(experiment), experiment.published.quotes()
+    rows, quotes = expand(experiment), all_quotes(experiment)
     assert set(experiment.data) <= set(NAMED_SETS)
     assert {env_settings(**row.keywords).preset for row in rows} == {"paper"}
     assert {quote.name for quote in quotes} - {row.name for row in rows} == QUOTED_ONLY.get(name, set())
@@ -38,6 +38,22 @@ def test_every_published_figure_has_its_row_its_set_and_its_table(name):
         assert quote.when in [row.condition.values for row in rows]
     for backbone in {row.keywords.get("backbone", "google/") for row in rows}:
         assert backbone.startswith("google/") or open_clip.get_pretrained_cfg(*canonical_name(backbone).split(":"))
+
+
+@pytest.mark.parametrize("name", [*PSP_TABLES, "psp-figure3", "ablations"])
+def test_psp_runs_with_and_without_pcb_and_its_rivals_without_self_training(name):
+    experiment = read_experiment(name)
+    rows, quotes = expand(experiment), all_quotes(experiment)
+    plain, balanced = ([row for row in rows if row.agent == agent] for agent in ("psp", "psp_pcb"))
+    assert [(row.keywords, row.agent_settings) for row in plain] == [
+        (row.keywords, row.agent_settings) for row in balanced
+    ]
+    for pair in zip(plain, balanced, strict=True):
+        one, other = ([(each.accuracy, each.by_round) for each in quotes if each.name == row.name] for row in pair)
+        assert one == other
+    for row in rows:
+        is_psp = row.agent.startswith("psp") and not row.name.startswith("Without UST")
+        assert row.keywords["self_training"] == (is_psp or row.name in ("Without VSSP", "Random + UST", "UST"))
 
 
 def figures(table, row, backbone=None):
@@ -89,6 +105,7 @@ def test_every_distinct_setting_makes_an_env_and_an_agent(tiny_clip):
         if (agent := (row.agent, *row.agent_settings.items())) not in agents:
             agents.add(agent)
             made = apl_agents.make(row.agent, envs[key], 0, **row.agent_settings)
+            made = getattr(made, "base", made)
             assert all(getattr(made.settings, name) == value for name, value in row.agent_settings.items())
     assert {env.settings.learner for env in envs.values()} == {"coop", "cocoop", "upl"}
 
@@ -112,5 +129,5 @@ def test_each_ablation_runs_and_changes_the_episode(tiny_clip, name):
     # A student that hardly heeds its teacher contradicts some pseudo-labels, without which β would not matter.
     changes = {"residual": {"prior": 0.01}, "ust": {"weight": 0.01}, "prompt": {"steps": 1}}
     courses = {}
-    for row in expand(read_experiment(name)):
+    for row in (row for row in expand(read_experiment(name)) if row.agent != "psp_pcb"):
         assert courses.setdefault(course(row, small_env(row, tiny_clip, **changes)), row.name) == row.name

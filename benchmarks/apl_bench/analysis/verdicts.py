@@ -23,13 +23,23 @@ def verdict(study: Study, data: str) -> list[str]:
 
 def cautions(study: Study) -> Iterator[str]:
     """Differences between the contenders that are not in their sampling."""
+    yield from mismatches(study)
     rows = _querying(study)
-    with_it = [name for name, runs in rows.items() if runs[0].facts.self_training]
-    if 0 < len(with_it) < len(rows):
-        yield f"Only some rows have self-training ({', '.join(with_it)}), so a gap is not due to the sampling alone."
     if marked := [name for name, runs in rows.items() if runs[0].facts.learned_from_validation]:
         yield f"Marked with *: {', '.join(marked)} learned from validation labels, which are outside the budget."
     yield from doubts(study)
+
+
+def mismatches(study: Study) -> Iterator[str]:
+    """Where the rows that make queries differ in self-training or in preset."""
+    facts = {name: runs[0].facts for name, runs in _querying(study).items()}
+    groups = {
+        "self-training": [name for name in facts if facts[name].self_training],
+        "the paper preset": [name for name in facts if facts[name].preset == "paper"],
+    }
+    for what, names in groups.items():
+        if 0 < len(names) < len(facts):
+            yield f"Only some rows have {what} ({', '.join(names)}), so a gap is not due to the sampling alone."
 
 
 def doubts(study: Study) -> Iterator[str]:

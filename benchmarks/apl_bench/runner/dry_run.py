@@ -101,11 +101,12 @@ class _WithStandIns(Planner):
             return super().open(settings, source)
         backbone = load_backbone(settings.backbone or DEFAULT_BACKBONE, settings.device, settings.precision)
         views = DEFAULT_VIEWS if settings.views is None else settings.views
+        view_counts = {"pool_views": views, "pool_train_views": settings.train_views or 0}
         images = torch.zeros(_TRIAL_IMAGES, 3, backbone.image_size, backbone.image_size)
         backbone.encode_images(images[:1])  # the first call lays out the weights
         start = time.perf_counter()
         backbone.encode_images(images)
-        count = sum(map(len, found.parts.values())) + views * len(found.parts.get("pool", ()))
+        count = sum(map(len, found.parts.values())) + sum(view_counts.values()) * len(found.parts.get("pool", ()))
         self.embedding_seconds += count * (time.perf_counter() - start) / _TRIAL_IMAGES
 
         rng, names = np.random.default_rng(0), found.source.class_names
@@ -114,7 +115,6 @@ class _WithStandIns(Planner):
         for part, listed in found.parts.items():
             arrays[f"{part}_labels"] = labels = rng.permutation(listed.labels)[:_MOST_STAND_INS]
             arrays[part] = rng.standard_normal((len(labels), backbone.dim), np.float32)
-        if views:
-            arrays["pool_views"] = np.repeat(arrays["pool"][:, None], views, axis=1)
+        arrays |= {name: np.repeat(arrays["pool"][:, None], each, axis=1) for name, each in view_counts.items() if each}
         text = backbone.encode_text([template.replace("{}", name) for name in names]).numpy()
         return Bank(**arrays, text=text, class_names=names, backbone=backbone.name, template=template)

@@ -8,6 +8,7 @@ from typing import Any
 from apl_bench.keywords import dotted
 from apl_bench.runner.fingerprints import file_digest
 from apl_bench.runner.setup import with_paths
+from apl_gym.data.finding import DEMO_FILES
 from apl_gym.data.named import NAMED_SETS
 from apl_gym.data.places import data_folder
 
@@ -44,7 +45,7 @@ class Files:
         return digest
 
     def data(self, data: str, data_root: Any) -> str:
-        if data.lower() in ("demo", *NAMED_SETS):
+        if data.lower() in (*DEMO_FILES, *NAMED_SETS):
             return data
         path = Path(os.path.expanduser(data))  # noqa: PTH111 (Path's raises on "~" and an unknown user)
         places = [place / path for place in (self._folder, Path.cwd(), data_folder(data_root)) if place is not None]

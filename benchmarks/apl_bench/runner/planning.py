@@ -15,7 +15,7 @@ from apl_bench.manifest import Cell, Manifest
 from apl_bench.plan import SEEDS, SEEDS_WHEN_SLOW, check_agent_settings
 from apl_bench.runner import fingerprints
 from apl_bench.runner.files import Files
-from apl_bench.runner.rows import Row
+from apl_bench.runner.rows import Row, all_quotes
 from apl_bench.runner.setup import (
     HARDWARE,
     OF_THE_BANK,
@@ -88,7 +88,7 @@ class Planner:
             notes=self._experiment.notes,
             baseline=self._experiment.baseline,
             conditions={label: condition.values for label, condition in conditions.items()},
-            quotes=self._experiment.published.quotes(),
+            quotes=all_quotes(self._experiment),
             cells=cells,
         )
         return Plan(
@@ -158,7 +158,7 @@ class Planner:
 
     def _shared(self, given: dict[str, Any]) -> str:
         """What two commands must agree on, for their rows to stand in one table."""
-        names = {field.name for field in dataclasses.fields(EnvSettings)} - {"data_root"}
+        names = {field.name for field in dataclasses.fields(EnvSettings)} - {"data_root", "self_training"}
         keywords, files = self._files.located({name: value for name, value in given.items() if name in names})
         # A variant may bring the `shots` that rounds=0 needs.
         settings = env_settings(**{"shots": 0 if keywords.get("rounds") == 0 else None} | keywords)
@@ -166,7 +166,7 @@ class Planner:
         chosen = {
             "device": device.partition(":")[0],
             "precision": precision,
-            "self_training": given.get("self_training"),
+            "self_training": given.get("self_training", settings.self_training),  # it may be "published"
         }
         return identity(env_changes(plain(settings)) | chosen, files)
 

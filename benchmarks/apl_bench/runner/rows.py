@@ -3,13 +3,13 @@
 import itertools
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import apl_agents
 from apl_agents.registry import AGENTS, PCB_SUFFIX
-from apl_bench.experiment import MOST_RUNS, Experiment, Variant, check_names
+from apl_bench.experiment import MOST_RUNS, Experiment, Quote, Variant, check_names
 from apl_bench.keywords import dotted, merged, nested
 from apl_bench.plan import as_record
 from apl_gym.errors import InputError, unknown_name
@@ -17,6 +17,12 @@ from apl_gym.learners import check_learner
 from apl_gym.settings import env_settings
 
 MOST_ROWS = 100_000
+PUBLISHED = "published"
+"""As the value of `self_training`: each agent has it or not, as in its own paper."""
+PUBLISHED_SUFFIX = "_published"
+"""After an agent's name, it asks for the whole published system."""
+_PUBLISHED_SYSTEM = {"preset": "paper", "self_training": PUBLISHED}
+_SWITCH_WORDS = ("on", "off", "true", "false", "yes", "no")  # the environment reads these itself
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +53,7 @@ class Row:
 def expand(experiment: Experiment, only: Sequence[str] | None = None) -> list[Row]:
     """`only` picks rows by name; a name that the experiment lacks is taken as one more agent."""
     check_names("data set", experiment.data)
-    variants = {variant.name: variant for variant in _variants(experiment)}
+    variants = {variant.name: variant for variant in all_variants(experiment)}
     if experiment.baseline is not None and experiment.baseline not in (rows_named := [*variants, *(only or ())]):
         raise unknown_name("baseline", experiment.baseline, rows_named)
     if only is not None:
@@ -57,7 +63,7 @@ def expand(experiment: Experiment, only: Sequence[str] | None = None) -> list[Ro
                 raise unknown_name("row or agent", name, {*variants, *AGENTS})
     chosen = [variants.get(name) or Variant(name=name, agent=name) for name in (variants if only is None else only)]
     check_names("agent", [variant.name for variant in chosen])
-    agents = {variant.agent for variant in (*variants.values(), *chosen)}
+    agents = setting_groups(variant.agent for variant in (*variants.values(), *chosen))
     rows = [
         _row(condition, variant, agents) for condition in _conditions(experiment, len(chosen)) for variant in chosen
     ]
@@ -71,19 +77,52 @@ def bound_name(shots: int | str) -> str:
 
 
 def _is_agent(name: str) -> bool:
-    return name.removesuffix(PCB_SUFFIX) in AGENTS
+    return name.removesuffix(PUBLISHED_SUFFIX).removesuffix(PCB_SUFFIX) in AGENTS
 
 
-def _variants(experiment: Experiment) -> list[Variant]:
-    without_queries = {"rounds": 0, "initial_labels": 0, "self_training": False}
+def setting_groups(agents: Iterable[str]) -> set[str]:
+    """The names under which these agents' settings go. `psp_published` takes those of `psp` too."""
+    return {name for agent in agents for name in (agent, agent.removesuffix(PUBLISHED_SUFFIX))}
+
+
+def all_variants(experiment: Experiment) -> list[Variant]:
+    """The agents and the variants, each followed by its twin inside PCB if it has one; then the bounds."""
+    twins, without_queries = _pcb_twins(experiment), {"rounds": 0, "initial_labels": 0, "self_training": False}
     variants = [
-        *(Variant(name=agent, agent=agent) for agent in experiment.agents),
-        *experiment.variants,
+        *(each for row in _named_rows(experiment) for each in (row, twins.get(row.name)) if each),
         *(Variant(name=bound_name(shots), settings=without_queries | {"shots": shots}) for shots in experiment.bounds),
     ]
     if variants:
         check_names("row", [variant.name for variant in variants])
     return variants
+
+
+def all_quotes(experiment: Experiment) -> list[Quote]:
+    """The published rows. A twin inside PCB stands beside its original's figures, unless it has its own."""
+    quotes, twins = [], _pcb_twins(experiment)
+    quoted = {quote.name for quote in experiment.published.rows}
+    for quote in experiment.published.quotes():
+        quotes.append(quote)
+        if (twin := twins.get(quote.name)) and twin.name not in quoted:
+            quotes.append(quote.model_copy(update={"name": twin.name}))
+    return quotes
+
+
+def _named_rows(experiment: Experiment) -> list[Variant]:
+    return [*(Variant(name=agent, agent=agent) for agent in experiment.agents), *experiment.variants]
+
+
+def _pcb_twins(experiment: Experiment) -> dict[str, Variant]:
+    """The rows that `with_pcb` adds, by the names of their originals."""
+    rows = _named_rows(experiment)
+    plain = {row.agent for row in rows if not row.agent.endswith((PCB_SUFFIX, PUBLISHED_SUFFIX))}
+    for agent in set(experiment.with_pcb) - plain:
+        raise InputError(f"with_pcb names {agent!r}. Here it can take: {', '.join(sorted(plain)) or 'no agent'}.")
+    return {
+        row.name: row.model_copy(update={"name": f"{row.name} + PCB", "agent": row.agent + PCB_SUFFIX})
+        for row in rows
+        if row.agent in experiment.with_pcb
+    }
 
 
 def _conditions(experiment: Experiment, rows_in_each: int) -> Iterator[Condition]:
@@ -106,23 +145,37 @@ def _conditions(experiment: Experiment, rows_in_each: int) -> Iterator[Condition
 
 
 def _row(condition: Condition, variant: Variant, agents: set[str]) -> Row:
-    agent, method = variant.agent, apl_agents.resolve(variant.agent)
+    agent, base = variant.agent, variant.agent.removesuffix(PUBLISHED_SUFFIX)
     given = merged(condition.keywords, variant.settings)
     if variant.agent_settings:
         given = merged(given, {agent: variant.agent_settings})
-    if not isinstance(given.get(agent, {}), dict):
-        raise InputError(f"Name one of the agent's settings, as in {agent}.NAME={given[agent]}.")
+    for group in (base, agent):
+        if not isinstance(given.get(group, {}), dict):
+            raise InputError(f"Name one of the agent's settings, as in {group}.NAME={given[group]}.")
     if "data" in given:
         raise InputError("The data is not a setting. Give it as --data, or at the top of the file, before any [table].")
     if misplaced := sorted(given.keys() & Experiment.model_fields.keys()):
         raise InputError(f"`{misplaced[0]}` is not a setting. In a file it belongs at the top, before any [table].")
-    keywords = {"self_training": method.self_training} | {key: given[key] for key in given if key not in agents}
+    keywords = _keywords(agent, {key: given[key] for key in given if key not in agents})
     check_learner(env_settings(**keywords).learner)
     return Row(
         condition=condition,
         name=variant.name,
-        agent=agent,
-        agent_settings=dict(given.get(agent, {})),
+        agent=base,
+        agent_settings=merged(given.get(base, {}), given.get(agent, {})),
         keywords=keywords,
         record=as_record(given),
     )
+
+
+def _keywords(agent: str, given: dict[str, Any]) -> dict[str, Any]:
+    """The environment's keywords for one agent. Those that were given go before those that its name implies."""
+    method = apl_agents.resolve(agent.removesuffix(PUBLISHED_SUFFIX))
+    keywords = (_PUBLISHED_SYSTEM if agent.endswith(PUBLISHED_SUFFIX) else {}) | given
+    if keywords.get("rounds") == 0:
+        keywords.setdefault("self_training", False)  # it follows a query, and there is none
+    if isinstance(choice := keywords.get("self_training"), str) and choice.lower() not in _SWITCH_WORDS:
+        if choice.lower() != PUBLISHED:
+            raise InputError(f'self_training is true, false or "{PUBLISHED}", not {choice!r}.')
+        keywords["self_training"] = method.self_training
+    return keywords
