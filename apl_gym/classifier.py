@@ -32,6 +32,8 @@ class TextClassifier:
         """(n, K) for unit image embeddings (n, D)."""
         return text_logits(features, self.weights, self.log_shares)
 
+    __call__ = logits
+
 
 def text_logits(features: Tensor, weights: Tensor, log_shares: Tensor | None) -> Tensor:
     logits = dot_rows(features, weights)

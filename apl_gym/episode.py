@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot
 from apl_gym.errors import InputError
 from apl_gym.learners.base import Learner
 from apl_gym.pool import Pool
-from apl_gym.self_training import NOTHING, Labelled, pseudo_label
+from apl_gym.self_training import NOTHING, Labelled, names_mislead, pseudo_label
 from apl_gym.settings import EnvSettings
 from apl_gym.state import State, residuals
 from apl_gym.vectors import Samples
@@ -51,6 +51,9 @@ class Episode:
     def self_train(self) -> None:
         """Rebuild the pseudo-labels. Called before `fit`, so the teacher is the last round's learner."""
         if not getattr(self.learner, "takes_pseudo_labels", True):
+            return
+        if self._ust.check_names and names_mislead(self.pool, self.labelled):
+            self.pseudo_labelled = NOTHING
             return
         ids = self.candidates[~np.isin(self.candidates, self.labelled.ids)]
         self.pseudo_labelled = pseudo_label(self.logits, self.pool, ids, self._ust, self._ust_rng)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from apl_gym.bank.bank import Bank
@@ -54,10 +55,17 @@ class Pool:
     def _views_or_plain(self, views: Vectors | None, ids: np.ndarray) -> Tensor:
         return self.features(ids)[:, None] if views is None else views.features(self._rows[ids])
 
-    def view_batches(self, ids: np.ndarray) -> Iterator[Samples]:
-        if self._views is None:
-            return (Samples(*(part[:, None] for part in batch)) for batch in self._features.batches(self._rows[ids]))
-        return self._views.batches(self._rows[ids])
+    def view_batches(self, ids: np.ndarray, *, with_plain: bool = False) -> Iterator[Samples]:
+        """`views` with their zero-shot probabilities, a few thousand at a time; if asked, after the plain embedding."""
+        for rows in (self._views or self._features).split(self._rows[ids]):
+            shown = [] if self._views is None else [self._views.samples(rows)]
+            if with_plain or not shown:
+                shown.insert(0, Samples(*(part[:, None] for part in self._features.samples(rows))))
+            yield (
+                shown[0]
+                if len(shown) == 1
+                else Samples(*(torch.cat(parts, dim=1) for parts in zip(*shown, strict=True)))
+            )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

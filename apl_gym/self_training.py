@@ -1,15 +1,19 @@
 """UST, the paper's Algorithm 2: pseudo-labels on which the teacher is sure, and steady across views."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from apl_gym.pool import Pool
 from apl_gym.settings import SelfTrainingSettings
+from apl_gym.trust import trust_in_names
 from apl_gym.vectors import Samples
+
+_LEAST_TRUST, _LUCK, _FEWEST_LABELS = 0.4, 1.2, 9  # chosen on validation data
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ def pseudo_label(
         return NOTHING
     judged = [
         judge(teacher(Samples(*(part.flatten(0, 1) for part in views))).unflatten(0, views.features.shape[:2]))
-        for views in _shown(pool, ids, settings.plain_view)
+        for views in pool.view_batches(ids, with_plain=settings.plain_view)
     ]
     log_probabilities, uncertainty = (torch.cat(parts).cpu().numpy() for parts in zip(*judged, strict=True))
     confidence = np.exp(log_probabilities.max(axis=1), dtype=np.float64)
@@ -48,16 +52,11 @@ def pseudo_label(
     return Labelled(ids[rows], labels)
 
 
-def _shown(pool: Pool, ids: np.ndarray, plain_view: bool) -> Iterator[Samples]:
-    """What the teacher sees, in batches of (n, L, ...). A bank without views shows the plain image anyway."""
-    start = 0
-    for views in pool.view_batches(ids):
-        stop = start + len(views.features)
-        if plain_view:
-            pairs = zip(pool.samples(ids[start:stop]), views, strict=True)
-            views = Samples(*(torch.cat([plain[:, None], others], dim=1) for plain, others in pairs))
-        yield views
-        start = stop
+def names_mislead(pool: Pool, paid: Labelled) -> bool:
+    """Every teacher descends from the zero-shot classifier, and would hand its mistakes on from round to round."""
+    targets = one_hot(torch.tensor(paid.labels, device=pool.device), len(pool.classes)).float()
+    luck = _LUCK / max(_FEWEST_LABELS, len(paid)) ** 0.5  # with few labels, any names can look good
+    return trust_in_names(pool, paid.ids, targets) < _LEAST_TRUST + luck
 
 
 def judge(view_logits: Tensor) -> tuple[Tensor, Tensor]:

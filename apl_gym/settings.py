@@ -30,13 +30,16 @@ class PromptSettings(ScheduleSettings):
     """Over a class's descriptions: the mean logit, the mean embedding, or eq. 15–16."""
     join: Literal["fitting", "literal"] = "fitting"
     """What stands between a name and its description: the verb that fits, or PCB's literal ", which is/has "."""
+    anchor: NonNegativeFloat = 0.2
+    """How firmly `coop` holds to the zero-shot classifier at one label a class, on the `fast` schedule. 0 is CoOp."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
 class DistilledSettings:
     steps: PositiveInt = 8
     """Adam steps a round. The context is carried over."""
-    learning_rate: PositiveFloat = 0.05
+    learning_rate: PositiveFloat | None = None
+    """By default a quarter of the spread of the backbone's token embeddings: 0.003 with CLIP, 0.046 with SigLIP."""
     damping: PositiveFloat = 15.0
     """Directions in which the pool varies less than this many middling eigenvalues weigh less in the loss."""
 
@@ -59,6 +62,8 @@ class SelfTrainingSettings:
     """Of a pseudo-label in training, against 1 for a real label. The paper's is 1; see docs/methods.md."""
     plain_view: bool = True
     """Whether the teacher judges the image itself beside its views. Algorithm 2 shows it the views alone."""
+    check_names: bool = True
+    """Make no pseudo-labels while the paid labels show that the class names mean little to the model."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
@@ -110,11 +115,12 @@ _PRESETS: dict[str, dict[str, Any]] = {
             "context": "description",
             "start": "random",
             "join": "literal",
+            "anchor": 0.0,
             "learning_rate": 0.002,
         },
         "residual": {"schedule": "paper"},
         "robust": {"warm_up": 1, "warm_up_loss": "penalised", "equal_parts": True},
-        "ust": {"per_class": 16, "batch_size": 32, "weight": 1.0, "plain_view": False},
+        "ust": {"per_class": 16, "batch_size": 32, "weight": 1.0, "plain_view": False, "check_names": False},
         "hybrid": {"gaps": "cosines"},
     },
 }
@@ -122,7 +128,7 @@ JOAPR_STEPS = 30  # on the `fast` schedule, where a step is an epoch, and the pa
 # The prompt settings that a learner or a way of training brings with it.
 _OWN_PROMPTS: dict[str, dict[str, Any]] = {
     "cocoop": {"context": "shared", "start": "a photo of a {}.", "epochs": 10, "batch_size": 1},
-    "upl": {"context": "shared"},
+    "upl": {"context": "shared", "anchor": 0.0},
     "joapr": {"steps": JOAPR_STEPS},
     "joapr_star": {"steps": JOAPR_STEPS},
 }

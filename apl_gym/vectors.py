@@ -98,15 +98,15 @@ class Vectors:
 
     def batches(self, rows: np.ndarray) -> Iterator[Samples]:
         """These rows, a few thousand vectors at a time; one empty batch if there are none."""
-        return map(self.samples, self._split(rows))
+        return map(self.samples, self.split(rows))
 
-    def _split(self, rows: np.ndarray) -> list[np.ndarray]:
+    def split(self, rows: np.ndarray) -> list[np.ndarray]:
         size = max(1, _BATCH_VECTORS.get(self.device.type, 4096) // int(np.prod(self._array.shape[1:-1])))
         return np.split(rows, range(size, len(rows), size))
 
     @cached_property
     def mean(self) -> Tensor:
-        sums = [self.features(rows).sum(dim=0) for rows in self._split(np.arange(len(self)))]
+        sums = [self.features(rows).sum(dim=0) for rows in self.split(np.arange(len(self)))]
         return torch.stack(sums).sum(dim=0) / len(self)
 
     def __getstate__(self) -> dict[str, Any]:

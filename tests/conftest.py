@@ -31,13 +31,10 @@ def tiny_siglip(tmp_path_factory):
     return save_siglip(tmp_path_factory.mktemp("tiny_siglip"))
 
 
-@pytest.fixture(scope="session")
-def siglip():
-    """The name of the real SigLIP model."""
+def fetched(name):
     from apl_gym.backbones import load_backbone
     from apl_gym.errors import BackboneError
 
-    name = "google/siglip-base-patch16-224"
     try:
         load_backbone(name)
     except BackboneError as error:
@@ -45,6 +42,18 @@ def siglip():
             raise
         pytest.skip(f"{name} cannot be fetched")
     return name
+
+
+@pytest.fixture(scope="session")
+def siglip():
+    """The name of the real SigLIP model."""
+    return fetched("google/siglip-base-patch16-224")
+
+
+@pytest.fixture(scope="session")
+def clip():
+    """The name of OpenAI's CLIP ViT-B/32."""
+    return fetched("ViT-B-32:openai")
 
 
 def shared(name):

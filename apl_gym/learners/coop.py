@@ -1,13 +1,15 @@
 """CoOp (Zhou et al. 2022): context vectors around each class name, trained through the frozen text tower."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from apl_gym.classes import Classes
+from apl_gym.classifier import TextClassifier
 from apl_gym.errors import InputError
 from apl_gym.heads import Head, TextHead
 from apl_gym.learners import schedules
@@ -16,9 +18,11 @@ from apl_gym.learners.layout import Layout
 from apl_gym.learners.prompts import Prompts
 from apl_gym.pool import Pool
 from apl_gym.settings import PromptSettings
+from apl_gym.trust import trust_in_names
 from apl_gym.wording import Wording
 
 FORWARD_ONLY = 0.5  # the cost of a text pass without gradients, against one with them
+_BIAS_WEIGHT = 6.0  # chosen on validation data; much more, and a few Adam steps cannot settle
 _RANDOM_LENGTH, _RANDOM_STD = 16, 0.02
 
 
@@ -73,7 +77,18 @@ class CoOp(GradientLearner):
 
     def train(self, context: Tensor, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
         """One round of the schedule, which changes `context` in place."""
-        self.descend([context], lambda: self.layout.classifier(context).logits, ids, targets, weights)
+        model = partial(self.layout.classifier, context)
+        self.descend([context], model, ids, targets, weights, self._anchor(ids, targets, weights))
+
+    def _anchor(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> Callable[[TextClassifier], Tensor] | None:
+        """A Gaussian prior around the zero-shot classifier. It widens with the paid labels, and where they belie it."""
+        is_paid = weights == 1
+        if self.settings.schedule != "fast" or not self.settings.anchor or not is_paid.any():
+            return None
+        pool, per_class = self.pool, float(is_paid.sum()) / len(self.pool.classes)
+        trust = trust_in_names(pool, ids[is_paid.cpu().numpy()], targets[is_paid])
+        strength = self.settings.anchor * trust / per_class / weights.sum()
+        return lambda classifier: strength / 2 * drift(classifier.weights, pool.classes.zero_shot.weights, pool.mean)
 
     def logits(self, features: Tensor) -> Tensor:
         return (self.prompts or self.pool.classes.zero_shot).logits(features)
@@ -106,6 +121,17 @@ class CoOp(GradientLearner):
     def scoring_passes(self, images: int) -> float:
         """The cost, in training steps, of classifying this many embeddings after a `fit`."""
         return FORWARD_ONLY
+
+
+def drift(weights: Tensor, zero_shot: Tensor, mean: Tensor) -> Tensor:
+    """The squared distance between two sets of class embeddings, in units of the pool's variance about its `mean`.
+
+    A move along the mean favours a class whatever the image. That is how a few labels do most harm, since a class
+    without one is only ever pushed down, so it counts more. A move that all classes share changes no prediction.
+    """
+    moves = weights - zero_shot
+    moves = moves - moves.mean(dim=0)
+    return (1 - mean @ mean) * moves.square().sum() + _BIAS_WEIGHT * (moves @ mean).square().sum()
 
 
 def _context_owners(sharing: str, counts: list[int]) -> np.ndarray:

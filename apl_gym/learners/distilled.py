@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import kl_div
 
 from apl_gym.classes import Classes
 from apl_gym.hardware import dot_rows
@@ -17,6 +18,8 @@ from apl_gym.pool import Pool
 from apl_gym.settings import EnvSettings
 
 _RIDGE, _LEAST_VARIANCE = 0.25, 1e-3
+_RELATIVE_RATE, _REGRESSION_WEIGHT = 0.25, 2.0  # chosen on validation data
+_TINY = 1e-8
 
 
 class Distilled(CoOp):
@@ -26,7 +29,8 @@ class Distilled(CoOp):
 
     def __init__(self, classes: Classes, settings: EnvSettings) -> None:
         own = settings.distilled
-        schedule = {"schedule": "fast", "steps": own.steps, "learning_rate": own.learning_rate}
+        rate = own.learning_rate or _RELATIVE_RATE * float(classes.backbone.text_tower.tokens.std())
+        schedule = {"schedule": "fast", "steps": own.steps, "learning_rate": rate}
         super().__init__(classes, override(settings.prompt, schedule))
         self.teacher = Transductive(settings.transductive)
         self._damping = own.damping
@@ -40,11 +44,11 @@ class Distilled(CoOp):
         self.teacher.fit(ids, targets, weights)
         self.clean_probabilities = self.teacher.clean_probabilities
         features = self.pool.features(self.teacher.space.ids)
-        taught, probes = self.teacher.logits(features), regression_probes(features, self._damping)
+        taught = within_reach(self.teacher.logits(features), self.pool.classes.zero_shot.logits(features))
+        probes = regression_probes(features, self._damping)
 
         def loss(seen: Tensor, _: Tensor) -> Tensor:
-            errors = self.layout.classifier(context).logits(seen) - taught
-            return (probes @ (errors - errors.mean(dim=1, keepdim=True))).square().sum()
+            return imitation_loss(self.layout.classifier(context).logits(seen), taught, probes)
 
         with torch.enable_grad():
             schedules.train_fast([context.requires_grad_()], loss, features, self.settings)
@@ -56,6 +60,23 @@ class Distilled(CoOp):
     def restore(self, snapshot: Mapping[str, Tensor]) -> None:
         super().restore(snapshot)
         self.clean_probabilities = snapshot["clean_probabilities"].cpu().numpy()
+
+
+def within_reach(taught: Tensor, zero_shot: Tensor) -> Tensor:
+    """The teacher's logits, spread no wider than zero-shot's: class embeddings have a fixed length."""
+    wanted, usual = (logits.std(dim=1, correction=0).mean() for logits in (taught, zero_shot))
+    return taught * (usual / wanted.clamp(min=_TINY)).clamp(max=1)
+
+
+def imitation_loss(logits: Tensor, taught: Tensor, probes: Tensor) -> Tensor:
+    """Regression finds the way in few steps, and the divergence mends the errors that change a prediction.
+
+    Their logarithms are added, so that neither's size, which differs between data sets, decides which counts.
+    """
+    errors = logits - taught
+    regression = (probes @ (errors - errors.mean(dim=1, keepdim=True))).square().sum()
+    divergence = kl_div(logits.log_softmax(dim=1), taught.log_softmax(dim=1), reduction="batchmean", log_target=True)
+    return _REGRESSION_WEIGHT * regression.clamp(min=_TINY).log() + divergence.clamp(min=_TINY).log()
 
 
 def regression_probes(features: Tensor, damping: float) -> Tensor:

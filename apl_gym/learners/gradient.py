@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from apl_gym.pool import Pool
 from apl_gym.training.joapr import JoAPR, JoAPRStar
 from apl_gym.training.objective import GCE, Classifier, Lesson, Objective
 from apl_gym.training.settings import RobustSettings, ScheduleSettings
+
+Model = TypeVar("Model", bound=Classifier)
 
 OBJECTIVES: dict[str, type[Objective]] = {"plain": Objective, "gce": GCE, "joapr": JoAPR, "joapr_star": JoAPRStar}
 
@@ -35,15 +38,17 @@ class GradientLearner(Learner):
     def descend(
         self,
         parameters: Sequence[Tensor],
-        model: Callable[[], Classifier],
+        model: Callable[[], Model],
         ids: np.ndarray,
         targets: Tensor,
         weights: Tensor,
+        penalty: Callable[[Model], Tensor] | None = None,
     ) -> None:
         """One round of the schedule, which changes `parameters` in place.
 
         `model()` gives the classifier for their present values. It is called once a step, so work that no image
         changes, such as a pass through the text tower, belongs there: JoAPR's scoring then shares it.
+        `penalty` of that classifier is added to the examples' mean loss.
         """
         if not len(ids):
             return
@@ -67,7 +72,8 @@ class GradientLearner(Learner):
             if place == 0:
                 with torch.no_grad():
                     objective.begin_epoch(epoch, classifier)
-            return objective.loss(classifier, seen, batch)
+            fit = objective.loss(classifier, seen, batch)
+            return fit if penalty is None else fit + penalty(classifier)
 
         for parameter in parameters:
             parameter.requires_grad_()

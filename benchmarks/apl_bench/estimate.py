@@ -42,12 +42,13 @@ def _text_passes(env: ActivePromptEnv, learner: CoOp, first: int, counts: np.nda
     settings, task, bank = env.settings, env.task, env.bank
     self_trains = settings.self_training and learner.takes_pseudo_labels
     pseudo_labels = task.n_classes * (settings.ust.per_class or 10) if self_trains else 0
-    views = 1 if bank.pool_views is None else bank.pool_views.shape[1]
+    views = 1 if bank.pool_views is None else bank.pool_views.shape[1] + settings.ust.plain_view
+    crops = 1 if bank.pool_train_views is None else bank.pool_train_views.shape[1]
     candidates = min(settings.max_candidates or task.pool_size, task.pool_size)
     scoring = learner.scoring_passes(candidates * (1 + views * self_trains) + len(getattr(bank, settings.evaluate_on)))
     fits_at_reset = first > 0 or (settings.shots == 0 and not getattr(learner, "needs_labels", True))
     sizes = [first] * fits_at_reset + [min(count + pseudo_labels, task.pool_size) for count in counts]
-    passes = [learner.text_passes(size) + learner.judging_passes(size, views) + scoring for size in sizes]
+    passes = [learner.text_passes(size) + learner.judging_passes(size, crops) + scoring for size in sizes]
     if learner.trains_once:
         passes[1:] = [scoring] * len(passes[1:])
     return [0.0] * (not fits_at_reset) + passes

@@ -1,3 +1,6 @@
+import dataclasses
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +17,8 @@ class Recording(Residual):
         self.rounds = []
 
     def fit(self, ids, targets, weights):
-        views = self.pool.views(np.arange(self.pool.size))
+        everything = np.arange(self.pool.size)
+        views = torch.cat([self.pool.features(everything)[:, None], self.pool.views(everything)], dim=1)
         teacher = self.logits(views.flatten(0, 1)).unflatten(0, views.shape[:2]).numpy()
         self.rounds.append((teacher, ids, targets.argmax(dim=1).numpy(), weights.numpy()))
         super().fit(ids, targets, weights)
@@ -30,20 +34,23 @@ def algorithm_2(view_logits, ids, cap):
     for label in classes:
         members = [i for i in passed if mean[i].argmax() == label]
         labels |= dict.fromkeys(sorted(members, key=lambda i: -mean[i][label])[:cap], label)
+    smallest = min(Counter(labels.values()).values())
     for label in [label for label in classes if label not in labels.values()]:
         free = [i for i in ids if i not in labels]
-        labels |= dict.fromkeys(sorted(free, key=lambda i: -mean[i][label])[:cap], label)
+        labels |= dict.fromkeys(sorted(free, key=lambda i: -mean[i][label])[:smallest], label)
     return labels
 
 
-@pytest.mark.parametrize("views", [0, 3])
-def test_each_rounds_pseudo_labels_are_algorithm_2_with_the_last_rounds_learner(views):
-    env = made_up_env(made_up_bank(views=views, logit_scale=8.0), learner=Recording, ust={"per_class": 5})
+@pytest.mark.parametrize(("views", "plain_view"), [(0, False), (3, False), (3, True)])
+def test_each_rounds_pseudo_labels_are_algorithm_2_with_the_last_rounds_learner(views, plain_view):
+    ust = {"per_class": 5, "plain_view": plain_view, "check_names": False}
+    env = made_up_env(made_up_bank(views=views, logit_scale=8.0), learner=Recording, ust=ust)
     steps = play(env)
     for (obs, _, info), (teacher, ids, labels, weights) in zip(steps[1:], env.learner.rounds, strict=True):
         paid = info["labels_used"]
         assert list(ids[:paid]) == list(obs["labelled_indices"])
-        assert dict(zip(ids[paid:], labels[paid:], strict=True)) == algorithm_2(teacher, obs["indices"], 5)
+        expected = algorithm_2(teacher if plain_view else teacher[:, 1:], obs["indices"], 5)
+        assert dict(zip(ids[paid:], labels[paid:], strict=True)) == expected
         assert info["pseudo_labels"] == len(ids) - paid > 0
         assert list(weights) == [1] * paid + [0.5] * (len(ids) - paid)
 
@@ -52,6 +59,24 @@ def test_without_self_training_the_learner_gets_paid_labels_only():
     env = made_up_env(learner=Recording, self_training=False)
     assert {info["pseudo_labels"] for _, _, info in play(env)} == {0}
     assert [len(ids) for _, ids, _, _ in env.learner.rounds] == [4, 8, 12]
+
+
+def test_names_that_mean_nothing_bring_no_pseudo_labels_but_for_the_papers_preset():
+    bank = made_up_bank(n_classes=12, noise=0.15)
+    misnamed = dataclasses.replace(bank, text=np.roll(bank.text, 1, axis=0))
+
+    def last(bank, **keywords):
+        return play(made_up_env(bank, **keywords))[-1][2]
+
+    checked, unchecked = last(misnamed), last(misnamed, ust={"check_names": False})
+    assert checked["pseudo_labels"] == 0
+    assert checked["accuracy"] == last(misnamed, self_training=False)["accuracy"] > unchecked["accuracy"] + 0.1
+    assert last(bank)["pseudo_labels"] > 0
+    assert last(misnamed, preset="paper")["pseudo_labels"] > 0
+
+
+def test_the_papers_preset_has_room_for_table_5():
+    assert 47 * made_up_env(preset="paper").settings.ust.per_class > 559
 
 
 def test_confidence_and_uncertainty_by_hand():
@@ -70,9 +95,7 @@ def test_equal_samples_all_pass():
     assert reliable(np.full(7, 0.1), np.full(7, 0.7), np.zeros(7, int)).all()
 
 
-@pytest.mark.parametrize(
-    ("cap", "expected"), [(2, {0: 0, 1: 0, 3: 1, 4: 2, 2: 2}), (None, {0: 0, 1: 0, 2: 0, 3: 1, 4: 2})]
-)
+@pytest.mark.parametrize(("cap", "expected"), [(2, {0: 0, 1: 0, 3: 1, 4: 2}), (None, {0: 0, 1: 0, 2: 0, 3: 1, 4: 2})])
 def test_the_cap_and_the_absent_class_by_hand(cap, expected):
     probabilities = [[0.9, 0.05, 0.05], [0.8, 0.1, 0.1], [0.7, 0.1, 0.2], [0.1, 0.8, 0.1], [0.4, 0.25, 0.35]]
     rows, labels = balance(np.log(probabilities), np.array([True, True, True, True, False]), cap)

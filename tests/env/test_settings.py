@@ -24,6 +24,30 @@ def test_the_paper_preset_is_the_published_protocol_and_keywords_override_it():
     assert env_settings(preset="paper", prompt=PromptSettings()).prompt == PromptSettings()
 
 
+def test_the_paper_preset_has_none_of_our_safeguards():
+    paper = env_settings(preset="paper")
+    assert (paper.prompt.anchor, paper.prompt.join) == (0, "literal")
+    assert not paper.ust.check_names
+    assert not paper.ust.plain_view
+
+
+@pytest.mark.parametrize(
+    ("keywords", "expected"),
+    [
+        ({}, 5),
+        ({"views": 2}, 2),
+        ({"views": 0}, 0),
+        ({"train_views": 9}, 9),
+        ({"prompt": {"schedule": "fast"}}, None),
+        ({"learner": "residual"}, None),
+        ({"learner": "residual", "training": "joapr"}, 5),
+        ({"learner": "transductive"}, None),
+    ],
+)
+def test_crops_are_made_where_the_paper_schedule_will_train_on_them(keywords, expected):
+    assert env_settings(preset="paper", **keywords).train_views == expected
+
+
 def test_imagenet_shows_fifty_thousand_candidates_unless_told_otherwise():
     assert env_settings(data="imagenet").max_candidates == 50_000
     assert env_settings(data="imagenet", max_candidates=None).max_candidates is None

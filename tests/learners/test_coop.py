@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import numpy as np
@@ -12,6 +13,7 @@ from apl_gym import Prompts, PromptSettings
 from apl_gym.backbones import load_backbone
 from apl_gym.classifier import TextClassifier
 from apl_gym.errors import InputError
+from apl_gym.learners.coop import drift
 from apl_gym.learners.schedules import train_paper
 
 NAMES = ("dog", "brown fox", "thing", "quick dog")
@@ -81,7 +83,7 @@ def test_the_class_name_stands_where_it_is_asked_to(tiny_clip, position, shape):
 
 @pytest.mark.parametrize("model", ["tiny_clip", "tiny_siglip"])
 @pytest.mark.parametrize(
-    "prompt", [{"learning_rate": 0.05, "steps": 20}, {"schedule": "paper", "start": "random", "epochs": 60}]
+    "prompt", [{"learning_rate": 0.05, "steps": 20}, {"schedule": "paper", "start": "random", "epochs": 100}]
 )
 def test_prompts_learn_classes_that_the_random_tower_knows_nothing_of(model, prompt, request):
     env = coop_env(request.getfixturevalue(model), prompt, self_training=False, query_size=30, rounds=1)
@@ -168,3 +170,52 @@ def test_a_name_longer_than_the_tower_is_cut_with_a_warning(model, request):
 def test_an_impossible_prompt_is_explained(tiny_clip, prompt, message):
     with pytest.raises(InputError, match=message):
         coop_env(tiny_clip, prompt)
+
+
+def test_drift_is_blind_to_a_shared_move_and_weighs_one_along_the_mean_more():
+    mean, start = torch.tensor([0.8, 0.0]), torch.zeros(2, 2)
+    across, along = torch.tensor([[0.0, 1], [0, -1]]), torch.tensor([[1.0, 0], [-1, 0]])
+    assert float(drift(torch.ones(2, 2), start, mean)) == 0
+    assert float(drift(across, start, mean)) == pytest.approx(2 * 0.36)
+    assert float(drift(along, start, mean)) == pytest.approx(2 * (0.36 + 6 * 0.64))
+
+
+def drift_after(backbone, labels, misnamed=False, **prompt):
+    """How far training takes the class embeddings from a zero-shot classifier that is the tower's own."""
+    env = coop_env(backbone, {"steps": 30} | prompt, self_training=False)
+    text = untrained_weights(env).cpu().numpy()
+    noise = 0.05 * np.random.default_rng(0).normal(size=env.bank.pool.shape)
+    pool = unit(text[(env.bank.pool_labels + misnamed) % 4] + noise)
+    bank = dataclasses.replace(env.bank, text=text, pool=pool)
+    env = made_up_env(bank, learner="coop", backbone=backbone, precision="fp32", prompt=env.settings.prompt)
+    env.reset(seed=0, options={"initial_labels": np.arange(0, 120, 120 // labels)})
+    learner = env.learner
+    return float(drift(learner.head().weights, learner.pool.classes.zero_shot.weights, learner.pool.mean))
+
+
+def test_the_anchor_holds_the_prompts_and_lets_go_with_more_labels_or_misleading_names(tiny_clip):
+    few = drift_after(tiny_clip, 4)
+    assert few < 0.2 * drift_after(tiny_clip, 4, anchor=0)
+    assert few < 0.5 * drift_after(tiny_clip, 60)
+    misled = drift_after(tiny_clip, 60, misnamed=True)
+    assert misled == pytest.approx(drift_after(tiny_clip, 60, misnamed=True, anchor=0))
+
+
+def test_the_paper_schedule_trains_on_crops_and_never_on_self_trainings_views(tiny_clip):
+    def context(**views):
+        bank = dataclasses.replace(coop_env(tiny_clip).bank, **views)
+        keywords = {"preset": "paper", "descriptions": None, "prompt": {"epochs": 2}, "initial_labels": 4}
+        env = made_up_env(bank, learner="coop", backbone=tiny_clip, precision="fp32", **keywords)
+        env.reset(seed=0)
+        return env.learner.prompts.context
+
+    plain, views = context(pool_views=None), coop_env(tiny_clip).bank.pool_views
+    assert torch.equal(context(pool_views=views), plain)
+    assert not torch.equal(context(pool_train_views=views), plain)
+
+
+@pytest.mark.parametrize("learner", ["coop", "distilled"])
+def test_on_clip_the_first_labels_beat_zero_shot(clip, learner):
+    env = made_up_env("demo-clip", backbone=clip, learner=learner, evaluate_on="val", rounds=1)
+    gains = [steps[1][2]["accuracy"] - steps[0][2]["accuracy"] for steps in (play(env, seed) for seed in range(2))]
+    assert np.mean(gains) > 0

@@ -3,7 +3,7 @@ import torch
 from support import made_up_bank, made_up_env, play, unit
 
 from apl_gym import Prompts
-from apl_gym.learners.distilled import regression_probes
+from apl_gym.learners.distilled import regression_probes, within_reach
 
 
 def distilled_env(backbone, **keywords):
@@ -42,3 +42,15 @@ def test_a_snapshot_holds_the_prompts_and_the_judgement_of_the_labels(tiny_clip)
     fresh.learner.restore(env.learner.snapshot())
     torch.testing.assert_close(fresh.learner.prompts.context, env.learner.prompts.context)
     assert fresh.learner.clean_probabilities.tolist() == env.learner.teacher.clean_probabilities.tolist()
+
+
+def test_a_teacher_surer_than_zero_shot_is_scaled_down_and_no_other():
+    zero_shot = torch.tensor([[1.0, -1.0], [-3.0, 3.0]])
+    assert within_reach(torch.tensor([[8.0, -8.0], [0.0, 0.0]]), zero_shot).tolist() == [[4, -4], [0, 0]]
+    assert within_reach(zero_shot / 2, zero_shot).tolist() == (zero_shot / 2).tolist()
+
+
+def test_the_rate_follows_the_size_of_the_token_embeddings_unless_it_is_given(tiny_clip):
+    learner = distilled_env(tiny_clip).learner
+    assert learner.settings.learning_rate == float(learner.layout.backbone.text_tower.tokens.std()) / 4
+    assert distilled_env(tiny_clip, distilled={"learning_rate": 0.05}).learner.settings.learning_rate == 0.05

@@ -110,7 +110,7 @@ def test_text_passes_counts_what_the_tower_does(tiny_clip, learner, training, sc
     prompt = {"schedule": schedule, "steps": 2, "epochs": 2, "batch_size": 1}
     env = prompt_env(tiny_clip, learner, training=training, prompt=prompt, robust={"warm_up": 0}, device="cpu")
     learned = env.learner  # it is asked before any episode, as `apl compare` does
-    expected = learned.text_passes(3) + learned.judging_passes(3, env.bank.pool_views.shape[1])
+    expected = learned.text_passes(3) + learned.judging_passes(3, views=1)
     env.reset(seed=0)
     call, halves = tower.TextTower.__call__, []
 
@@ -137,8 +137,8 @@ def test_joapr_shields_prompts_from_wrong_labels(tiny_clip):
 
 
 def test_upl_is_coop_on_each_classs_surest_guesses_whatever_the_labels(tiny_clip):
-    keywords = {"prompt": {"steps": 3, "context": "shared"}, "upl": {"per_class": 5}}
-    coop = prompt_env(tiny_clip, "coop", **keywords)
+    keywords = {"prompt": {"steps": 3}, "upl": {"per_class": 5}}
+    coop = prompt_env(tiny_clip, "coop", prompt={"steps": 3, "context": "shared", "anchor": 0})
     features = coop.reset(seed=0)[0]["features"]
     guesses = softmax(20 * features.astype(float) @ coop.bank.text.T, axis=1)
     surest = sorted(range(120), key=lambda row: -guesses[row].max())
