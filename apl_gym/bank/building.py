@@ -13,7 +13,7 @@ from apl_gym.bank.cache import BankWriter, cached_bank, key_of
 from apl_gym.bank.progress import batches
 from apl_gym.bank.screening import Screened
 from apl_gym.bank.settings import DEFAULT_VIEWS, BankSettings
-from apl_gym.bank.vectors import Wanted, model_key, open_vectors, recipe_key
+from apl_gym.bank.vectors import TEXT_PREFIX, Wanted, model_key, open_vectors, recipe_key
 from apl_gym.bank.views import view_numbers, without_colour
 
 
@@ -59,6 +59,8 @@ def build_bank(images: Screened, settings: BankSettings) -> Bank:
 
     views = (n_views, recipe_key(settings.view_recipe)) if n_views else None
     facts: list[object] = [fields, model_key(backbone, settings), views, _contents_key(images)]
+    if any(text != text.lower() for text in (template, *source.class_names)):
+        facts.append(TEXT_PREFIX.decode())  # a bank without it may hold the embeddings of capitals, wrong for SigLIP 2
     if settings.train_views:
         facts.append((settings.train_views, recipe_key(without_colour(settings.view_recipe))))
     return cached_bank(key_of(*facts), write)

@@ -13,7 +13,7 @@ from data.trees import class_folders, named_set, picture, write_images, write_li
 from PIL import Image
 
 from apl_gym.backbones import load_backbone
-from apl_gym.bank import mapping, screening, vectors
+from apl_gym.bank import building, mapping, screening, vectors
 from apl_gym.bank.cache import BankWriter, cached_banks
 from apl_gym.bank.files import save_bank
 from apl_gym.bank.settings import ViewSettings
@@ -314,3 +314,14 @@ def test_real_loaders_give_the_bank_their_own_vectors(request, images, opened, f
     pixels = torch.stack([backbone.preprocess(picture(name.removeprefix("train/"))) for name in bank.pool_names])
     np.testing.assert_allclose(bank.pool, backbone.encode_images(pixels), atol=1e-3)
     assert bank.logit_scale == backbone.logit_scale
+
+
+@pytest.mark.parametrize(("template", "banks"), [("a photo of a {}.", 1), ("A photo of a {}.", 2)])
+def test_a_bank_whose_capitals_were_read_otherwise_is_made_again_from_the_cached_images(
+    images, model, opened, monkeypatch, template, banks
+):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(building, "TEXT_PREFIX", b"text")
+        opened(images, template=template)
+    opened(images, template=template)
+    assert (len(list(cached_banks())), model.images) == (banks, VECTORS)
