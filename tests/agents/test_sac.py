@@ -114,3 +114,14 @@ def test_standardised_rewards_agree_with_scipy_and_constant_ones_are_zero():
     rewards, standardised = [-100, -100, -100.5, 3, 0.25], Standardiser()
     expected = [0, 0, *(zscore(rewards[:count])[-1] for count in (3, 4, 5))]
     assert [standardised(reward) for reward in rewards] == pytest.approx(expected)
+
+
+def test_a_pool_of_several_blocks_gives_the_values_and_gradients_of_one(scene, monkeypatch):
+    task, state = scene()
+    found = []
+    for size in (40, 16):
+        monkeypatch.setattr("apl_agents.psp.networks.BLOCK_ROWS", size)
+        v = apl_agents.make("psp", task, seed=0).algorithm.v
+        values = v(Rows.of(state, "cpu"))
+        found.append([values, *torch.autograd.grad(values @ torch.arange(40.0), list(v.parameters()))])
+    torch.testing.assert_close(*found)

@@ -26,7 +26,7 @@ class Actor(RowNetwork):
 
     def forward(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """μ and log σ, each (n,)."""
-        mean, log_std = self.rest(self.first(rows)).unbind(dim=1)
+        mean, log_std = self.outputs(rows).unbind(dim=1)
         return mean, log_std.clamp(*LOG_STD_RANGE)
 
     def sample(self, rows: Rows, rng: np.random.Generator) -> Draw:

@@ -15,7 +15,7 @@ class VCritic(RowNetwork):
         super().__init__(task, settings, 1, rng)
 
     def forward(self, rows: Rows) -> Tensor:
-        return self.rest(self.first(rows))[:, 0]
+        return self.outputs(rows)[:, 0]
 
 
 class LinearQCritic(RowNetwork):
@@ -25,7 +25,7 @@ class LinearQCritic(RowNetwork):
         super().__init__(task, settings, 2, rng)
 
     def forward(self, rows: Rows) -> Callable[[Tensor], Tensor]:
-        level, slope = self.rest(self.first(rows)).unbind(dim=1)
+        level, slope = self.outputs(rows).unbind(dim=1)
         return lambda scores: level + slope * scores
 
 

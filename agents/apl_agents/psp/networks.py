@@ -12,6 +12,8 @@ from apl_agents.tensors import as_tensor, dot_columns
 from apl_gym.hardware import dot_rows
 from apl_gym.state import Task
 
+BLOCK_ROWS = 2048
+
 
 @dataclass(frozen=True, eq=False)
 class Rows:
@@ -23,6 +25,11 @@ class Rows:
     @classmethod
     def of(cls, state: Any, device: str) -> Self:
         return cls(as_tensor(state.residuals, device), as_tensor(state.features, device))
+
+    def blocks(self) -> list["Rows"]:
+        """Parts whose activations fit a processor's cache. A GPU is faster with all the rows at once."""
+        size = BLOCK_ROWS if self.features.is_cpu else len(self.features)
+        return list(map(Rows, self.residuals.split(size), self.features.split(size)))
 
 
 def uniform(rng: np.random.Generator, bound: float, *shape: int) -> nn.Parameter:
@@ -110,6 +117,9 @@ class RowNetwork(nn.Module):
         self.first = first_layer(task, settings, rng)
         self.second = Linear(hidden, hidden, rng)
         self.last = Linear(hidden, outputs, rng, bound=3e-3)  # small, so that no row is preferred at the start
+
+    def outputs(self, rows: Rows) -> Tensor:
+        return torch.cat([self.rest(self.first(block)) for block in rows.blocks()])
 
     def rest(self, first: Tensor) -> Tensor:
         """The outputs, from the first layer's, which are overwritten."""
