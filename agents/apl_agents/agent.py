@@ -29,6 +29,8 @@ class Agent(Policy):
 
     self_training: ClassVar[bool] = False
     """Whether the method is published with self-training."""
+    slower_for_larger_queries: ClassVar[bool] = False
+    """Whether its time grows with the number of rows that it picks. PCB then shows it a sample of a large pool."""
     learns_from_reward: bool = False
     """True by default for a class that writes `observe`."""
 

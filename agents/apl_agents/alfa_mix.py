@@ -37,6 +37,7 @@ class AlfaMixSettings:
 class AlfaMix(Heuristic):
     """Clusters the candidates, and picks the one nearest each centre. Too few are filled up at random."""
 
+    slower_for_larger_queries = True
     settings: AlfaMixSettings
 
     def __init__(self, task: Task | gym.Env, seed: int | None = None, **settings: Any) -> None:

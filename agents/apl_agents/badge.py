@@ -12,6 +12,8 @@ MOST_TRIALS = 256  # between two passes over the pool
 class Badge(Heuristic):
     """Starts at the largest gradient, then draws each row in proportion to its squared distance from those picked."""
 
+    slower_for_larger_queries = True
+
     def select(self, state: State, count: int) -> np.ndarray:
         gradients = Points.of(state.residuals, state.features, device=self.task.device)
         return kmeans_seeds(gradients, int(gradients.squared_norms.argmax()), count, self.rng)

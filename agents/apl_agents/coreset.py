@@ -12,6 +12,8 @@ SHORTLIST = 256  # rows that are kept up to date between two passes over the poo
 class Coreset(Heuristic):
     """Picks, again and again, the row that is farthest from all that is labelled or picked."""
 
+    slower_for_larger_queries = True
+
     def select(self, state: State, count: int) -> np.ndarray:
         points = Points.of(state.features, device=self.task.device)
         return farthest_first(points, Points.of(state.labelled_features, device=self.task.device), count)

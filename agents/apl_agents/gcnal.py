@@ -37,6 +37,7 @@ class GCNALSettings:
 class GCNAL(Heuristic):
     """Trains a new network in every round, on the graph of the labelled and the unlabelled samples."""
 
+    slower_for_larger_queries = True
     settings: GCNALSettings
 
     @classmethod

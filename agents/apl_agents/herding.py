@@ -33,6 +33,7 @@ class HerdingSettings:
 class Herding(Agent):
     """Picks, again and again, the row that adds most to the coverage of the uncertain part of the pool."""
 
+    slower_for_larger_queries = True
     settings: HerdingSettings
 
     @classmethod

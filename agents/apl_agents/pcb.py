@@ -16,11 +16,18 @@ from apl_gym.options import CHECKED
 from apl_gym.query import draw_query, ms_indicator
 from apl_gym.state import State, Task
 
+PUBLISHED_SHARE = 0.1
+# BADGE and Coreset take time in proportion to the pool times the proposal. A smaller share of a large pool would be
+# cheap too, but leaves Coreset only outliers to propose. So the share stays, and the pool is thinned.
+SAMPLE_ROWS = 3000
+SAMPLE_ROWS_PER_CLASS = 50
+
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
 class PCBSettings:
-    proposal_share: Annotated[float, Field(gt=0, le=1)] = 0.1
-    """The proposal's size, as a share of the rows shown and the rows labelled: of the first pool, if all is shown."""
+    proposal_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The proposal's size, as a share of the rows shown and the rows labelled: of the first pool, if all is shown.
+    By default it is a tenth, and a large pool is thinned first for an agent that is slower for larger queries."""
     proposal_size: PositiveInt | None = None
     """A fixed size instead."""
     fallback: Literal["next_rarest", "random"] = "next_rarest"
@@ -49,7 +56,8 @@ class PCB(Agent):
 
     @classmethod
     def default_settings(cls, task: Task) -> PCBSettings:
-        return PCBSettings(fallback="random") if task.preset == "paper" else PCBSettings()
+        is_paper = task.preset == "paper"
+        return PCBSettings(proposal_share=PUBLISHED_SHARE, fallback="random") if is_paper else PCBSettings()
 
     def weights(self, state: State) -> np.ndarray:
         self._last = self._decide(state)
@@ -75,12 +83,14 @@ class PCB(Agent):
             ),
         )
 
-    def _decide(self, state: State) -> Decision:
-        rows, size = len(state.indices), self._proposal_size(state)
+    def _decide(self, whole: State) -> Decision:
+        state, size = self._request(whole)
+        rows = len(state.indices)
         proposal = self.base.compute_action(dataclasses.replace(state, query_size=np.int64(size)))
         weights = proposal[state.indices]
         if len(state.labels) == 0 and weights.min() == weights.max():
-            return Decision(proposal.copy(), proposal, 1.0)  # the first query that all heuristics share
+            uniform = self._by_pool_id(np.ones(len(whole.indices)), whole)  # the first query that all heuristics share
+            return Decision(uniform, proposal, 1.0)
         drawn = draw_query(weights, size, self.rng, self.task.sampling)
         count = min(int(state.query_size), rows)
         predicted = state.probabilities[drawn.positions].argmax(axis=1)
@@ -89,10 +99,23 @@ class PCB(Agent):
         scale = reward_scale(drawn.ms_indicator, count) if self.task.reward_has_indicator else 1.0
         return Decision(self._by_pool_id(selecting(chosen, rows), state), proposal, scale)
 
-    def _proposal_size(self, state: State) -> int:
-        rows = len(state.indices)
-        size = self.settings.proposal_size or round(self.settings.proposal_share * (rows + len(state.labels)))
-        return min(max(size, int(state.query_size)), rows)
+    def _request(self, state: State) -> tuple[State, int]:
+        """What the base agent is shown, and how many rows it is asked for."""
+        settings, query_size = self.settings, int(state.query_size)
+        pool_size = len(state.indices) + len(state.labels)
+        most = max(SAMPLE_ROWS, SAMPLE_ROWS_PER_CLASS * max(self.task.n_classes, query_size))
+        may_thin = self.base.slower_for_larger_queries and not (settings.proposal_size or settings.proposal_share)
+        if may_thin and len(state.indices) > most:
+            state, pool_size = thinned(state, most, self.rng), most
+        size = settings.proposal_size or round((settings.proposal_share or PUBLISHED_SHARE) * pool_size)
+        return state, min(max(size, query_size), len(state.indices))
+
+
+def thinned(state: State, count: int, rng: np.random.Generator) -> State:
+    """The state with only `count` of its unlabelled rows, drawn at random."""
+    rows = np.sort(rng.choice(len(state.indices), count, replace=False))
+    by_row = ("indices", "features", "probabilities", "zero_shot", "residuals")
+    return dataclasses.replace(state, **{name: getattr(state, name)[rows] for name in by_row})
 
 
 def balance(

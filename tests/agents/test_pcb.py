@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import numpy as np
@@ -16,11 +17,15 @@ class Spy(apl_agents.Agent):
     fixed = None
 
     def weights(self, state):
-        self.asked = int(state.query_size)
+        self.asked, self.shown = int(state.query_size), state
         return np.arange(len(state.indices)) < self.asked if self.fixed is None else self.fixed
 
     def observe(self, obs, action, reward, next_obs, terminated):
         self.action, self.reward = action, reward
+
+
+class SlowSpy(Spy):
+    slower_for_larger_queries = True
 
 
 def classes_picked(predicted, counts, count, seed=0, fallback="next_rarest"):
@@ -68,6 +73,35 @@ def test_the_proposal_stays_a_tenth_of_the_first_pool(make_env):
     for _ in range(6):
         obs, *_ = env.step(agent.compute_action(obs))
         assert agent.base.asked == 12
+
+
+@pytest.mark.parametrize(
+    ("base", "task", "settings", "shown", "asked"),
+    [
+        (SlowSpy, {}, {}, 3000, 300),
+        (SlowSpy, {"n_classes": 100}, {}, 5000, 500),
+        (SlowSpy, {"n_classes": 200}, {}, 7990, 800),
+        (SlowSpy, {"preset": "paper"}, {}, 7990, 800),
+        (SlowSpy, {}, {"proposal_share": 0.1}, 7990, 800),
+        (SlowSpy, {}, {"proposal_size": 700}, 7990, 700),
+        (Spy, {}, {}, 7990, 800),
+    ],
+)
+def test_only_the_default_thins_a_large_pool_and_only_for_a_slow_agent(scene, base, task, settings, shown, asked):
+    made, state = scene(rows=7990, labels=[0] * 10)
+    agent = apl_agents.PCB(base(dataclasses.replace(made, **task)), seed=0, **settings)
+    picked, seen = np.flatnonzero(agent.compute_action(state)), agent.base.shown
+    assert (len(np.unique(seen.indices)), agent.base.asked, len(picked)) == (shown, asked, 5)
+    assert set(picked) <= set(seen.indices[:asked])
+    rows = np.searchsorted(state.indices, seen.indices)
+    assert rows.mean() == pytest.approx(7990 / 2, rel=0.05)
+    for name in ("features", "probabilities", "zero_shot", "residuals"):
+        np.testing.assert_array_equal(getattr(seen, name), getattr(state, name)[rows])
+
+
+def test_the_first_query_is_left_to_the_env_on_a_large_pool_too(scene):
+    task, state = scene(rows=4000, labels=[])
+    assert apl_agents.make("badge_pcb", task, 0).weights(state).tolist() == [1] * 4000
 
 
 @pytest.mark.parametrize(("size", "asked"), [(1, 5), (9, 9), (1000, 40)])

@@ -28,6 +28,7 @@ class LearnedSettings:
 class Learned(Agent):
     """Builds its batch row by row, with weights that were trained on other tasks. It learns nothing while it plays."""
 
+    slower_for_larger_queries = True
     settings: LearnedSettings
     learned_from_validation = True
     """For reports: training spent validation labels, perhaps those of the set that is scored."""

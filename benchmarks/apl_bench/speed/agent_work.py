@@ -9,17 +9,17 @@ import numpy as np
 
 import apl_agents
 from apl_bench.speed.made_up import random_bank
-from apl_gym.bank.bank import Bank
+from apl_gym.bank.bank import VIEWS, Bank
 from apl_gym.bank.files import load_bank
 from apl_gym.env import ActivePromptEnv
 from apl_gym.state import State, Task
 
 
-def bank_of(data: Path | None) -> Bank:
-    """An embedding file's bank, or a made-up one of dtd-72px's shape."""
+def bank_of(data: Path | None, classes: int = 47, pool: int = 1880) -> Bank:
+    """An embedding file's bank, or a made-up one, by default of dtd-72px's shape."""
     if data is not None:
         return load_bank(data)
-    return random_bank([f"class {number}" for number in range(47)], 1880, 1128, 768, name="made-up data")
+    return random_bank([f"class {number}" for number in range(classes)], pool, 1128, 768, name="made-up data")
 
 
 def enlarged(bank: Bank, times: int) -> Bank:
@@ -29,7 +29,8 @@ def enlarged(bank: Bank, times: int) -> Bank:
     pool = np.concatenate([pool, *(pool + noise)])
     pool /= np.linalg.norm(pool, axis=1, keepdims=True)
     labels = None if bank.pool_labels is None else np.tile(bank.pool_labels, times)
-    return dataclasses.replace(bank, pool=pool, pool_labels=labels, pool_views=None, pool_names=None)
+    left_out: dict[str, Any] = dict.fromkeys((*VIEWS, "pool_names"))
+    return dataclasses.replace(bank, pool=pool, pool_labels=labels, **left_out)
 
 
 class Round(NamedTuple):
@@ -50,10 +51,6 @@ class Round(NamedTuple):
         return cls(env.task, State.from_observation(before), reward, State.from_observation(after))
 
     def work(self, name: str, **settings: Any) -> Callable[[], None]:
-        """Acting and observing, which for PSP means storing the transition and one update."""
-        if name.startswith("psp"):
-            settings = {"updates_per_round": 1, "buffer_threshold": 0, "replay_size": 1} | settings
-        if name.startswith("gcnal"):
-            settings = {"steps": 10} | settings
+        """Acting and observing. PSP's updates begin with the second call, unless the settings say otherwise."""
         agent = apl_agents.make(name, self.task, seed=0, **settings)
         return lambda: agent.observe(self.state, agent.compute_action(self.state), self.reward, self.next_state, False)

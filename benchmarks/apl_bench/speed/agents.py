@@ -2,23 +2,20 @@
 
 import os
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 from torch.profiler import ProfilerActivity, profile
 
 from apl_agents.registry import AGENTS, PCB_SUFFIX
 from apl_bench.speed.activeml import their_queries
 from apl_bench.speed.agent_work import Round, bank_of, enlarged
-from apl_bench.speed.measure import Row, duration, speed_up, turn_times
+from apl_bench.speed.measure import Row, best_time, duration, speed_up, turn_times
 from apl_bench.speed.plain_psp import PlainPSP
+from apl_gym.bank.bank import Bank
 
-_NOTES = {
-    "gcnal": "ten of its 200 steps, on at most 10,000 rows",
-    **dict.fromkeys(("herding", "learned"), "it thins a large pool"),
-}
+_SLOW = 0.5  # seconds of a round, above which one timing is steady enough
 
 
 def heuristics(data: Path | None) -> list[Row]:
@@ -39,44 +36,41 @@ def psp(data: Path | None) -> list[Row]:
     bank = bank_of(data)
     middle = Round.of(bank)
     plain = PlainPSP(middle.task, middle.next_state)
-    ours, baseline = turn_times(
-        middle.work("psp"), lambda: plain.act_and_update(middle.state, middle.reward), repeats=2
-    )
+    work = middle.work("psp", updates_per_round=1, buffer_threshold=0, replay_size=1)
+    ours, baseline = turn_times(work, lambda: plain.act_and_update(middle.state, middle.reward), repeats=2)
     note = "ours has a first layer of rank 32, the baseline a full one; both fill Soft-DTW's whole table"
     return [speed_up(f"psp on {bank.name}: acting and one update", ours, baseline, 10, note)]
 
 
 def scaling(data: Path | None) -> list[Row]:
-    """Every agent's round on ten times the pool, with the same query and proposal."""
-    bank = bank_of(data)
+    """Every agent's round at its defaults, on the pool and on ten times the pool."""
+    return growth(bank_of(data))
+
+
+def scaling_with_few_classes(data: Path | None) -> list[Row]:
+    """The same from eurosat-20pct's shape, where a tenth of the pool is many times the query."""
+    return growth(bank_of(data, classes=10, pool=2700))
+
+
+def growth(bank: Bank, names: Sequence[str] = ()) -> list[Row]:
+    """`names` are the agents to measure; by default all, with and without PCB."""
     small, large = Round.of(bank), Round.of(enlarged(bank, 10))
-    proposal = round(small.task.pool_size / 10)
+    note = f"{small.task.pool_size:,} rows, then {large.task.pool_size:,} with noisy copies; default settings"
     rows = []
-    cases: list[tuple[str, str, dict[str, Any]]] = [
-        *((name, name, {}) for name in AGENTS),
-        *((name + PCB_SUFFIX, name + PCB_SUFFIX, {"proposal_size": proposal}) for name in AGENTS),
-        # By default the two sizes fall on either side of PSP's change from the whole table to the band.
-        ("psp, always the band", "psp", {"full_table_rows": 0}),
-        ("psp, always the whole table", "psp", {"full_table_rows": None}),
-    ]
-    for label, name, settings in cases:
-        works = [middle.work(name, **settings) for middle in (small, large)]
-        notes = [f"{small.task.pool_size:,} rows, then {large.task.pool_size:,} with noisy copies"]
-        notes += [_NOTES.get(name.removesuffix(PCB_SUFFIX), "no subsampling")]
-        notes += [f"PCB's proposal is held at {proposal}, 1% of the larger pool"] * name.endswith(PCB_SUFFIX)
-        notes += ["one update; by default Soft-DTW keeps to the band above 5,000 rows"] * name.startswith("psp")
+    for name in names or [name + suffix for name in AGENTS for suffix in ("", PCB_SUFFIX)]:
+        works = [middle.work(name) for middle in (small, large)]
         times = _times(*works)
         sizes = [working_memory(work) for work in works]
         for kind, (before, after), shown in (("time", times, duration), ("memory", sizes, _megabytes)):
             rows.append(
                 Row(
-                    work=f"ten times the pool, {label}: {kind}",
+                    work=f"ten times the pool, {name}: {kind}",
                     ours=shown(after),
                     baseline=shown(before),
                     figure=after / before,
                     target=12,
                     at_most=True,
-                    note="; ".join(notes),
+                    note=note,
                 )
             )
     return rows
@@ -84,6 +78,8 @@ def scaling(data: Path | None) -> list[Row]:
 
 def _times(small: Callable[[], object], large: Callable[[], object]) -> list[float]:
     """The smaller runs ten times over, so that both are exposed to a busy machine for as long."""
+    if (once := best_time(small, repeats=1, warm_up=2)) > _SLOW:
+        return [once, best_time(large, repeats=1)]
     ten_small, one_large = turn_times(lambda: [small() for _ in range(10)], large, repeats=3)
     return [ten_small / 10, one_large]
 

@@ -23,7 +23,7 @@ ON_REQUEST = ("schedules", "psp-accuracy")  # they measure accuracy, and are slo
 
 def groups(data_root: Path | None, seeds: int) -> dict[str, Group]:
     root = data_root or Path()
-    dtd = root / "dtd-72px.npz" if (root / "dtd-72px.npz").exists() else None
+    dtd, eurosat = (path if path.exists() else None for path in (root / "dtd-72px.npz", root / "eurosat-20pct.npz"))
     return {
         "coop": prompts.steps,
         "siglip": prompts.siglip,
@@ -33,6 +33,7 @@ def groups(data_root: Path | None, seeds: int) -> dict[str, Group]:
         "heuristics": partial(agents.heuristics, dtd),
         "psp": partial(agents.psp, dtd),
         "scaling": partial(agents.scaling, dtd),
+        "scaling-few-classes": partial(agents.scaling_with_few_classes, eurosat),
         "embedding": partial(embedding.embedding, root),
         "imagenet-entropy": partial(episodes.imagenet, "entropy"),
         "imagenet-psp": partial(episodes.imagenet, "psp"),
