@@ -7,20 +7,18 @@ import torch
 from torch import Tensor
 
 from apl_gym.hardware import dot_rows
+from apl_gym.mixture.blend import usual_blend
 from apl_gym.mixture.settings import TransductiveSettings
 from apl_gym.mixture.sizes import balanced, expected_shares, reach
 from apl_gym.mixture.space import Space
 
 # Chosen together on validation data: see docs/transductive.md.
-_RIDGE, _ZERO_SHOT_SHARE = 0.5, 0.3
+_RIDGE = 0.5
 _START_RIDGE, _START_ZERO_SHOT, _E_STEP_SCALE = 25.0, 0.5, 0.63
 _LAST_LABEL_WEIGHT = 0.2  # of `label_weight`: once the pool is sorted, the labels need not lead
-_PRIOR_TILT, _EVENING, _OFFSET = 0.25, 1 / 3, 0.75
-_SIZE_WEIGHT = 4.0
+_PRIOR_TILT, _EVENING, _OFFSET = 0.4, 1 / 3, 0.75
+_SIZE_WEIGHT = 2.0
 _CHANCE_LABELS, _USUAL_SKILL, _FULL_SKILL = 4, 0.75, 0.5
-_MIXTURE_SCALE, _RIDGE_SCALE, _ZERO_SHOT_SCALE = 0.175, 2.5, 0.25
-_LONE_RIDGE_SCALE = 15.0
-_ENOUGH_ROWS = 9  # a class, for the mixture to count in full
 
 
 class Linear(NamedTuple):
@@ -40,8 +38,7 @@ class Problem:
         self._space, self._targets, self._settings = space, targets, settings
         self.labelled, self.zero_shot = space.rows(ids)
         trust = name_trust(self.zero_shot, targets)
-        self.usual_scales = usual_scales(len(space.ids), targets, trust)
-        self.zero_shot_share = _ZERO_SHOT_SHARE * trust
+        self.usual_scales, self.zero_shot_share = usual_blend(len(space.ids), targets, trust)
         self.labelled_guess = self.zero_shot_share * self.zero_shot.softmax(dim=1)
         guess = self.zero_shot_share * space.sample.zero_shot.softmax(dim=1)
         self._start = _START_RIDGE * guess + _START_ZERO_SHOT * trust * space.sample.zero_shot
@@ -93,17 +90,6 @@ def name_trust(zero_shot: Tensor, targets: Tensor) -> float:
     skills = 2 * (ranks * targets).sum(dim=1) - 1
     skill = (float(skills.sum()) + _CHANCE_LABELS * _USUAL_SKILL) / (len(skills) + _CHANCE_LABELS)
     return min(1.0, max(0.0, skill / _FULL_SKILL))
-
-
-def usual_scales(rows: int, targets: Tensor, trust: float) -> Tensor:
-    """(3,): the weights of the mixture, the ridge regression and the zero-shot logits, before any label is held out.
-
-    A pool with one image a class has no clusters to find. Ridge regression then takes over, as classes get labels.
-    """
-    clustered = min(1.0, max(0.0, (rows / targets.shape[1] - 1) / (_ENOUGH_ROWS - 1)))
-    alone = (1 - clustered) * float(targets.sum(dim=0).clamp(max=1).mean())
-    ridge = (1 - alone) * _RIDGE_SCALE + alone * _LONE_RIDGE_SCALE
-    return targets.new_tensor([clustered * _MIXTURE_SCALE, ridge, (1 - alone) * trust * _ZERO_SHOT_SCALE])
 
 
 def discriminant(means: Tensor, between: Tensor) -> Linear:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.special import softmax
+from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 from support import made_up_bank, made_up_env, play, unit
 
@@ -175,7 +176,12 @@ def test_few_labels_do_not_fall_below_zero_shot_on_clip(name, labels, shared_dat
 @pytest.mark.filterwarnings("ignore:These rows")
 def test_a_pool_of_one_labelled_image_a_class_does_as_well_as_ridge_regression(shared_data):
     bank = with_sizes(load_bank(shared_data / "flowers102.npz"), [1] * 102, parts=["pool"])
-    assert accuracy(bank, shots=1, seeds=[0], evaluate_on="val") > 0.95  # ridge regression gets 0.956
+    pool, val = unit(bank.pool), unit(np.asarray(bank.val))
+    guess, val_guess = (0.3 * softmax(bank.logit_scale * part @ unit(bank.text).T, axis=1) for part in (pool, val))
+    ridge = Ridge(alpha=0.5, fit_intercept=False).fit(unit(pool - pool.mean(axis=0)), np.eye(102) - guess)
+    expected = ((ridge.predict(unit(val - pool.mean(axis=0))) + val_guess).argmax(axis=1) == bank.val_labels).mean()
+    assert expected > 0.94
+    assert accuracy(bank, shots=1, seeds=[0], evaluate_on="val") > expected - 0.002
 
 
 def contradicted(env):
