@@ -19,6 +19,7 @@ class JoAPR(GCE):
     def __init__(self, lesson: Lesson, settings: RobustSettings, rng: np.random.Generator) -> None:
         super().__init__(lesson, settings, rng)
         self._warm_up = WarmUp(lesson, settings.warm_up)
+        self._zero_shot = lesson.zero_shot(lesson.features).softmax(dim=1)
         self._partition = Partition(_array(lesson.weights))
         self._refurbished: Tensor | None = None  # until the warm-up ends
 
@@ -38,6 +39,8 @@ class JoAPR(GCE):
         clean = log_p.new_tensor(is_clean)
         trust = clean * log_p.new_tensor(self._posterior) * (1 if is_first else self._belief)  # ω
         guesses = log_p.exp() if lesson.views is None else mean_prediction(classifier, lesson.views)
+        if anchor := self._warm_up.anchor:
+            guesses = normalize(guesses ** (1 - anchor) * self._zero_shot**anchor, p=1, dim=1, eps=1e-30)
         self._refurbished = refurbish(lesson.targets, guesses, trust)
         self._weights = equal_parts(lesson.weights, clean) if self.settings.equal_parts else lesson.weights
 

@@ -34,6 +34,15 @@ class Ridge:
         fitted = dot_rows(self._inputs, self.coefficients(outputs))
         return self._roots * (self._roots * outputs - fitted) / self._penalty
 
+    def leave_one_out(self, outputs: Tensor) -> Tensor:
+        """What the regression on all other rows predicts for each row."""
+        if self._is_wide:
+            diagonal = torch.cholesky_inverse(self._root).diagonal()
+        else:
+            leverages = torch.linalg.solve_triangular(self._root, self._inputs.T, upper=False).square().sum(dim=0)
+            diagonal = (1 - leverages) / self._penalty
+        return outputs - self.precision_times(outputs) / (self.weights * diagonal).clamp(min=1e-12)[:, None]
+
 
 def _gram(rows: Tensor) -> Tensor:
     """`rows @ rows.T`, with only the blocks of one triangle computed."""

@@ -13,7 +13,7 @@ import apl_gym.env
 from apl_gym.errors import DivergenceError, InputError
 from apl_gym.learners.gradient import GradientLearner
 from apl_gym.settings import env_settings
-from apl_gym.training import joapr, warm_up
+from apl_gym.training import clean_share, joapr, warm_up
 from apl_gym.training.objective import GCE, Lesson
 from apl_gym.training.partition import Split
 from apl_gym.training.settings import RobustSettings, ScheduleSettings
@@ -90,7 +90,7 @@ def test_the_warm_up_ends_when_the_model_fits_as_many_labels_as_look_clean():
     ranks = torch.tensor([[4.0, 3, 2, 1]]).expand(6, 4)  # two of the three wrong classes are in the lower half
     six = {"features": ranks, "weights": torch.ones(6), "pool_mean": torch.zeros(4), "zero_shot": lambda each: each}
     mixed = lesson(targets=torch.eye(4)[[0, 0, 0, 1, 2, 3]], **six)
-    assert warm_up.clean_share(mixed) == pytest.approx(0.5)
+    assert clean_share.estimate(mixed).share == pytest.approx(0.5)
     half_fitted, two_thirds_fitted = ranks, torch.eye(4)[[0, 0, 0, 1, 0, 0]]  # the goal is 1.4 · 0.5 − 0.15
     automatic, fixed = warm_up.WarmUp(mixed, "auto"), warm_up.WarmUp(mixed, 50)
     assert automatic.is_over(0, two_thirds_fitted)
@@ -135,7 +135,6 @@ def test_clean_labels_are_kept():
     assert probabilities.mean() > 0.9
 
 
-@pytest.mark.filterwarnings("ignore:The labels agree")
 @pytest.mark.parametrize(("noise", "rate"), [("symmetric", 0.75), ("symmetric", 1), ("pair", 0.75)])
 def test_where_nearly_all_labels_are_wrong_it_does_not_fall_below_zero_shot(noise, rate):
     zero_shot = ((BANK.test @ BANK.text.T).argmax(axis=1) == BANK.test_labels).mean()
@@ -145,13 +144,33 @@ def test_where_nearly_all_labels_are_wrong_it_does_not_fall_below_zero_shot(nois
     assert probabilities.mean() < 0.5
 
 
-def test_names_that_contradict_consistent_labels_bring_a_warning_whose_advice_works():
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("training", ["joapr", "joapr_star"])
+@pytest.mark.parametrize("rate", [0, 0.25])
+def test_where_the_names_mean_nothing_it_goes_by_the_labels(training, rate):
     bank = replace(BANK, text=np.roll(BANK.text, 1, axis=0))
-    with pytest.warns(UserWarning, match="not with the class names"):
-        few_shot("joapr", 0, bank=bank)
-    accuracy, _, probabilities = few_shot("joapr", 0, bank=bank, robust={"warm_up": 12})
-    assert accuracy > 0.97
-    assert probabilities.mean() > 0.9
+    accuracy, is_right, probabilities = few_shot(training, rate, bank=bank)
+    assert accuracy >= few_shot("plain", rate, bank=bank)[0] - 0.01
+    assert probabilities[is_right].mean() > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:These rows of the pool")
+@pytest.mark.parametrize(
+    ("name", "noise", "seeds"), [("eurosat-20pct", "symmetric", range(10)), ("clip/pets", "pair", [0])]
+)
+def test_with_three_labels_in_four_wrong_no_seed_ends_below_zero_shot(shared_data, name, noise, seeds):
+    keywords = {"training": "joapr", "noise": noise, "noise_rate": 0.75, "shots": 16, "rounds": 0}
+    env = made_up_env(shared_data / f"{name}.npz", evaluate_on="val", **keywords)
+    zero_shot = ((env.bank.val @ env.bank.text.T).argmax(axis=1) == env.bank.val_labels).mean()
+    assert min(env.reset(seed=seed)[1]["accuracy"] for seed in seeds) > zero_shot - 0.03
+
+
+def test_a_fixed_warm_up_is_the_papers_algorithm_without_an_anchor():
+    rows = np.arange(0, 320, 4)
+    parts = {"features": torch.tensor(BANK.pool[rows]), "weights": torch.ones(80), "pool_mean": torch.zeros(128)}
+    targets, text = torch.eye(8)[np.random.default_rng(0).integers(8, size=80)], torch.tensor(BANK.text)
+    guessed = lesson(targets=targets, zero_shot=lambda features: 20 * features @ text.T, **parts)
+    assert [warm_up.WarmUp(guessed, setting).anchor for setting in ("auto", 1)] == [0.5, 0]
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])

@@ -51,6 +51,15 @@ def test_the_prior_is_the_faded_generalised_least_squares_estimate_from_the_paid
     assert env.learner.prior == pytest.approx(likeliest / (1 + weights.sum() / 20), rel=1e-3)
 
 
+@pytest.mark.parametrize("count", [5, 20])
+def test_leaving_one_out_is_fitting_again_without_that_row(count):
+    generator = torch.Generator().manual_seed(0)
+    inputs, outputs, weights = (torch.rand(shape, generator=generator) for shape in ((count, 8), (count, 3), (count,)))
+    without = [ridge.Ridge(inputs, weights * (torch.arange(count) != row), 0.5) for row in range(count)]
+    expected = torch.stack([each.coefficients(outputs) @ row for each, row in zip(without, inputs, strict=True)])
+    torch.testing.assert_close(ridge.Ridge(inputs, weights, 0.5).leave_one_out(outputs), expected, atol=1e-4, rtol=0)
+
+
 def accuracies(bank, seeds=3, **keywords):
     """By round, from zero-shot on, in the mean over seeds."""
     env = made_up_env(bank, **keywords)
