@@ -51,7 +51,7 @@ class Transductive(Learner):
         if self.settings.cross_check:
             verdict = cross_check(problem, targets, weights)
         else:
-            verdict = Verdict(torch.ones_like(weights), 0.0, problem.usual_scales, oracle_errs=False)
+            verdict = Verdict(torch.ones_like(weights), 0.0, problem.usual_scales, believed=weights > 0)
         self.clean_probabilities, self.noise_rate = verdict.clean.cpu().numpy(), verdict.noise_rate
         mixture, ridge = problem.fit(weights * verdict.clean, self.settings.steps)
         mixture_scale, ridge_scale, zero_shot_scale = verdict.scales.cpu().tolist()
@@ -64,7 +64,7 @@ class Transductive(Learner):
             probability_weight=ridge_scale * problem.zero_shot_share,
             logit_weight=zero_shot_scale,
         )
-        kept = verdict.believed() & (weights > 0)
+        kept = verdict.believed & (weights > 0)
         logits = head.logits(self.pool.features(ids))
         coefficients += correction(problem.labelled[kept], logits[kept], targets[kept].argmax(dim=1))
         self._head = replace(head, coefficients=coefficients @ space.whitener)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from apl_gym.hardware import dot_rows
-from apl_gym.mixture.blend import usual_blend
+from apl_gym.mixture.blend import names_are_meaningful, usual_blend
 from apl_gym.mixture.settings import TransductiveSettings
 from apl_gym.mixture.sizes import balanced, expected_shares, reach
 from apl_gym.mixture.space import Space
@@ -37,7 +37,7 @@ class Problem:
     def __init__(self, space: Space, ids: np.ndarray, targets: Tensor, settings: TransductiveSettings) -> None:
         self._space, self._targets, self._settings = space, targets, settings
         self.labelled, self.zero_shot = space.rows(ids)
-        trust = name_trust(self.zero_shot, targets)
+        trust = names_are_meaningful(self.zero_shot, targets)
         self.usual_scales, self.zero_shot_share = usual_blend(len(space.ids), targets, trust)
         self.labelled_guess = self.zero_shot_share * self.zero_shot.softmax(dim=1)
         guess = self.zero_shot_share * space.sample.zero_shot.softmax(dim=1)

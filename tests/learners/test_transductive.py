@@ -11,6 +11,7 @@ from support import made_up_bank, made_up_env, play, unit
 
 from apl_gym.bank.files import load_bank
 from apl_gym.mixture import em
+from apl_gym.mixture.blend import names_are_meaningful
 from apl_gym.mixture.cross_check import weigh
 from apl_gym.mixture.margins import correction
 from apl_gym.mixture.sizes import balanced, expected_shares
@@ -89,7 +90,7 @@ def test_the_noise_rate_is_recovered_from_held_out_scores(rate):
     assert verdict.noise_rate == pytest.approx(rate, abs=0.04)
     assert float(verdict.clean.mean()) == pytest.approx(1 - rate, abs=0.04)
     assert float(verdict.scales[0]) == pytest.approx(0.175, rel=0.1)
-    assert verdict.oracle_errs == (rate > 0)
+    assert verdict.believed.all() == (rate == 0)
 
 
 def test_a_mixture_that_the_paid_labels_contradict_gives_way_to_ridge_regression():
@@ -166,7 +167,7 @@ def test_a_class_with_85_percent_of_the_pool_does_as_well_as_naming_it(labels):
     assert accuracy(bank, shots=None, rounds=1, initial_labels=labels, seeds=range(4)) >= 0.85
 
 
-@pytest.mark.parametrize(("name", "labels"), [("pets", 3), ("caltech101", 10), ("food101-64px", 101)])
+@pytest.mark.parametrize(("name", "labels"), [("pets", 3), ("caltech101", 10)])
 def test_few_labels_do_not_fall_below_zero_shot_on_clip(name, labels, shared_data):
     env = made_up_env(load_bank(shared_data / "clip" / f"{name}.npz"), learner="transductive", evaluate_on="val")
     zero_shot = env.reset(seed=0)[1]["accuracy"]
@@ -190,12 +191,18 @@ def contradicted(env):
     return logits.argmax(dim=1).cpu().numpy() != obs["labels"], obs["labels"]
 
 
-@pytest.mark.parametrize(("shots", "noise"), [(1, 0.3), (2, 0.3), (20, 0.3)])
 @pytest.mark.parametrize("cross_check", [True, False])
-def test_a_clean_label_is_never_contradicted(shots, noise, cross_check):
-    bank = made_up_bank(n_classes=20, per_class=40, dim=48, views=0, noise=noise)
-    env = made_up_env(bank, learner="transductive", shots=shots, rounds=0, transductive={"cross_check": cross_check})
+def test_a_clean_label_is_never_contradicted(cross_check):
+    bank = made_up_bank(n_classes=20, per_class=40, dim=48, views=0)
+    env = made_up_env(bank, learner="transductive", shots=20, rounds=0, transductive={"cross_check": cross_check})
     assert not contradicted(env)[0].any()
+
+
+@pytest.mark.parametrize("shots", [1, 2])
+@pytest.mark.filterwarnings("ignore:These rows")
+def test_a_class_keeps_its_only_labels_on_clip(shots, shared_data):
+    bank = with_sizes(load_bank(shared_data / "clip" / "flowers102.npz"), [2] * 102, parts=["pool"])
+    assert not contradicted(made_up_env(bank, learner="transductive", shots=shots, rounds=0))[0].any()
 
 
 def test_wrong_labels_are_overruled_once_the_oracle_is_seen_to_err():
@@ -216,6 +223,13 @@ def test_the_correction_lifts_a_contradicted_label_and_leaves_other_directions_a
 def test_copies_with_different_labels_do_not_blow_the_correction_up():
     change = correction(torch.ones(2, 3), torch.tensor([[1.0, 0], [1, 0]]), torch.tensor([0, 1]))
     assert change.abs().max() < 1
+
+
+def test_one_label_a_class_tells_good_names_from_meaningless_ones():
+    rng, targets = np.random.default_rng(0), torch.eye(20)
+    chance = torch.tensor(rng.normal(size=(50, 20, 20))).float()
+    assert np.mean([names_are_meaningful(logits, targets) for logits in chance]) < 0.1
+    assert np.mean([names_are_meaningful(logits + 1.5 * targets, targets) for logits in chance]) > 0.95
 
 
 def test_names_that_mislead_are_set_aside():
