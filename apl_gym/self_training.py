@@ -13,7 +13,7 @@ from apl_gym.settings import SelfTrainingSettings
 from apl_gym.trust import trust_in_names
 from apl_gym.vectors import Samples
 
-_LEAST_TRUST, _LUCK, _FEWEST_LABELS = 0.4, 1.2, 9  # chosen on validation data
+_LEAST_TRUST = 0.8  # chosen on validation data
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,7 @@ def pseudo_label(
 def names_mislead(pool: Pool, paid: Labelled) -> bool:
     """Every teacher descends from the zero-shot classifier, and would hand its mistakes on from round to round."""
     targets = one_hot(torch.tensor(paid.labels, device=pool.device), len(pool.classes)).float()
-    luck = _LUCK / max(_FEWEST_LABELS, len(paid)) ** 0.5  # with few labels, any names can look good
-    return trust_in_names(pool, paid.ids, targets) < _LEAST_TRUST + luck
+    return trust_in_names(pool, paid.ids, targets) < _LEAST_TRUST
 
 
 def judge(view_logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,19 +7,6 @@ from torch import Tensor
 _MIXTURE, _RIDGE, _ZERO_SHOT, _GUESS = 0.175, 2.5, 0.25, 0.5
 _LONE_RIDGE, _LONE_GUESS = 15.0, 0.3
 _ENOUGH_ROWS = 9  # a class, for the mixture to count in full
-_RANK_POWER, _UNKNOWN_NAMES, _NAMES_LOG_ODDS = 5, 0.15, 2.0
-
-
-def names_are_meaningful(zero_shot: Tensor, targets: Tensor) -> float:
-    """The probability that the class names mean something, from the rank of each paid label among its logits (m, K).
-
-    Without meaning, every rank is as likely. With it, most labels rank like the best of several random draws.
-    """
-    n_classes, ranks = targets.shape[1], zero_shot.argsort(dim=1).argsort(dim=1)
-    chances = ((ranks + 1) / n_classes) ** _RANK_POWER - (ranks / n_classes) ** _RANK_POWER
-    ratios = _UNKNOWN_NAMES + (1 - _UNKNOWN_NAMES) * n_classes * (chances * targets).sum(dim=1)
-    repeats = (targets @ targets.sum(dim=0)).clamp(min=1)  # a class's labels all test the same name
-    return float((_NAMES_LOG_ODDS + (ratios.log() / repeats.sqrt()).sum()).sigmoid())
 
 
 def usual_blend(rows: int, targets: Tensor, trust: float) -> tuple[Tensor, float]:

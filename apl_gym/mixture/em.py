@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from apl_gym.hardware import dot_rows
-from apl_gym.mixture.blend import names_are_meaningful, usual_blend
+from apl_gym.mixture.blend import usual_blend
 from apl_gym.mixture.settings import TransductiveSettings
 from apl_gym.mixture.sizes import balanced, expected_shares, reach
 from apl_gym.mixture.space import Space
+from apl_gym.trust import names_are_meaningful
 
 # Chosen together on validation data: see docs/transductive.md.
 _RIDGE = 0.5
@@ -18,7 +19,6 @@ _START_RIDGE, _START_ZERO_SHOT, _E_STEP_SCALE = 25.0, 0.5, 0.63
 _LAST_LABEL_WEIGHT = 0.2  # of `label_weight`: once the pool is sorted, the labels need not lead
 _PRIOR_TILT, _EVENING, _OFFSET = 0.4, 1 / 3, 0.75
 _SIZE_WEIGHT = 2.0
-_CHANCE_LABELS, _USUAL_SKILL, _FULL_SKILL = 4, 0.75, 0.5
 
 
 class Linear(NamedTuple):
@@ -82,14 +82,6 @@ class Problem:
         """Drawn toward the names, and shrunk more along the directions in which the pool varies little."""
         weight = self._settings.text_weight
         return (sums + weight * self._text) / (counts[:, None] + weight * self._space.prominence**-_PRIOR_TILT)
-
-
-def name_trust(zero_shot: Tensor, targets: Tensor) -> float:
-    """From 0, where the zero-shot classifier ranks the paid labels no better than chance, to 1."""
-    ranks = zero_shot.argsort(dim=1).argsort(dim=1) / max(1, targets.shape[1] - 1)
-    skills = 2 * (ranks * targets).sum(dim=1) - 1
-    skill = (float(skills.sum()) + _CHANCE_LABELS * _USUAL_SKILL) / (len(skills) + _CHANCE_LABELS)
-    return min(1.0, max(0.0, skill / _FULL_SKILL))
 
 
 def discriminant(means: Tensor, between: Tensor) -> Linear:

@@ -11,10 +11,10 @@ from support import made_up_bank, made_up_env, play, unit
 
 from apl_gym.bank.files import load_bank
 from apl_gym.mixture import em
-from apl_gym.mixture.blend import names_are_meaningful
 from apl_gym.mixture.cross_check import weigh
 from apl_gym.mixture.margins import correction
 from apl_gym.mixture.sizes import balanced, expected_shares
+from apl_gym.trust import names_are_meaningful
 
 
 def clusters(n_classes=10, per_class=40, noise=0.16, **changes):
@@ -70,13 +70,6 @@ def test_sizes_are_evened_where_their_spread_could_be_error_and_left_where_it_is
     assert np.ptp(after) < 10
     before, after = sizes([4, 0, 0])
     assert np.ptp(after) > 0.98 * np.ptp(before)
-
-
-def test_names_are_trusted_as_far_as_they_rank_the_paid_labels():
-    targets = torch.eye(5).repeat(80, 1)
-    assert em.name_trust(targets, targets) == 1
-    assert em.name_trust(-targets, targets) == 0
-    assert em.name_trust(torch.arange(5.0).expand(400, 5), targets) == pytest.approx(3 / 404 / 0.5)
 
 
 @pytest.mark.parametrize("rate", [0, 0.3, 0.7])
