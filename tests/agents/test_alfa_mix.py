@@ -57,13 +57,10 @@ def test_the_rows_that_flip_are_those_of_the_published_procedure(linear_scene, s
 @pytest.mark.parametrize("name", ["dtd-72px", "eurosat-20pct"])
 def test_with_the_curved_residual_learner_most_candidates_are_still_the_published_ones(shared_data, name):
     env = made_up_env(shared_data / f"{name}.npz", self_training=False)
-    state, pool = State.from_observation(play(env)[-1][0]), env.learner.pool
+    state = State.from_observation(play(env)[-1][0])
 
     def classifier(mixed):
-        centred = torch.nn.functional.normalize(mixed.float() - pool.mean)
-        return 15 * (
-            0.3 * pool.classes.zero_shot.logits(mixed.float()).softmax(1) + centred @ env.learner.coefficients.T
-        )
+        return env.learner.head().logits(mixed.float())
 
     expected, found = published_flips(classifier, state, 0.2), np.flatnonzero(flipping_epsilons(state, "cpu") <= 0.2)
     assert len(np.intersect1d(expected, found)) > 0.7 * max(len(expected), len(found))

@@ -72,8 +72,8 @@ def test_a_rerun_adds_only_what_is_missing_also_after_the_file_was_saved_again(s
 
 @pytest.mark.filterwarnings("always")
 def test_a_warning_that_every_trial_gives_is_shown_once(study):
-    result = study("--noise-rate", "1", "--shots", "30", "--seeds", "2", "--training", "joapr")
-    assert result.output.count("not with the class names") == 1
+    result = study("--set", "view_recipe.flip=0")
+    assert result.output.count("view_recipe has no effect") == 1
 
 
 def test_a_file_that_cannot_be_continued_is_left_as_it_is(study, tmp_path):
