@@ -5,11 +5,16 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
+from apl_gym.bank.bank import Bank
 from apl_gym.bank.settings import DEFAULT_VIEWS, BankSettings, Share
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.mixture.settings import TransductiveSettings
 from apl_gym.options import CHECKED, override
 from apl_gym.training.settings import ResidualSettings, RobustSettings, ScheduleSettings, Training
+
+REVISION = 2
+"""Of the built-in methods. Stored runs and fits are known by the settings that were changed, so raise this whenever
+a default, or what a method does with its settings, changes results."""
 
 Combine = Literal["as", "ae", "log_mean_exp"]
 
@@ -36,7 +41,7 @@ class PromptSettings(ScheduleSettings):
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
 class DistilledSettings:
-    steps: PositiveInt = 8
+    steps: PositiveInt = 12
     """Adam steps a round. The context is carried over."""
     learning_rate: PositiveFloat | None = None
     """By default a quarter of the spread of the backbone's token embeddings: 0.003 with CLIP, 0.046 with SigLIP."""
@@ -151,7 +156,8 @@ def env_settings(**keywords: Any) -> EnvSettings:
     settings = override(override(EnvSettings(), implied), keywords)
     if settings.rounds == 0 and settings.shots is None:
         raise InputError("Bad setting rounds=0: an episode without queries needs `shots`, which is 0 for zero-shot.")
-    if settings.train_views is None and _trains_on_views(settings):
+    is_ready = isinstance(settings.data, Bank) or str(settings.data).lower().endswith(".npz")  # it keeps all of its own
+    if settings.train_views is None and not is_ready and _trains_on_views(settings):
         return override(settings, {"train_views": DEFAULT_VIEWS if settings.views is None else settings.views})
     return settings
 

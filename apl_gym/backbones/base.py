@@ -48,6 +48,10 @@ class Backbone(ABC):
     def text_weights(self) -> TextWeights:
         """The library's text layers, by their roles."""
 
+    def cased(self, text: str) -> str:
+        """In the letter case that the model was trained on, where its tokenizer does not see to that."""
+        return text
+
     @torch.no_grad()
     def encode_images(self, images: Tensor) -> Tensor:
         """Unit fp32 embeddings, on the CPU, of a batch of preprocessed images."""
@@ -56,8 +60,9 @@ class Backbone(ABC):
         return normalize(features.float(), dim=-1).cpu()
 
     @torch.no_grad()
-    def encode_text(self, texts: Sequence[str]) -> Tensor:
-        """Unit fp32 embeddings, on the CPU."""
+    def encode_text(self, texts: Sequence[str], *, as_written: bool = False) -> Tensor:
+        """Unit fp32 embeddings, on the CPU. Unless `as_written`, the texts are first `cased`."""
+        texts = texts if as_written else list(map(self.cased, texts))
         batches = [texts[start : start + _TEXT_BATCH] for start in range(0, len(texts), _TEXT_BATCH)]
         return normalize(torch.cat([self.text_features(batch) for batch in batches]), dim=-1).cpu()
 

@@ -62,16 +62,16 @@ class TransformersBackbone(Backbone):
         length = self.model.config.text_config.max_position_embeddings
         # SigLIP was trained on full-length padding, unmasked.
         batch = self.tokenizer(
-            list(map(self._cased, texts)), padding="max_length", truncation=True, max_length=length, return_tensors="pt"
+            list(texts), padding="max_length", truncation=True, max_length=length, return_tensors="pt"
         )
         return self.model.get_text_features(input_ids=batch.input_ids.to(self.device)).pooler_output
 
-    def _cased(self, text: str) -> str:
+    def cased(self, text: str) -> str:
         # SigLIP 2 was trained on lower case. Its tokenizer's files say so, but Gemma's tokenizer takes no notice.
         return text.lower() if self.tokenizer.init_kwargs.get("do_lower_case") else text
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        return self.tokenizer.encode(self._cased(text), add_special_tokens=add_special_tokens)
+        return self.tokenizer.encode(self.cased(text), add_special_tokens=add_special_tokens)
 
     def text_weights(self) -> TextWeights:
         text, config = self.model.text_model, self.model.config.text_config

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from apl_gym.backbones import canonical_name
+from apl_gym.backbones import canonical_name, load_backbone
 from apl_gym.bank.bank import Bank
 from apl_gym.errors import InputError
 
@@ -29,9 +29,20 @@ def check_origin(bank: Bank, name: str, encode: Encode) -> None:
     if bank.backbone is None or bank.template is None or not _any_folder(name, bank.backbone):
         return
     own = np.asarray(bank.text[:_PROBED_CLASSES], np.float32)
-    given = encode(bank.template, bank.class_names[:_PROBED_CLASSES])
-    if given.shape != own.shape or ((given * own).sum(axis=1) / np.linalg.norm(own, axis=1)).mean() < _LEAST_COSINE:
+    names = bank.class_names[:_PROBED_CLASSES]
+    if _agree(encode(bank.template, names), own):
+        return
+    # A stored file may hold SigLIP 2's embeddings of the texts with their capitals.
+    texts = [bank.template.replace("{}", each) for each in names]
+    has_capitals = any(text != text.lower() for text in texts)
+    if not (has_capitals and _agree(load_backbone(name).encode_text(texts, as_written=True).numpy(), own)):
         raise _another(bank, name)
+
+
+def _agree(given: np.ndarray, own: np.ndarray) -> bool:
+    return (
+        given.shape == own.shape and ((given * own).sum(axis=1) / np.linalg.norm(own, axis=1)).mean() >= _LEAST_COSINE
+    )
 
 
 def _any_folder(*names: str) -> bool:

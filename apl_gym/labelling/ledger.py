@@ -21,7 +21,7 @@ from apl_gym.labelling.importing import LabelTable, import_table
 from apl_gym.labelling.opening import PathLike, Place
 from apl_gym.labelling.records import NONE_OF_THESE, SKIPPED, Answer, Progress, Question
 from apl_gym.learners import check_learner, make_learner
-from apl_gym.settings import env_settings
+from apl_gym.settings import REVISION, env_settings
 
 Image = Question | PathLike
 _NO_CLASSES = "Name the classes, as in --classes cat,dog, or give a file with one on each line."
@@ -69,7 +69,7 @@ class Ledger:
             listed = class_list(bank.class_names if bank else table.class_names() if table else ())
         memory = {"choices": choices.to_remember(chosen), "seed": self.seed, "images": root and str(absolute(root))}
         self._begin(listed, memory, table, overwrite)
-        self._basis = key_of(sorted(choices.plain(chosen).items()))
+        self._basis = key_of(REVISION, sorted(choices.plain(chosen).items()))
 
     @property
     def classes(self) -> tuple[str, ...]:

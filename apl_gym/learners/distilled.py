@@ -18,7 +18,7 @@ from apl_gym.pool import Pool
 from apl_gym.settings import EnvSettings
 
 _RIDGE, _LEAST_VARIANCE = 0.25, 1e-3
-_RELATIVE_RATE, _REGRESSION_WEIGHT = 0.25, 2.0  # chosen on validation data
+_RELATIVE_RATE, _REGRESSION_WEIGHT = 0.25, 8.0  # chosen on validation data
 _TINY = 1e-8
 
 

@@ -55,15 +55,16 @@ def test_the_rows_that_flip_are_those_of_the_published_procedure(linear_scene, s
 
 @pytest.mark.filterwarnings("ignore:These rows of the pool")
 @pytest.mark.parametrize("name", ["dtd-72px", "eurosat-20pct"])
-def test_with_the_curved_residual_learner_most_candidates_are_still_the_published_ones(shared_data, name):
-    env = made_up_env(shared_data / f"{name}.npz", self_training=False)
+@pytest.mark.parametrize(("prior", "least"), [(0.3, 0.7), ("auto", 0.5)])  # a heavier prior is more curved
+def test_with_the_curved_residual_learner_most_candidates_are_still_the_published_ones(shared_data, name, prior, least):
+    env = made_up_env(shared_data / f"{name}.npz", self_training=False, residual={"prior": prior})
     state = State.from_observation(play(env)[-1][0])
 
     def classifier(mixed):
         return env.learner.head().logits(mixed.float())
 
     expected, found = published_flips(classifier, state, 0.2), np.flatnonzero(flipping_epsilons(state, "cpu") <= 0.2)
-    assert len(np.intersect1d(expected, found)) > 0.7 * max(len(expected), len(found))
+    assert len(np.intersect1d(expected, found)) > least * max(len(expected), len(found))
 
 
 def test_rows_whose_probabilities_underflow_do_not_bend_the_map(linear_scene):

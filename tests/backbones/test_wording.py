@@ -8,7 +8,9 @@ from tiny_models import save_gemma_tokenizer
 from torch.nn.functional import normalize
 
 from apl_gym.backbones import load_backbone
+from apl_gym.bank import origin
 from apl_gym.classes import Classes
+from apl_gym.errors import InputError
 from apl_gym.settings import env_settings
 from apl_gym.wording import Wording
 
@@ -83,3 +85,18 @@ def test_zero_shot_takes_the_literal_join(tiny_clip):
     ours = Classes.of(bank, settings, torch.device("cpu")).zero_shot.weights / bank.logit_scale
     sentences = [f"a photo of a {name}, which is/has has fur, etc.." for name in NAMES]
     torch.testing.assert_close(ours, load_backbone(tiny_clip, "cpu", "fp32").encode_text(sentences), atol=1e-5, rtol=0)
+
+
+def test_a_file_with_the_embeddings_of_capitals_still_knows_its_backbone(siglip2, monkeypatch):
+    monkeypatch.setattr(origin, "_LEAST_COSINE", 0.9999)  # a random tower gives all texts much the same embedding
+    names, template = ("DOG", "FOX", "CAT", "OX"), "A {}."
+
+    def check(texts, **how):
+        text = siglip2.encode_text(texts, **how).numpy()
+        bank = made_up_bank(dim=siglip2.dim, class_names=names, template=template, text=text, backbone=siglip2.name)
+        return Classes.of(bank, env_settings(precision="fp32"), torch.device("cpu")).backbone
+
+    monkeypatch.setattr(origin, "load_backbone", lambda name: siglip2)
+    assert check([template.format(name) for name in names], as_written=True) is siglip2
+    with pytest.raises(InputError, match="is not that model"):
+        check(["something else"] * 4)

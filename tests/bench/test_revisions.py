@@ -7,7 +7,7 @@ import pytest
 from commands import apl, results
 
 from apl_bench.report.sources import read_sources
-from apl_bench.runner import fingerprints
+from apl_bench.runner import planning
 
 EARLIER = Path(__file__).with_name("revision-1")  # written by revision 1, with these two commands
 COMPARE = "compare --data demo --learner residual --agents random --seeds 2 --rounds 1 --self-training on"
@@ -26,13 +26,13 @@ def test_the_same_command_plays_afresh_and_keeps_the_earlier_runs(played):
         kept = Path("results", str(path.relative_to(EARLIER)).replace("results.", "results-1."))
         assert kept.read_bytes() == path.read_bytes()
     shown = [(source.manifest.revision, len(source.results)) for source in read_sources(Path("results"))]
-    assert shown == [(fingerprints.REVISION, 4), (1, 4)]
+    assert shown == [(planning.REVISION, 4), (1, 4)]
     assert "2 of 2 runs came out the same" in apl("replay")
 
 
 def test_the_next_revision_neither_joins_a_table_nor_reuses_a_run(played, monkeypatch):
     apl(*COMPARE.split())
-    monkeypatch.setattr(fingerprints, "REVISION", fingerprints.REVISION + 1)
+    monkeypatch.setattr(planning, "REVISION", planning.REVISION + 1)
     apl(*COMPARE.replace("random", "entropy").split())
     assert {row["agent"] for row in results()} == {"entropy"}
     apl(*COMPARE.split())

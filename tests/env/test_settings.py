@@ -38,6 +38,7 @@ def test_the_paper_preset_has_none_of_our_safeguards():
         ({"views": 2}, 2),
         ({"views": 0}, 0),
         ({"train_views": 9}, 9),
+        ({"data": "ready.npz"}, None),
         ({"prompt": {"schedule": "fast"}}, None),
         ({"learner": "residual"}, None),
         ({"learner": "residual", "training": "joapr"}, 5),

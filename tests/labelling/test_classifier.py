@@ -62,6 +62,19 @@ def test_prompts_go_on_from_their_last_fit_after_a_restart(start, tiny_clip, tmp
     assert at_once.predictions() != steady.predictions()
 
 
+def test_prompts_of_another_revision_are_learned_again_from_the_answers(start, tiny_clip, tmp_path, monkeypatch):
+    keywords = {"learner": "coop", "backbone": tiny_clip, "prompt": {"steps": 2}}
+    with monkeypatch.context() as earlier:
+        earlier.setattr("apl_gym.labelling.ledger.REVISION", 1)
+        old = start(**keywords)
+        for _ in range(2):
+            answer_batch(old)
+        before, labels = old.predictions(), old.export(tmp_path)[0]
+    afresh = start(store=tmp_path / "afresh.sqlite", labels=labels, **keywords).predictions()
+    confidences = [[each.confidence for each in some] for some in (start(**keywords).predictions(), afresh, before)]
+    assert confidences[0] == pytest.approx(confidences[1], abs=1e-4) != confidences[2]
+
+
 def test_the_commands_agree_with_the_labeller(start, photos, tmp_path, monkeypatch):
     labeller = start(learner="residual", template="so {}.")
     answer_batch(labeller)

@@ -12,13 +12,13 @@ from sklearn.metrics import roc_auc_score
 
 from apl_bench.keywords import merged
 from apl_bench.noise_study.grid import Cell
-from apl_bench.runner.fingerprints import REVISION, bank_fingerprint, digest
+from apl_bench.runner.fingerprints import bank_fingerprint, digest
 from apl_bench.runner.setup import HARDWARE, OF_THE_BANK, env_changes, plain
 from apl_gym.classes import chosen_descriptions
 from apl_gym.env import ActivePromptEnv
 from apl_gym.errors import InputError
 from apl_gym.learners import check_learner, check_training
-from apl_gym.settings import JOAPR_STEPS, env_settings
+from apl_gym.settings import JOAPR_STEPS, REVISION, env_settings
 
 # Every way of training gets the same model and the same number of steps.
 _ALIKE = {"residual": {"by_gradient": True}, "prompt": {"steps": JOAPR_STEPS}}

@@ -18,9 +18,6 @@ import apl_gym
 from apl_gym.bank.bank import LABELS, VECTORS, Bank
 from apl_gym.errors import InputError
 
-REVISION = 2
-"""Of the built-in methods. An identity counts only the settings that differ from the defaults, so raise this whenever
-a default, or what a method does with its settings, changes results."""
 DIGITS = 16
 _BLOCK_ROWS = 4096
 _OURS = ("apl_gym", "apl_agents", "apl_bench", "apl_app")

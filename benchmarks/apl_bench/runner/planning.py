@@ -33,7 +33,7 @@ from apl_gym.env import ActivePromptEnv
 from apl_gym.hardware import choose_device, choose_precision
 from apl_gym.learners.coop import CoOp
 from apl_gym.preflight import check_against_data
-from apl_gym.settings import EnvSettings, env_settings
+from apl_gym.settings import REVISION, EnvSettings, env_settings
 
 _VALUES_FOR_ONE_THREAD = 1 << 24
 
@@ -82,8 +82,8 @@ class Planner:
         conditions = {row.condition.label: row.condition for row in rows}
         shared = {label: self._shared(condition.keywords) for label, condition in conditions.items()}
         manifest = Manifest(
-            family=fingerprints.digest(fingerprints.REVISION, self._home and self._home.stem, shared),
-            revision=fingerprints.REVISION,
+            family=fingerprints.digest(REVISION, self._home and self._home.stem, shared),
+            revision=REVISION,
             title=self._experiment.title,
             notes=self._experiment.notes,
             baseline=self._experiment.baseline,
@@ -124,7 +124,7 @@ class Planner:
         defaults, agent_settings = _agent_settings(agent)
         modules = {name: self._files.keep(path) for name, path in fingerprints.agent_sources(row.agent).items()}
         decisive = {
-            "revision": fingerprints.REVISION,
+            "revision": REVISION,
             "bank": fingerprint,
             "env": env_changes(keywords) | {"device": keywords["device"].partition(":")[0]},
             "agent": [row.agent, modules or fingerprints.agent_version(row.agent)],

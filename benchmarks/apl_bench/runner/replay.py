@@ -9,7 +9,7 @@ import numpy as np
 
 from apl_bench.manifest import Cell, Manifest, Record
 from apl_bench.runner.copies import lay_out_files
-from apl_bench.runner.fingerprints import REVISION, bank_fingerprint
+from apl_bench.runner.fingerprints import bank_fingerprint
 from apl_bench.runner.folder import Folder
 from apl_bench.runner.job import reproducibly
 from apl_bench.runner.setup import Setup
@@ -20,6 +20,7 @@ from apl_gym.bank.settings import BankSettings
 from apl_gym.env import ActivePromptEnv
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.options import override
+from apl_gym.settings import REVISION
 
 
 def replay_folder(
