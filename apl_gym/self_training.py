@@ -13,7 +13,7 @@ from apl_gym.settings import SelfTrainingSettings
 from apl_gym.trust import trust_in_names
 from apl_gym.vectors import Samples
 
-_LEAST_TRUST = 0.8  # chosen on validation data
+_LEAST_TRUST = 0.9  # chosen on validation data
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def balance(log_probabilities: np.ndarray, passed: np.ndarray, cap: int | None) 
         rows = rows[ranks < cap]
     labels = np.full(len(predicted), -1)
     labels[rows] = predicted[rows]
-    wanted = min(counts[counts > 0].clip(max=cap), default=1)  # as many as the smallest class that is present
+    wanted = min(counts[counts > 0].clip(max=cap or len(predicted)), default=1)  # as the smallest present class has
     for absent in np.flatnonzero(counts == 0):
         free = np.flatnonzero(labels < 0)
         labels[free[np.argsort(-log_probabilities[free, absent], kind="stable")[:wanted]]] = absent

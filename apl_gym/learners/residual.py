@@ -8,13 +8,17 @@ from torch.nn.functional import normalize
 from apl_gym.hardware import dot_rows
 from apl_gym.heads import SHORTEST, Head, LinearHead, TextHead
 from apl_gym.learners.base import Learner
+from apl_gym.mixture.sizes import pool_agreement
 from apl_gym.pool import Pool
 from apl_gym.training.ridge import Ridge
 from apl_gym.training.settings import ResidualSettings
+from apl_gym.trust import backing, trust_in_names
 
 # Chosen on validation data: see docs/methods.md.
 _PRIOR_PRECISION = 0.5  # of the belief that zero-shot is calibrated; it is worth two or three labels
 _HALVED_AT = 5  # examples a class, by weight
+_NOISY_PRIOR, _FLOOR_SLOPE = 0.3, 0.4  # the prior's floor rises to the first, with the share of unbacked labels
+_ONE_SIDED_PRIOR = 0.6  # its floor where the labels are one-sided, times the share of classes that they leave out
 _SUREST_PRIOR = 0.45  # beyond it the logits are scaled down, or they would be surer than zero-shot is right
 _DISPERSION = 1.5  # agents ask less evenly than chance would
 
@@ -45,22 +49,37 @@ class Residual(Learner):
         is_paid = weights == 1
         is_mixed = bool(is_paid.any() and not is_paid.all())
         paid = is_paid if is_mixed else slice(None)
+        paid_ids = ids[is_paid.cpu().numpy()] if is_mixed else ids
         ridge = Ridge(inputs[paid], weights[paid], settings.ridge)
+
+        influence = influence_on_mean(ridge)
+        unevenness = unevenness_of(targets[paid], ridge.weights, influence)
+        # The part of it that the pool does not share says only where the labeller looked.
+        one_sided = unevenness * (1 - pool_agreement(self.pool, paid_ids, targets[paid])) if unevenness else 0.0
+        unevenness -= one_sided
 
         if settings.prior == "auto":
             per_class = float(weights.sum()) / n_classes
             # It fades, since the weight that is best for squared error lets zero-shot's confident mistakes stand.
             self.prior = likeliest_prior(ridge, targets[paid], zero_shot[paid]) / (1 + per_class / _HALVED_AT)
+            # Wrong labels shrink it too, just when it is needed. Unlike poor names, they disagree with each other.
+            unbacked = 1 - float(backing(inputs[paid], targets[paid]).mean())
+            left_out = float((targets[paid].sum(dim=0) < 0.5).float().mean())
+            floor = max(min(_NOISY_PRIOR, _FLOOR_SLOPE * unbacked), _ONE_SIDED_PRIOR * one_sided * left_out)
+            if floor > self.prior:
+                self.prior = max(self.prior, floor * trust_in_names(self.pool, paid_ids, targets[paid]))
             self.scale = settings.scale / max(1, self.prior / _SUREST_PRIOR)
-            damping = min(1, per_class) ** 0.5  # a class with a label would take the images of those without
+            # A class with a label would take the images of those without.
+            covered = float((weights @ targets).clamp(max=1).mean())
+            damping = ((1 - one_sided) * min(1, per_class) + one_sided * covered) ** 0.5
         else:
             self.prior, self.scale, damping = settings.prior, settings.scale, 1
         errors = targets - self.prior * zero_shot
 
         self.intercept = targets.new_zeros(n_classes)
         if settings.intercept:
-            offsets, unevenness = likeliest_intercept(ridge, targets[paid], errors[paid])
-            self.intercept = unevenness * offsets
+            offsets = errors[paid].T @ influence
+            self.intercept = unevenness * (offsets - offsets.mean())
             # Self-training fills every class alike, which for a rare class takes wrong labels.
             sizes = 1 + unevenness * (n_classes * targets[paid].mean(dim=0) - 1)
             weights = torch.where(is_paid, weights, weights * (targets @ sizes.clamp(max=1)))
@@ -102,16 +121,19 @@ def likeliest_prior(ridge: Ridge, targets: Tensor, zero_shot: Tensor) -> float:
     return float(likeliest.clamp(min=0))
 
 
-def likeliest_intercept(ridge: Ridge, targets: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
-    """The errors' likeliest offsets (K,), and how far the classes' sizes differ beyond chance, from 0 to 1.
+def influence_on_mean(ridge: Ridge) -> Tensor:
+    """(m,): each row's share in the outputs' likeliest offset."""
+    influence = ridge.precision_times(torch.ones_like(ridge.weights[:, None]))[:, 0]
+    return influence / influence.sum()
+
+
+def unevenness_of(targets: Tensor, weights: Tensor, influence: Tensor) -> float:
+    """How far the classes' counts differ beyond chance, from 0 to 1.
 
     A class that fills the pool lies around the pool's mean, where xW cannot reach it. Agents also ask unevenly, but
     then about a region, which xW explains. So uneven counts are evidence only as far as what is left of them agrees.
     """
     n_classes = targets.shape[1]
-    influence = ridge.precision_times(torch.ones_like(targets[:, :1]))[:, 0]
-    influence /= influence.sum()
-    excess = targets.T @ ridge.weights - ridge.weights.sum() / n_classes
+    excess = targets.T @ weights - weights.sum() / n_classes
     chi_square = (n_classes * excess @ (targets.T @ influence)).clamp(min=1e-6)
-    offsets = errors.T @ influence
-    return offsets - offsets.mean(), (1 - _DISPERSION * (n_classes - 1) / chi_square).clamp(min=0)  # James–Stein
+    return float((1 - _DISPERSION * (n_classes - 1) / chi_square).clamp(min=0))  # James–Stein

@@ -9,9 +9,9 @@ from torch import Tensor
 from apl_gym.hardware import dot_rows
 from apl_gym.mixture.blend import usual_blend
 from apl_gym.mixture.settings import TransductiveSettings
-from apl_gym.mixture.sizes import balanced, expected_shares, reach
+from apl_gym.mixture.sizes import balanced, expected_shares, pool_agreement, reach
 from apl_gym.mixture.space import Space
-from apl_gym.trust import names_are_meaningful
+from apl_gym.trust import trust_in_names
 
 # Chosen together on validation data: see docs/transductive.md.
 _RIDGE = 0.5
@@ -37,14 +37,15 @@ class Problem:
     def __init__(self, space: Space, ids: np.ndarray, targets: Tensor, settings: TransductiveSettings) -> None:
         self._space, self._targets, self._settings = space, targets, settings
         self.labelled, self.zero_shot = space.rows(ids)
-        trust = names_are_meaningful(self.zero_shot, targets)
+        trust = trust_in_names(space.pool, ids, targets)
         self.usual_scales, self.zero_shot_share = usual_blend(len(space.ids), targets, trust)
         self.labelled_guess = self.zero_shot_share * self.zero_shot.softmax(dim=1)
         guess = self.zero_shot_share * space.sample.zero_shot.softmax(dim=1)
         self._start = _START_RIDGE * guess + _START_ZERO_SHOT * trust * space.sample.zero_shot
         self._text = trust * space.text
         # From all the labels, held out or doubted too: a rare class would otherwise be doubted into being rarer.
-        self._expected = expected_shares(targets.sum(dim=0), reach(space, self.labelled).to(targets.dtype) @ targets)
+        reached = reach(space, self.labelled).to(targets.dtype) @ targets
+        self._expected = expected_shares(targets.sum(dim=0), reached, pool_agreement(space.pool, ids, targets))
         sampled = np.flatnonzero(space.places[ids] >= 0)
         self._sampled = torch.as_tensor(sampled, device=targets.device)
         self._places = torch.as_tensor(space.places[ids[sampled]], device=targets.device)

@@ -27,7 +27,7 @@ class Space:
     """With x = unit(f − pool mean), whitened rows are x · basis / spread. Their shrunken covariance is the identity."""
 
     def __init__(self, pool: Pool, settings: TransductiveSettings, rng: np.random.Generator) -> None:
-        self._pool, n_classes = pool, len(pool.classes)
+        self.pool, n_classes = pool, len(pool.classes)
         most = max(settings.most_rows, _ROWS_PER_CLASS * n_classes)
         self.ids = ids = np.arange(pool.size) if pool.size <= most else rng.choice(pool.size, most, replace=False)
         self.places = np.full(pool.size, -1)  # of each pool id in `sample`
@@ -52,14 +52,14 @@ class Space:
         self.text = length * normalize(dot_rows(text - text.mean(dim=0), self.whitener), dim=1)  # (K, d)
 
     def rows(self, ids: np.ndarray) -> Rows:
-        features = self._pool.features(ids)
+        features = self.pool.features(ids)
         return self._rows(self._centred(features), features)
 
     def _centred(self, features: Tensor) -> Tensor:
-        return normalize(features - self._pool.mean, dim=-1, eps=SHORTEST)
+        return normalize(features - self.pool.mean, dim=-1, eps=SHORTEST)
 
     def _rows(self, centred: Tensor, features: Tensor) -> Rows:
-        return Rows(dot_rows(centred, self.whitener), self._pool.classes.zero_shot.logits(features))
+        return Rows(dot_rows(centred, self.whitener), self.pool.classes.zero_shot.logits(features))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

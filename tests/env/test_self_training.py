@@ -9,6 +9,7 @@ from support import made_up_bank, made_up_env, play
 
 from apl_gym.learners.residual import Residual
 from apl_gym.self_training import balance, judge, reliable
+from apl_gym.trust import trust_in_names
 
 
 class Recording(Residual):
@@ -73,6 +74,20 @@ def test_names_that_mean_nothing_bring_no_pseudo_labels_but_for_the_papers_prese
     assert checked["accuracy"] == last(misnamed, self_training=False)["accuracy"] > unchecked["accuracy"] + 0.1
     assert last(bank)["pseudo_labels"] > 0
     assert last(misnamed, preset="paper")["pseudo_labels"] > 0
+
+
+def test_wrong_labels_are_not_taken_for_names_that_mean_nothing():
+    env = made_up_env("demo-clip", rounds=8, noise_rate=0.5)
+    assert np.mean([[info["pseudo_labels"] > 0 for _, _, info in play(env, seed)[2:]] for seed in range(8)]) > 0.75
+
+
+def test_a_class_that_fills_the_pool_speaks_for_its_name():
+    bank = made_up_bank(n_classes=10, per_class=100, dim=64, views=0, noise=0.1)
+    rows = np.r_[0:100, 100:1000:100]
+    env = made_up_env(dataclasses.replace(bank, pool=bank.pool[rows], pool_labels=bank.pool_labels[rows]))
+    obs, _ = env.reset(seed=0, options={"initial_labels": np.arange(30)})
+    targets = torch.eye(10, device=env.task.device)[obs["labels"]]
+    assert trust_in_names(env.episode.pool, obs["labelled_indices"], targets) > 0.99
 
 
 def test_the_papers_preset_has_room_for_table_5():

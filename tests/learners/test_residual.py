@@ -38,7 +38,8 @@ def test_the_logits_are_weighted_ridge_regression_on_the_zero_shot_error(count, 
 
 
 @pytest.mark.parametrize("count", [10, 100])
-def test_the_prior_is_the_faded_generalised_least_squares_estimate_from_the_paid_labels(count):
+def test_the_prior_is_the_faded_generalised_least_squares_estimate_from_the_paid_labels(count, monkeypatch):
+    monkeypatch.setattr("apl_gym.learners.residual._NOISY_PRIOR", 0)  # these labels disagree, and would bring the floor
     env = made_up_env(made_up_bank(per_class=40))
     obs, _ = env.reset(seed=0)
     features, guesses = obs["features"][:count], obs["zero_shot"][:count] - 1 / 4
@@ -100,6 +101,20 @@ def test_asking_unevenly_about_an_even_pool_brings_no_intercept():
     env = made_up_env(bank)
     env.reset(seed=0, options={"initial_labels": np.r_[0:40, 60:63, 120:123, 180:183]})
     assert not env.learner.intercept.any()
+
+
+@pytest.mark.parametrize("learner", ["residual", "transductive"])
+def test_labels_of_one_class_of_an_even_pool_leave_about_zero_shots_accuracy(learner):
+    env = made_up_env("demo-clip", learner=learner, self_training=False, evaluate_on="val")
+    zero_shot = env.reset(seed=0)[1]["accuracy"]
+    told = np.flatnonzero(np.asarray(env.bank.pool_labels) == 0)[:20]
+    assert env.reset(seed=0, options={"initial_labels": told})[1]["accuracy"] > zero_shot - 0.08
+
+
+def test_wrong_labels_do_not_make_it_let_go_of_good_names():
+    env = made_up_env("demo-clip", initial_labels=80, noise_rate=0.5, self_training=False)
+    env.reset(seed=0)
+    assert env.learner.prior > 0.22
 
 
 def test_names_that_mean_nothing_are_let_go_of():

@@ -221,8 +221,10 @@ def test_copies_with_different_labels_do_not_blow_the_correction_up():
 def test_one_label_a_class_tells_good_names_from_meaningless_ones():
     rng, targets = np.random.default_rng(0), torch.eye(20)
     chance = torch.tensor(rng.normal(size=(50, 20, 20))).float()
-    assert np.mean([names_are_meaningful(logits, targets) for logits in chance]) < 0.1
-    assert np.mean([names_are_meaningful(logits + 1.5 * targets, targets) for logits in chance]) > 0.95
+    assert np.mean([names_are_meaningful(logits, targets, torch.ones(20)) for logits in chance]) < 0.1
+    # Labels that no others back may be wrong, so they say less against the names.
+    assert np.mean([names_are_meaningful(logits, targets, torch.zeros(20)) > 0.9 for logits in chance]) < 0.1
+    assert np.mean([names_are_meaningful(logits + 1.5 * targets, targets, torch.zeros(20)) for logits in chance]) > 0.95
 
 
 def test_names_that_mislead_are_set_aside():
