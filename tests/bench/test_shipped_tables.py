@@ -112,7 +112,8 @@ def test_every_distinct_setting_makes_an_env_and_an_agent(tiny_clip):
 
 def course(row, env):
     """All that an episode shows: its actions, rewards and last predictions."""
-    small = {"hidden": 8, "updates_per_round": 1} if row.agent == "psp" else {}
+    # At the usual rate, so few updates would show τ only in the last bit.
+    small = {"hidden": 8, "updates_per_round": 2, "learning_rate": 0.02} if row.agent == "psp" else {}
     agent = apl_agents.make(row.agent, env, 0, **small | row.agent_settings)
     (obs, _), shown = env.reset(seed=0), []
     while env.is_running:
