@@ -9,16 +9,10 @@ from typing import Any
 
 import typer
 
-from apl_app.compare import compare
-from apl_app.data import data
-from apl_app.embed import embed
-from apl_app.export import export
-from apl_app.label import label
-from apl_app.noise import noise
-from apl_app.predict import predict
-from apl_app.replay import replay
-from apl_app.report import report
-from apl_app.train import train
+from apl_app.commands.datasets import data, embed
+from apl_app.commands.experiments import compare, replay, report
+from apl_app.commands.label import export, label, predict
+from apl_app.commands.studies import noise, train
 from apl_gym.errors import AplError
 
 _OPTIONS: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}

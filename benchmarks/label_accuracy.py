@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from apl_app.cli import run_alone
-from apl_app.data import DataRoot
-from apl_app.flags import option
+from apl_app.commands.datasets import DataRoot
+from apl_app.commands.options import option
 
 
 def label_accuracy(
@@ -23,7 +23,7 @@ def label_accuracy(
     learner: str | None = None,
 ) -> None:
     """Accuracy on the images that were not asked, with the defaults of `apl label`."""
-    from apl_bench.labelling.accuracy import Outcome, label_once, true_classes
+    from apl_perf.label_accuracy import Outcome, label_once, true_classes
 
     named = {"template": template, "backbone": backbone, "agent": agent, "learner": learner}
     keywords, files = {name: value for name, value in named.items() if value}, true_classes(data, data_root)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from apl_app.cli import run_alone
-from apl_app.flags import option
+from apl_app.commands.options import option
 
 
 def label_speed(
@@ -15,7 +15,7 @@ def label_speed(
     batches: Annotated[int, option("Of ten answers.", True, min=1, max=90)] = 8,
 ) -> None:
     """The waits for an answer and for a batch, with the defaults of `apl label`."""
-    from apl_bench.labelling.latency import BATCH, waits
+    from apl_perf.label_latency import BATCH, waits
 
     for work, seconds in waits(images, classes, batches).items():
         median, longest, target = 1000 * statistics.median(seconds), 1000 * max(seconds), 2000 if work == BATCH else 100

@@ -1,7 +1,7 @@
 """Show that PSP's actor learns to prefer the samples that are worth more. docs/psp.md has the method."""
 
 from apl_app.cli import run_alone
-from apl_bench.sac_learning import sac_learning
+from apl_perf.sac_learning import sac_learning
 
 if __name__ == "__main__":
     run_alone(sac_learning)

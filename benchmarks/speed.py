@@ -19,7 +19,7 @@ def speed(
     schedules and psp-accuracy."""
     from rich.console import Console
 
-    from apl_bench.speed import suite
+    from apl_perf.speed import suite
 
     suite.run(suite.groups(data_root, seeds), groups or [], Console(markup=False, highlight=False))
 

@@ -12,10 +12,10 @@ import numpy as np
 import typer
 from PIL import Image
 
-from apl_gym.bank.files import save_bank
-from apl_gym.bank.opening import open_bank
-from apl_gym.bank.settings import BankSettings, ViewSettings
-from apl_gym.data.finding import DEMO_FILES
+from apl_gym.bank.build import open_bank
+from apl_gym.bank.npz import save_bank
+from apl_gym.config.env_settings import BankSettings, ViewSettings
+from apl_gym.data.formats import DEMO_FILES
 from apl_gym.errors import unknown_name
 
 BACKBONES = {"demo": "google/siglip-base-patch16-224", "demo-clip": "ViT-B-32:openai"}

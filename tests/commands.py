@@ -8,7 +8,7 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 from apl_app.cli import app
-from apl_bench.result import Result
+from apl_bench.results.records import Result
 
 
 def apl(*words, fails=False):

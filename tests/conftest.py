@@ -32,7 +32,7 @@ def tiny_siglip(tmp_path_factory):
 
 
 def fetched(name):
-    from apl_gym.backbones import load_backbone
+    from apl_gym.backbones.loading import load_backbone
     from apl_gym.errors import BackboneError
 
     try:

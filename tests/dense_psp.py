@@ -2,7 +2,7 @@
 
 import torch
 
-from apl_gym.state import gradient_embeddings
+from apl_gym.core.state import gradient_embeddings
 
 
 def weights_of(network):

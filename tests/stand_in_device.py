@@ -6,7 +6,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from apl_gym import backbones, env, hardware, vectors
+from apl_gym.backbones import loading as backbones
+from apl_gym.core import pool as vectors
+from apl_gym.envs import active_prompt as env
+from apl_gym.utils import devices as hardware
 
 ELSEWHERE = torch.device("meta")
 

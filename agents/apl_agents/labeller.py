@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apl_agents.agent import Agent
+from apl_agents.base import Agent
 from apl_agents.registry import make, resolve
-from apl_gym import rewards
 from apl_gym.bank.bank import Bank
+from apl_gym.core import rewards
+from apl_gym.core.query import Query, draw_query, row_weights
+from apl_gym.core.self_training import Labelled
+from apl_gym.core.state import State, Task
 from apl_gym.data.class_lists import ClassList
 from apl_gym.errors import InputError
-from apl_gym.labelling import choices
+from apl_gym.labelling import dataset as choices
+from apl_gym.labelling.dataset import PathLike
 from apl_gym.labelling.fitting import Fit, rows_of
-from apl_gym.labelling.opening import PathLike
 from apl_gym.labelling.project import Project
-from apl_gym.labelling.records import NO_CLASS, NONE_OF_THESE, Answer, Question
-from apl_gym.query import Query, draw_query, row_weights
-from apl_gym.self_training import Labelled
-from apl_gym.state import State, Task
+from apl_gym.labelling.store import NO_CLASS, NONE_OF_THESE, Answer, Question
 
 DEFAULT_AGENT = "herding"
 

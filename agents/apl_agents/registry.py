@@ -11,20 +11,17 @@ from typing import Any
 
 import gymnasium as gym
 
-from apl_agents.agent import Agent, task_of
-from apl_agents.alfa_mix import AlfaMix
-from apl_agents.badge import Badge
-from apl_agents.coreset import Coreset
-from apl_agents.entropy import Entropy
-from apl_agents.gcnal import GCNAL
-from apl_agents.herding import Herding
-from apl_agents.learned.agent import Learned
-from apl_agents.margin import Margin
-from apl_agents.pcb import PCB, PCBSettings
+from apl_agents.base import Agent, task_of
+from apl_agents.heuristics.alfa_mix import AlfaMix
+from apl_agents.heuristics.diversity import Badge, Coreset
+from apl_agents.heuristics.gcnal import GCNAL
+from apl_agents.heuristics.herding import Herding
+from apl_agents.heuristics.pcb import PCB, PCBSettings
+from apl_agents.heuristics.simple import Entropy, Margin, Random
+from apl_agents.learned.policy import Learned
 from apl_agents.psp.agent import PSP
-from apl_agents.uniform import Random
+from apl_gym.core.state import Task
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.state import Task
 
 AGENTS: dict[str, type[Agent]] = {
     "psp": PSP,

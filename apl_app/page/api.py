@@ -1,6 +1,11 @@
-"""What the page may ask of the server. Every change can be sent twice, and is on the disk before it is confirmed."""
+"""An image as the model saw it, in a format that every browser shows. A file's own bytes are never sent.
 
+What the page may ask of the server. Every change can be sent twice, and is on the disk before it is confirmed.
+"""
+
+import contextlib
 import dataclasses
+import io
 from importlib import resources
 from typing import Annotated, Any, Literal
 
@@ -9,12 +14,36 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field
 
 from apl_agents.labeller import Labeller
-from apl_app.page.guard import guard, refusal
-from apl_app.page.pictures import picture
-from apl_gym.data.names import shown
-from apl_gym.errors import AplError
-from apl_gym.labelling.database import StoreError
-from apl_gym.labelling.records import Question
+from apl_app.page.server import guard, refusal
+from apl_gym.bank.scan import digest_of, read_image_file
+from apl_gym.bank.unlabelled import Collection
+from apl_gym.data.images import decode
+from apl_gym.errors import AplError, InputError
+from apl_gym.labelling.store import Question, StoreError
+from apl_gym.utils.text import shown
+
+_LONGEST_SIDE = 1280
+_LOSSLESS_UP_TO = 320
+
+
+def picture(collection: Collection, image: str, *, by_content: bool) -> Response | None:
+    """None if no copy is left. With `by_content`, a file that has changed is another image, and is not shown."""
+    for file in collection.files(image):
+        with contextlib.suppress(InputError):
+            content = read_image_file(file)
+            if not by_content or digest_of(content).hex() == image:
+                return _encoded(content)
+    return None
+
+
+def _encoded(content: bytes) -> Response:
+    shown, buffer = decode(content, rough=True, least_side=_LONGEST_SIDE), io.BytesIO()
+    shown.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    shown.info.clear()
+    kind = "png" if max(shown.size) <= _LOSSLESS_UP_TO else "jpeg"
+    shown.save(buffer, kind, quality=90)
+    return Response(buffer.getvalue(), media_type=f"image/{kind}", headers={"Cache-Control": "private, max-age=600"})
+
 
 Json = dict[str, Any]
 Id = Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]

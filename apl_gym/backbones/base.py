@@ -10,10 +10,9 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from apl_gym.backbones import load_backbone
-from apl_gym.backbones.tower import TextTower
-from apl_gym.backbones.weights import TextWeights
-from apl_gym.hardware import choose_dtype
+from apl_gym.backbones.loading import load_backbone
+from apl_gym.backbones.text_tower import TextTower, TextWeights
+from apl_gym.utils.devices import choose_dtype
 
 _TEXT_BATCH = 64
 

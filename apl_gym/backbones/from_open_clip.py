@@ -12,7 +12,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from apl_gym.backbones.base import Backbone
-from apl_gym.backbones.weights import Affine, BlockWeights, TextWeights, Vocabulary
+from apl_gym.backbones.text_tower import Affine, BlockWeights, TextWeights, Vocabulary
 from apl_gym.errors import BackboneError, unknown_name
 
 

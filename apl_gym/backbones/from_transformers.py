@@ -10,7 +10,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from apl_gym.backbones.base import Backbone
-from apl_gym.backbones.weights import Affine, BlockWeights, TextWeights, Vocabulary
+from apl_gym.backbones.text_tower import Affine, BlockWeights, TextWeights, Vocabulary
 from apl_gym.errors import BackboneError
 
 _ACTIVATIONS = {"quick_gelu": "quick_gelu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}

@@ -1,11 +1,31 @@
-"""The bank: a data set as unit embeddings."""
+"""The bank: a data set as unit embeddings.
 
+What a bank's arrays must satisfy, and how the forms that users save become those.
+
+Vectors that are in two parts of a bank.
+
+A `Bank` that the user put together, held to the same rules as an embedding file.
+
+A smaller part of a ready bank.
+
+Which backbone may be used with a ready bank.
+"""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from apl_gym.bank.sharing import for_pickling, unpickled
+from apl_gym.backbones.loading import canonical_name, load_backbone
+from apl_gym.bank.memmap import for_pickling, unpickled
+from apl_gym.config.env_settings import BankSettings
+from apl_gym.errors import InputError
+from apl_gym.utils.text import check_class_count, first_few, folded, readable
 
 PARTS = ("pool", "val", "test")
 LABELS = tuple(f"{part}_labels" for part in PARTS)
@@ -48,3 +68,240 @@ class Bank:
 
     def __repr__(self) -> str:
         return f"<Bank {self.name!r}: {len(self.pool):,} in the pool, {len(self.class_names):,} classes>"
+
+
+_USUAL_SCALES_FROM = 6  # the logarithms of CLIP's and SigLIP's scales are below 5
+
+
+def check_shapes(shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """`shapes` has an entry for each array that is present, `class_names` among them."""
+    if missing := [name for name in ("pool", "text", "class_names") if name not in shapes]:
+        raise InputError(f"It has no {' and no '.join(map(repr, missing))}. It holds: {first_few(list(shapes), 20)}.")
+    for name in ("pool", "text", "val", "test"):
+        if name in shapes and (len(shapes[name]) != 2 or 0 in shapes[name]):
+            raise InputError(f"{name!r} must have a row for each vector, but its shape is {shapes[name]}.")
+    for part in ("val", "test"):
+        if (part in shapes) != (f"{part}_labels" in shapes):
+            raise InputError(f"{part!r} and '{part}_labels' go together, but only one is there.")
+    (n_pool, dim), n_classes = shapes["pool"], shapes["text"][0]
+    check_class_count(n_classes)
+    wanted = {
+        "text": ((n_classes, dim), "as wide as 'pool'"),
+        "class_names": ((n_classes,), "one for each row of 'text'"),
+        "pool_names": ((n_pool,), "one for each row of 'pool'"),
+    }
+    for name in VIEWS:
+        n_views = shapes.get(name, ())[1:2] or (1,)
+        wanted[name] = ((n_pool, *n_views, dim), "rows of 'pool', views, width of 'pool'")
+    for part in (part for part in PARTS if part in shapes):
+        wanted[part] = ((shapes[part][0], dim), "as wide as 'pool'")
+        wanted[f"{part}_labels"] = (shapes[part][:1], f"one for each row of {part!r}")
+    for name, (shape, reason) in wanted.items():
+        if shapes.get(name, shape) != shape:
+            raise InputError(f"{name!r} has shape {shapes[name]}, but must have {shape}: {reason}.")
+
+
+def doubts(class_names: Sequence[str], logit_scale: float) -> list[str]:
+    """What is allowed, but more often a slip."""
+    notes = []
+    if twice := [name for name, count in Counter(map(folded, class_names)).items() if count > 1]:
+        notes.append(f"Several classes share a name, so their prompts start alike: {first_few(twice)}.")
+    if logit_scale < _USUAL_SCALES_FROM:
+        notes.append(f"'logit_scale' is only {logit_scale:g}. It must be the factor itself, not its logarithm.")
+    return notes
+
+
+def unit_rows(vectors: np.ndarray, name: str, first_row: int = 0) -> np.ndarray:
+    """Vectors of length 1, in fp16 if they came so and else in fp32. Those that are unit already keep their bits."""
+    if vectors.dtype.kind not in "fiu":
+        raise InputError(f"{name!r} must hold numbers, not {vectors.dtype}.")
+    half = vectors.dtype.kind == "f" and vectors.itemsize == 2
+    wide: np.ndarray = vectors.astype(np.float32 if half else np.float64, order="C")
+    lengths = np.sqrt(np.einsum("...d,...d->...", wide, wide))
+    for faulty, fault in ((~np.isfinite(lengths), "holds NaN or infinity"), (lengths == 0, "is all zeros")):
+        if faulty.any():
+            raise InputError(f"Row {first_row + np.argwhere(faulty)[0, 0]} of {name!r} {fault}.")
+    dtype = np.float16 if half else np.float32
+    off = abs(lengths - 1) > 2 * np.finfo(dtype).eps
+    unit = vectors.astype(dtype, order="C")
+    unit[off] = wide[off] / lengths[off, None]
+    return unit
+
+
+def as_text(array: np.ndarray) -> np.ndarray:
+    return np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array.astype(str, copy=False)
+
+
+def class_numbers(
+    labels: Mapping[str, np.ndarray], class_names: Sequence[str], first_label: int | None = None
+) -> dict[str, np.ndarray]:
+    """Each array of labels as int64 from 0, whether it holds class names, or numbers from 0 or from 1."""
+    named, numbered = {}, {}
+    for name, values in labels.items():
+        if values.dtype.kind not in "SU":
+            numbered[name] = _whole_numbers(values, name)
+            continue
+        spellings, positions = np.unique(as_text(values), return_inverse=True)
+        matches = _matching_classes(spellings.tolist(), class_names)
+        unclear = [repr(spelling) for spelling, found in matches.items() if len(found) != 1]
+        if not unclear:
+            named[name] = np.array([found[0] for found in matches.values()], np.int64)[positions]
+        elif np.strings.isdecimal(spellings).all():
+            numbered[name] = _whole_numbers(spellings.astype(float), name)[positions]
+        else:
+            raise InputError(f"{name!r} has labels that name no single one of 'class_names': {first_few(unclear)}.")
+    if not numbered:
+        return named
+    first = _first_label(np.concatenate(list(numbered.values())), len(class_names), first_label)
+    return named | {name: values - first for name, values in numbered.items()}
+
+
+def _matching_classes(spellings: list[str], class_names: Sequence[str]) -> dict[str, list[int]]:
+    alike: dict[str, list[int]] = {}
+    for number, name in enumerate(class_names):
+        alike.setdefault(folded(name), []).append(number)
+    loose = {spelling: alike.get(folded(spelling), []) for spelling in spellings}
+    return {spelling: [n for n in found if class_names[n] == spelling] or found for spelling, found in loose.items()}
+
+
+def _whole_numbers(values: np.ndarray, name: str) -> np.ndarray:
+    if values.dtype.kind not in "fiub":
+        raise InputError(f"{name!r} must hold class numbers or class names, not {values.dtype}.")
+    with np.errstate(invalid="ignore"):
+        whole = values.astype(np.int64)
+    if len(rows := np.flatnonzero(whole != values)):
+        raise InputError(f"Row {rows[0]} of {name!r} is {values[rows[0]]}, which is no class number.")
+    return whole
+
+
+def _first_label(labels: np.ndarray, n_classes: int, stated: int | None) -> int:
+    low, high = int(labels.min()), int(labels.max())
+    fitting = [
+        first for first in ((0, 1) if stated is None else (stated,)) if first <= low and high < first + n_classes
+    ]
+    found = f"The labels run from {low} to {high}, and there are {n_classes} classes"
+    if not fitting:
+        raise InputError(f"{found}. Number them from {stated or 0} to {(stated or 0) + n_classes - 1}.")
+    if len(fitting) > 1:
+        raise InputError(f"{found}, so they may count from 0 or from 1. Say which: save first_label=0 or 1 with them.")
+    return fitting[0]
+
+
+PLACES = {"pool": "pool", "val": "validation set"}
+
+
+def find_duplicate_rows(blocks: Iterable[np.ndarray], others: Iterable[np.ndarray]) -> list[int]:
+    """The rows that are among `others` too. Both come as blocks of rows, so that neither is ever whole in memory."""
+    known = {hash(vector.tobytes()) for block in others for vector in block}
+    return [row for row, vector in enumerate(v for block in blocks for v in block) if hash(vector.tobytes()) in known]
+
+
+def twin_notes(parts: Collection[str], blocks: Callable[[str], Iterable[np.ndarray]]) -> list[str]:
+    return [
+        f"These rows of the {place} are in the test set too, which flatters accuracy: {first_few(twins)}."
+        for part, place in PLACES.items()
+        if part in parts and "test" in parts and (twins := find_duplicate_rows(blocks(part), blocks("test")))
+    ]
+
+
+_BLOCK_ROWS = 4096
+
+
+def checked(bank: Bank) -> Bank:
+    """Lists and tensors become arrays. Vectors are not copied: they are normalised as they are read."""
+    given = {name: getattr(bank, name) for name in (*VECTORS, *LABELS, "pool_names")}
+    try:
+        arrays = {name: np.asanyarray(value) for name, value in given.items() if value is not None}
+
+        def blocks(name: str) -> Iterator[np.ndarray]:
+            for start in range(0, len(arrays[name]), _BLOCK_ROWS):
+                yield unit_rows(arrays[name][start : start + _BLOCK_ROWS], name, start)
+
+        check_shapes({name: array.shape for name, array in arrays.items()} | {"class_names": (len(bank.class_names),)})
+        labels = {name: array for name, array in arrays.items() if name in LABELS}
+        if wrong := [name for name, array in labels.items() if array.dtype.kind not in "iu"]:
+            raise InputError(f"{wrong[0]!r} must hold integers.")
+        class_numbers(labels, bank.class_names, first_label=0)
+        if not 0 < bank.logit_scale < math.inf:
+            raise InputError(f"'logit_scale' must be above 0, not {bank.logit_scale:g}.")
+        for name in arrays.keys() & set(VECTORS):
+            for _ in blocks(name):  # which refuses NaN and zeros
+                pass
+    except (ValueError, TypeError) as error:
+        raise InputError(f"Cannot use the bank {bank.name!r}. {error}") from None
+    names = tuple(map(readable, bank.class_names))
+    notes = (*bank.notes, *doubts(names, bank.logit_scale), *twin_notes(arrays, blocks))
+    return dataclasses.replace(bank, **arrays, class_names=names, notes=tuple(dict.fromkeys(notes)))
+
+
+def cut_down(bank: Bank, settings: BankSettings) -> Bank:
+    """Keep as many views and rows as the settings allow. The rows depend on the sizes alone, never on labels."""
+    train_views = 0 if settings.views == 0 and settings.train_views is None else settings.train_views
+    bank = dataclasses.replace(
+        bank,
+        pool_views=_first(bank.pool_views, settings.views),
+        pool_train_views=_first(bank.pool_train_views, train_views),
+    )
+    changes: dict[str, Any] = {}
+    for seed, part in enumerate(PARTS):
+        vectors, size = getattr(bank, part), settings.size_of(part)
+        if vectors is None or size is None or size >= len(vectors):
+            continue
+        rows = np.sort(np.random.default_rng(seed).permutation(len(vectors))[:size])
+        for name, array in vars(bank).items():
+            if name.partition("_")[0] == part and array is not None:
+                changes[name] = np.asarray(array[rows]) if size else None
+    return dataclasses.replace(bank, split=f"{bank.split}; subset", **changes) if changes else bank
+
+
+def _first(views: np.ndarray | None, count: int | None) -> np.ndarray | None:
+    if views is None or count is None or count >= views.shape[1]:
+        return views
+    return views[:, :count] if count else None
+
+
+_PROBED_CLASSES = 4
+_LEAST_COSINE = 0.9  # one model agrees with itself to 0.99 in any precision, and two models hardly at all
+
+Encode = Callable[[str, Sequence[str]], np.ndarray]
+"""Unit embeddings of class names in a template."""
+
+
+def backbone_name(bank: Bank, asked: str | None) -> str | None:
+    """A folder may be a copy of the model that the bank names, for working offline; `check_origin` sees to that."""
+    own = bank.backbone
+    if asked and own and not _any_folder(asked, own) and canonical_name(asked) != canonical_name(own):
+        raise _another(bank, asked)
+    return asked or bank.backbone
+
+
+def check_origin(bank: Bank, name: str, encode: Encode) -> None:
+    """A folder's name does not say what it holds, so it must give the bank's own class embeddings."""
+    if bank.backbone is None or bank.template is None or not _any_folder(name, bank.backbone):
+        return
+    own = np.asarray(bank.text[:_PROBED_CLASSES], np.float32)
+    names = bank.class_names[:_PROBED_CLASSES]
+    if _agree(encode(bank.template, names), own):
+        return
+    # A stored file may hold SigLIP 2's embeddings of the texts with their capitals.
+    texts = [bank.template.replace("{}", each) for each in names]
+    has_capitals = any(text != text.lower() for text in texts)
+    if not (has_capitals and _agree(load_backbone(name).encode_text(texts, as_written=True).numpy(), own)):
+        raise _another(bank, name)
+
+
+def _agree(given: np.ndarray, own: np.ndarray) -> bool:
+    return (
+        given.shape == own.shape and ((given * own).sum(axis=1) / np.linalg.norm(own, axis=1)).mean() >= _LEAST_COSINE
+    )
+
+
+def _any_folder(*names: str) -> bool:
+    return any(Path(canonical_name(name)).is_absolute() for name in names)
+
+
+def _another(bank: Bank, name: str) -> InputError:
+    return InputError(
+        f"These embeddings were made with {bank.backbone!r}, and {name!r} is not that model as it was then. "
+        "Give `backbone` that model, or embed the images again with `apl embed`."
+    )

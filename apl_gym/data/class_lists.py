@@ -9,10 +9,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from apl_gym.data import limits
-from apl_gym.data.names import first_few, folded, readable, shown
-from apl_gym.data.spreadsheets import from_cell
-from apl_gym.data.tables import (
+from apl_gym.data.label_tables import (
     HEADER_WITHIN_LINES,
     HEADINGS,
     SPREADSHEET_SUFFIXES,
@@ -22,6 +19,8 @@ from apl_gym.data.tables import (
     table_faults,
 )
 from apl_gym.errors import InputError
+from apl_gym.utils import text as limits
+from apl_gym.utils.text import first_few, folded, from_cell, readable, shown
 
 ClassList = str | os.PathLike[str] | Iterable[str]
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from apl_gym.data.names import first_few, folded
-from apl_gym.data.tables import read_lines, table_faults
+from apl_gym.data.label_tables import read_lines, table_faults
 from apl_gym.errors import InputError, unknown_name
+from apl_gym.utils.text import first_few, folded
 
 MOST_BYTES = 64 << 20
 _TOTALS = {"total", "totals", "grand total", "sum", "all"}

@@ -1,19 +1,48 @@
-"""The paper's data sets, found in CoOp's layout or in torchvision's."""
+"""Downloading a named set through torchvision.
 
+The paper's data sets, found in CoOp's layout or in torchvision's.
+"""
+
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from rich.console import Console
+
 from apl_gym.data import layouts
-from apl_gym.data.download import download_set
-from apl_gym.data.limits import check_class_count
-from apl_gym.data.names import readable
-from apl_gym.data.places import data_folder
-from apl_gym.data.source import DEFAULT_TEMPLATE, Source
-from apl_gym.data.split_files import read_split_file
-from apl_gym.data.splits import NOT_PUBLISHED, PUBLISHED
+from apl_gym.data.layouts import read_split_file
+from apl_gym.data.source import DEFAULT_TEMPLATE, NOT_PUBLISHED, PUBLISHED, Source
 from apl_gym.errors import InputError
+from apl_gym.utils.files import data_folder, file_lock
+from apl_gym.utils.text import check_class_count, readable
+
+
+def download_set(torchvision_class: str, root: Path, is_there: Callable[[], bool]) -> None:
+    """torchvision takes a half-unpacked folder for a whole one, so it works aside, and the result is moved in."""
+    from torchvision import datasets
+
+    aside = root / f".download-{torchvision_class}"
+    with file_lock(aside.with_suffix(".lock"), f"downloading {torchvision_class}"):
+        if is_there():
+            return
+        Console(stderr=True).print(f"Downloading {torchvision_class} to {root}", markup=False)
+        shutil.rmtree(aside, ignore_errors=True)
+        try:
+            getattr(datasets, torchvision_class)(str(aside), download=True)
+            _move_in(aside, root)
+        finally:
+            shutil.rmtree(aside, ignore_errors=True)
+
+
+def _move_in(folder: Path, target: Path) -> None:
+    """What the user already has there, such as a split file, stays."""
+    for child in list(folder.iterdir()):
+        if not (target / child.name).exists():
+            child.rename(target / child.name)
+        elif child.is_dir():
+            _move_in(child, target / child.name)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,7 @@
-"""Answers, and the learner that follows them."""
+"""Which labels look wrong.
+
+Answers, and the learner that follows them.
+"""
 
 import dataclasses
 import threading
@@ -9,21 +12,37 @@ from typing import Any
 import numpy as np
 
 from apl_gym.bank.bank import Bank
+from apl_gym.config.env_settings import EnvSettings
+from apl_gym.config.overrides import override
 from apl_gym.data.class_lists import ClassList
-from apl_gym.data.names import folded
-from apl_gym.data.places import absolute
 from apl_gym.errors import AplError
-from apl_gym.exported import Classifier, Prediction
-from apl_gym.labelling import exporting
-from apl_gym.labelling.batches import Guesses
+from apl_gym.labelling import import_export as exporting
+from apl_gym.labelling.dataset import LabelledDataset, PathLike
 from apl_gym.labelling.fitting import Fit, Fitter, best_guesses
-from apl_gym.labelling.ledger import Ledger
-from apl_gym.labelling.opening import PathLike
-from apl_gym.labelling.records import Answer, Question
-from apl_gym.labelling.review import doubtful, judge_settings
+from apl_gym.labelling.store import Answer, Guesses, Question
+from apl_gym.learners.classifier import Classifier, Prediction
+from apl_gym.utils.files import absolute
+from apl_gym.utils.text import folded
+
+# A second look is cheap, and the images asked are hard: few slips ever become more likely wrong than right.
+_ODDS_RATIO = 2
 
 
-class Project(Ledger):
+def judge_settings(settings: EnvSettings) -> EnvSettings:
+    """Most learners fit a wrong label as well as a right one, so the mixture judges, whichever learner is in use."""
+    return override(settings, {"learner": "transductive", "training": "plain", "transductive": {"cross_check": True}})
+
+
+def doubtful(fit: Fit) -> list[Answer]:
+    """Those with twice the usual odds of being wrong that have had no second look, the most doubtful first."""
+    judge: Any = fit.episode.learner
+    clean, usual = judge.clean_probabilities, judge.noise_rate
+    stands_out = (1 - clean) * (1 - usual) > _ODDS_RATIO * clean * usual
+    listed = (fit.examples[row] for row in np.argsort(clean, kind="stable") if stands_out[row])
+    return [answer for answer in listed if answer.source != "review"]
+
+
+class Project(LabelledDataset):
     """All of `apl_agents.Labeller` but the choice of what to ask. Threads may share it: no answer waits for a fit."""
 
     def __init__(self, data: PathLike | Bank, classes: ClassList | None = None, **keywords: Any) -> None:

@@ -1,4 +1,7 @@
-"""CoOp (Zhou et al. 2022): context vectors around each class name, trained through the frozen text tower."""
+"""CoOp (Zhou et al. 2022): context vectors around each class name, trained through the frozen text tower.
+
+UPL (Huang et al. 2022): CoOp on zero-shot's most confident guesses. It uses no label.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,19 +10,17 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
-from apl_gym.classes import Classes
-from apl_gym.classifier import TextClassifier
+from apl_gym.config.env_settings import EnvSettings, PromptSettings
+from apl_gym.core.classes import Classes, TextClassifier, Wording
+from apl_gym.core.learner import Head, TextHead
+from apl_gym.core.pool import Pool
+from apl_gym.core.self_training import Labelled
+from apl_gym.core.trust import trust_in_names
 from apl_gym.errors import InputError
-from apl_gym.heads import Head, TextHead
-from apl_gym.learners import schedules
-from apl_gym.learners.gradient import GradientLearner
-from apl_gym.learners.layout import Layout
-from apl_gym.learners.prompts import Prompts
-from apl_gym.pool import Pool
-from apl_gym.settings import PromptSettings
-from apl_gym.trust import trust_in_names
-from apl_gym.wording import Wording
+from apl_gym.learners.gradient import GradientLearner, extent
+from apl_gym.learners.prompts import Layout, Prompts
 
 FORWARD_ONLY = 0.5  # the cost of a text pass without gradients, against one with them
 _BIAS_WEIGHT = 6.0  # chosen on validation data; much more, and a few Adam steps cannot settle
@@ -112,7 +113,7 @@ class CoOp(GradientLearner):
 
     def text_passes(self, examples: int) -> int:
         """Training steps in a round with this many examples."""
-        return math.prod(schedules.extent(self.settings, examples))
+        return math.prod(extent(self.settings, examples))
 
     def judging_passes(self, examples: int, views: int) -> float:
         """What JoAPR's scoring adds to them. Here it shares each step's pass."""
@@ -138,3 +139,38 @@ def _context_owners(sharing: str, counts: list[int]) -> np.ndarray:
     """For each text, which context it uses."""
     classes = np.repeat(np.arange(len(counts)), counts)
     return {"shared": np.zeros_like(classes), "class": classes, "description": np.arange(len(classes))}[sharing]
+
+
+_BATCH = 4096
+
+
+class UPL(CoOp):
+    takes_pseudo_labels = False
+    needs_labels = False
+    trains_once = True
+
+    def __init__(self, classes: Classes, settings: EnvSettings) -> None:
+        super().__init__(classes, settings.prompt)
+        self._per_class = settings.upl.per_class
+
+    def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
+        if self.prompts is None:
+            guessed = most_confident(self.pool, self._per_class)
+            guesses = one_hot(torch.tensor(guessed.labels, device=self.pool.device), len(self.pool.classes)).float()
+            super().fit(guessed.ids, guesses, guesses.new_ones(len(guessed)))
+
+    def text_passes(self, examples: int) -> int:
+        """In an episode's first round, at most; later ones need none."""
+        return super().text_passes(self._per_class * len(self.layout.class_names))
+
+
+def most_confident(pool: Pool, per_class: int) -> Labelled:
+    """For each class, the surest of the images that zero-shot gives it. A class that gets none stays without."""
+    batches = np.split(np.arange(pool.size), range(_BATCH, pool.size, _BATCH))
+    logits = (pool.classes.zero_shot.logits(pool.features(ids)).cpu().double() for ids in batches)
+    best = [each.log_softmax(dim=1).max(dim=1) for each in logits]  # in fp32, many probabilities would tie at 1
+    confidence, predicted = (torch.cat(parts).numpy() for parts in zip(*best, strict=True))
+    order = np.lexsort((-confidence, predicted))
+    ranks = np.arange(len(order)) - np.searchsorted(predicted[order], predicted[order])
+    ids = order[ranks < per_class]
+    return Labelled(ids, predicted[ids])

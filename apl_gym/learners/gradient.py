@@ -1,6 +1,10 @@
-"""What learners trained by gradient share: either schedule, with any of the objectives."""
+"""The two ways to train. Each lowers `loss(features, examples)` by changing the tensors `context` in place.
+
+What learners trained by gradient share: either schedule, with any of the objectives.
+"""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -8,12 +12,69 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from apl_gym.learners import schedules
-from apl_gym.learners.base import Learner
-from apl_gym.pool import Pool
+from apl_gym.config.learner_settings import RobustSettings, ScheduleSettings
+from apl_gym.core.learner import Learner
+from apl_gym.core.pool import Pool
 from apl_gym.training.joapr import JoAPR, JoAPRStar
-from apl_gym.training.objective import GCE, Classifier, Lesson, Objective
-from apl_gym.training.settings import RobustSettings, ScheduleSettings
+from apl_gym.training.losses import GCE, Classifier, Lesson, Objective
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+Trained = Tensor | Sequence[Tensor]
+
+_WARM_UP_RATE, _MOMENTUM, _WEIGHT_DECAY = 1e-5, 0.9, 5e-4
+
+
+def train_fast(context: Trained, loss: Loss, features: Tensor, settings: ScheduleSettings) -> None:
+    """A text pass costs the same for 32 images as for all, so take a few Adam steps on all."""
+    optimiser = torch.optim.Adam(_listed(context), settings.learning_rate, settings.betas)
+    examples = torch.arange(len(features), device=features.device)
+    for step in range(settings.steps):
+        _descend(optimiser, loss(features, examples), _cosine(settings.learning_rate, step / settings.steps))
+
+
+def train_paper(
+    context: Trained, loss: Loss, views: Tensor, settings: ScheduleSettings, rng: np.random.Generator
+) -> None:
+    """CoOp's SGD, in which each example is one of its views (m, L, D)."""
+    optimiser = torch.optim.SGD(
+        _listed(context), settings.learning_rate, momentum=_MOMENTUM, weight_decay=_WEIGHT_DECAY
+    )
+    count, n_views = views.shape[:2]
+    for epoch in range(settings.epochs):
+        # CoOp's cosine waits for the warm-up, so the second epoch has the full rate.
+        rate = _cosine(settings.learning_rate, (epoch - 1) / settings.epochs) if epoch else _WARM_UP_RATE
+        order = torch.as_tensor(rng.permutation(count), device=views.device)
+        chosen = torch.as_tensor(rng.integers(n_views, size=count), device=views.device)
+        for examples in order.split(settings.batch_size)[: paper_batches(count, settings.batch_size)]:
+            _descend(optimiser, loss(views[examples, chosen[examples]], examples), rate)
+
+
+def paper_batches(count: int, batch_size: int) -> int:
+    """A short last batch is dropped, unless it is the only one."""
+    return max(1, count // batch_size)
+
+
+def extent(settings: ScheduleSettings, count: int) -> tuple[int, int]:
+    """Epochs in a round with `count` examples, and steps in an epoch."""
+    if settings.schedule == "fast":
+        return settings.steps, 1
+    return settings.epochs, paper_batches(count, settings.batch_size)
+
+
+def _listed(context: Trained) -> list[Tensor]:
+    return [context] if isinstance(context, Tensor) else list(context)
+
+
+def _cosine(peak: float, progress: float) -> float:
+    return peak * (1 + math.cos(math.pi * progress)) / 2
+
+
+def _descend(optimiser: torch.optim.Optimizer, loss: Tensor, rate: float) -> None:
+    optimiser.param_groups[0]["lr"] = rate
+    optimiser.zero_grad()
+    loss.backward()
+    optimiser.step()
+
 
 Model = TypeVar("Model", bound=Classifier)
 
@@ -54,7 +115,7 @@ class GradientLearner(Learner):
             return
         features = self.pool.features(ids)
         views = None if self.settings.schedule == "fast" else self.pool.train_views(ids)
-        epochs, batches = schedules.extent(self.settings, len(ids))
+        epochs, batches = extent(self.settings, len(ids))
         lesson = Lesson(
             features=features,
             views=views,
@@ -78,8 +139,8 @@ class GradientLearner(Learner):
         for parameter in parameters:
             parameter.requires_grad_()
         if views is None:
-            schedules.train_fast(parameters, loss, features, self.settings)
+            train_fast(parameters, loss, features, self.settings)
         else:
-            schedules.train_paper(parameters, loss, views, self.settings, self.rng)
+            train_paper(parameters, loss, views, self.settings, self.rng)
         if objective.judges_labels:
             self.clean_probabilities = objective.clean_probabilities()

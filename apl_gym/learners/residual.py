@@ -1,18 +1,21 @@
-"""Ridge regression on what the zero-shot classifier gets wrong. It needs no text tower."""
+"""Ridge regression on what the zero-shot classifier gets wrong. It needs no text tower.
+
+The `residual` model, trained by gradient, which GCE and JoAPR need.
+"""
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from apl_gym.hardware import dot_rows
-from apl_gym.heads import SHORTEST, Head, LinearHead, TextHead
-from apl_gym.learners.base import Learner
-from apl_gym.mixture.sizes import pool_agreement
-from apl_gym.pool import Pool
+from apl_gym.config.learner_settings import ResidualSettings
+from apl_gym.core.learner import SHORTEST, Head, Learner, LinearHead, TextHead
+from apl_gym.core.pool import Pool
+from apl_gym.core.trust import backing, trust_in_names
+from apl_gym.learners.gradient import GradientLearner
+from apl_gym.mixture.space import pool_agreement
 from apl_gym.training.ridge import Ridge
-from apl_gym.training.settings import ResidualSettings
-from apl_gym.trust import backing, trust_in_names
+from apl_gym.utils.devices import dot_rows
 
 # Chosen on validation data: see docs/methods.md.
 _PRIOR_PRECISION = 0.5  # of the belief that zero-shot is calibrated; it is worth two or three labels
@@ -137,3 +140,19 @@ def unevenness_of(targets: Tensor, weights: Tensor, influence: Tensor) -> float:
     excess = targets.T @ weights - weights.sum() / n_classes
     chi_square = (n_classes * excess @ (targets.T @ influence)).clamp(min=1e-6)
     return float((1 - _DISPERSION * (n_classes - 1) / chi_square).clamp(min=0))  # James–Stein
+
+
+_AUTO_PRIOR = 0.3  # not estimated, since the labels that would judge zero-shot may be the wrong ones
+
+
+class GradientResidual(Residual, GradientLearner):
+    """Each round starts from W = 0, and so forgets what it memorised in the last."""
+
+    settings: ResidualSettings
+
+    def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
+        self.prior = _AUTO_PRIOR if self.settings.prior == "auto" else self.settings.prior
+        self.intercept = targets.new_zeros(len(self.pool.classes))
+        self.coefficients = coefficients = targets.new_zeros(len(self.pool.classes), self.pool.dim)
+        self.descend([coefficients], lambda: self.logits, ids, targets, weights)
+        self.coefficients = coefficients.detach()

@@ -1,4 +1,7 @@
-"""The pool in its principal components: all that the mixture needs and no label changes."""
+"""The pool in its principal components: all that the mixture needs and no label changes.
+
+How large the classes are, which neither the paid labels nor the mixture can tell alone.
+"""
 
 from typing import Any, NamedTuple, Self
 
@@ -7,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from apl_gym.hardware import dot_rows
-from apl_gym.heads import SHORTEST
-from apl_gym.mixture.settings import TransductiveSettings
-from apl_gym.pool import Pool
+from apl_gym.config.learner_settings import TransductiveSettings
+from apl_gym.core.learner import SHORTEST
+from apl_gym.core.pool import Pool
+from apl_gym.utils.devices import dot_rows
 
 _ROWS_PER_CLASS = 20
 _MIDDLING_RANK = 128
@@ -68,3 +71,72 @@ class Space:
 def middling(descending: Tensor, least: float) -> Tensor:
     """An eigenvalue from past the few large ones, as a unit that carries over between data sets."""
     return descending[min(_MIDDLING_RANK, len(descending) // 2)].clamp(min=least)
+
+
+_DISPERSION, _ABSENT_LABELS = 1.5, 0.1
+_BLOCK_ROWS, _COUNTED_ROWS = 512, 1024
+# Between these, a sign of uneven sizes goes from counting in full to counting for nothing. Chosen on validation data.
+_CENTRAL, _APART = 0.06, 0.12
+_ECHOED, _UNECHOED = 0.35, 0.15
+_COSINE_SPREAD = 0.2  # between random images, seen from the pool's mean
+
+
+def pool_agreement(pool: Pool, ids: np.ndarray, targets: Tensor) -> float:
+    """How far the pool bears out the labels' uneven counts, from 0 to 1. A user may just have begun with one class.
+
+    Either of two signs will do. The classes with more than their share of labels lie around the pool's mean, so that
+    seen from there their images are no more alike than any two. Or zero-shot finds the same excess in the pool.
+    """
+    counts = targets.sum(dim=0)
+    excess = counts - counts.mean()
+    surplus = targets @ (excess.clamp(min=0) / counts.clamp(min=1e-6))  # (m,) the part of each label that is excess
+    inputs = normalize(pool.features(ids) - pool.mean, dim=-1, eps=SHORTEST)
+    pairs = (surplus @ targets).square().sum() - surplus @ surplus
+    if pairs < 1e-3:  # no class has two labels and more than its share
+        return 1.0
+    likeness = ((surplus @ inputs).square().sum() - surplus @ surplus) / pairs  # their mean cosine
+    central = float((_APART - likeness + _COSINE_SPREAD / pairs.sqrt()) / (_APART - _CENTRAL))
+    if central >= 1:
+        return 1.0
+    found = pool.samples(np.arange(0, pool.size, 1 + pool.size // _COUNTED_ROWS)).zero_shot.mean(dim=0)
+    beyond_chance = excess @ excess - (counts.sum() - counts.mean())
+    slope = counts.sum() * (found @ excess) / beyond_chance.clamp(min=1)
+    return min(1.0, max(0.0, central, float((slope - _UNECHOED) / (_ECHOED - _UNECHOED))))
+
+
+def reach(space: Space, labelled: Tensor) -> Tensor:
+    """(m,): how many rows of the pool lie nearest to each labelled one."""
+    anchors = normalize(labelled * space.spread, dim=1) * space.spread  # undoes the whitening, on both sides
+    blocks = space.sample.whitened.split(_BLOCK_ROWS)
+    return torch.bincount(torch.cat([dot_rows(rows, anchors).argmax(1) for rows in blocks]), minlength=len(labelled))
+
+
+def expected_shares(counts: Tensor, reached: Tensor, agreement: float = 1.0) -> Tensor:
+    """Equal sizes, moved toward what each class's labels reach, as far as that is beyond chance (James–Stein).
+
+    Agents ask most about the hard classes, so uneven `counts` are evidence only where `reached` agrees. Labels also
+    reach the images of classes that have none, so the move is scaled by the pool's `agreement`.
+    """
+    even = counts.mean().clamp(min=1e-6)
+    reached = reached * counts.sum() / reached.sum().clamp(min=1e-6)
+    chi_square = ((counts - even) @ (reached - even) / even).clamp(min=1e-6)
+    evidence = (1 - _DISPERSION * (len(counts) - 1) / chi_square).clamp(min=0)
+    sizes = even.lerp(reached, agreement * evidence) + _ABSENT_LABELS
+    return sizes / sizes.sum()
+
+
+def balanced(scores: Tensor, bias: Tensor, unseen_variance: float) -> tuple[Tensor, Tensor]:
+    """Each row's share in each class, and the class bias to go on from.
+
+    Two damped Sinkhorn steps even out the class sizes, but only as far as their spread could be error of estimation.
+    """
+    free = scores.softmax(dim=1)
+    variance = (free.sum(dim=0) + 1).log().var(correction=0)
+    strength = unseen_variance**2 / (unseen_variance**2 + variance**2 + 1e-12)
+    even = len(scores) / scores.shape[1] + 1
+    for _ in range(2):
+        odds = bias.exp()
+        sizes = odds * ((free @ odds).reciprocal() @ free)
+        bias = strength * (bias - ((sizes + 1) / even).log())
+    shares = free.mul_(bias.exp())
+    return shares.div_(shares.sum(dim=1, keepdim=True)), bias

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from apl_gym.config.learner_settings import RobustSettings
 from apl_gym.errors import DivergenceError
 from apl_gym.training import losses
-from apl_gym.training.objective import GCE, Classifier, Lesson
+from apl_gym.training.losses import GCE, Classifier, Lesson
 from apl_gym.training.partition import Partition
-from apl_gym.training.settings import RobustSettings
 from apl_gym.training.warm_up import WarmUp
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from apl_gym.hardware import dot_rows
+from apl_gym.utils.devices import dot_rows
 
 _GRAM_BLOCK = 192
 

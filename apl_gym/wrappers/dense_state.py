@@ -5,11 +5,9 @@ import numpy as np
 from pydantic import PositiveFloat
 from pydantic.dataclasses import dataclass
 
+from apl_gym.config.overrides import CHECKED, override
+from apl_gym.core.state import Observation, Rows, check_inner, gradient_embeddings
 from apl_gym.errors import InputError
-from apl_gym.options import CHECKED, override
-from apl_gym.spaces import Rows
-from apl_gym.state import Observation, gradient_embeddings
-from apl_gym.wrappers.inner import check_inner
 
 MAX_BYTES = 10**9
 

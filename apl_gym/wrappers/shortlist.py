@@ -1,8 +1,11 @@
-"""The environment with a flat observation and an action of fixed size, for stock SAC and PPO."""
+"""What the shortlist knows of a candidate, and the rules that put candidates forward. It reads only the observation.
+
+The environment with a flat observation and an action of fixed size, for stock SAC and PPO.
+"""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -11,12 +14,80 @@ from gymnasium.error import ResetNeeded
 from numpy.typing import ArrayLike
 from pydantic import Field
 from pydantic.dataclasses import dataclass
+from scipy.special import entr
 
+from apl_gym.config.overrides import CHECKED, override
+from apl_gym.core.state import State, check_inner
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.options import CHECKED, override
-from apl_gym.state import State
-from apl_gym.wrappers.inner import check_inner
-from apl_gym.wrappers.nominees import RULES, Nominees
+
+_REFERENCES = 128
+
+
+class CandidateFeatures:
+    """Some of a state's `rows`, in random order. Each measure runs from 0 to 1, whatever K, D and n are."""
+
+    MEASURES = ("doubt", "entropy", "novelty", "density", "rarity", "agreement")
+
+    def __init__(self, state: State, rows: np.ndarray) -> None:
+        probabilities, n_classes = state.probabilities[rows], state.probabilities.shape[1]
+        self.predicted = probabilities.argmax(axis=1)
+        second, first = np.partition(probabilities, -2, axis=1)[:, -2:].T
+        self.doubt = 1 - first + second
+        self.entropy = entr(probabilities).sum(axis=1) / np.log(n_classes)
+        self.agreement = np.minimum(probabilities, state.zero_shot[rows]).sum(axis=1)
+        self.counts = np.bincount(state.labels, minlength=n_classes)
+        even = 1 + len(state.labels) / n_classes
+        self.rarity = even / (even + 1 + self.counts[self.predicted])
+
+        # Embeddings lie in a narrow cone, so cosines tell little until the mean is taken out.
+        features = state.features[rows]
+        mean = features.mean(axis=0)
+        self.points = _unit(features - mean)
+        self.novelty = 1 - (self.points @ _unit(state.labelled_features - mean).T).max(axis=1, initial=0)
+        similar = (self.points @ self.points[:_REFERENCES].T).clip(min=0)
+        np.fill_diagonal(similar, 0)
+        crowding = (similar**2).sum(axis=1)
+        self.density = crowding / (crowding.max() or 1)
+
+    def table(self) -> np.ndarray:
+        return np.column_stack([getattr(self, name) for name in self.MEASURES])
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.sqrt(np.einsum("nd,nd->n", vectors, vectors)).clip(min=1e-6)[:, None]
+
+
+def _highest(scores: np.ndarray) -> Iterator[int]:
+    return iter(np.argsort(-scores, kind="stable").tolist())
+
+
+def coverage(nominees: CandidateFeatures) -> Iterator[int]:
+    """Dense places that are far from every label, and from this rule's earlier choices."""
+    novelty, is_free = nominees.novelty, np.ones(len(nominees.points), bool)
+    while is_free.any():
+        yield (best := int(np.where(is_free, nominees.density * novelty, -1).argmax()))
+        is_free[best] = False
+        novelty = np.minimum(novelty, 1 - nominees.points @ nominees.points[best])
+
+
+def balance(nominees: CandidateFeatures) -> Iterator[int]:
+    """As PCB does: always a row predicted to be of the class with the fewest labels, earlier choices counted."""
+    order = np.argsort(nominees.predicted, kind="stable")
+    classes = nominees.predicted[order]
+    counts = np.empty(len(order), np.int64)
+    counts[order] = nominees.counts[classes] + np.arange(len(order)) - np.searchsorted(classes, classes)
+    return _highest(-counts)
+
+
+RULES: dict[str, Callable[[CandidateFeatures], Iterator[int]]] = {
+    "margin": lambda nominees: _highest(nominees.doubt),
+    "entropy": lambda nominees: _highest(nominees.entropy),
+    "novelty": lambda nominees: _highest(nominees.novelty),
+    "coverage": coverage,
+    "balance": balance,
+    "random": lambda nominees: iter(range(len(nominees.points))),
+}
+
 
 _CHOICE = 4  # candidates on offer for each label that is wanted, at least
 _FEWEST_NOMINEES = 256
@@ -39,7 +110,7 @@ class Shortlist(gym.Wrapper, gym.utils.RecordConstructorArgs):
     each label, and shows their mean. So one policy fits any number of classes.
     """
 
-    SLOT_FEATURES = ("filled", *Nominees.MEASURES)
+    SLOT_FEATURES = ("filled", *CandidateFeatures.MEASURES)
     ROUND_FEATURES = ("progress", "shots", "classes_seen", "pool_doubt", "share_wanted")
 
     def __init__(
@@ -102,7 +173,7 @@ class Shortlist(gym.Wrapper, gym.utils.RecordConstructorArgs):
         table, pool_doubt = np.zeros((self.size, len(self.SLOT_FEATURES))), 0.0
         if count:
             rows = self._rng.choice(count, min(count, max(_FEWEST_NOMINEES, _CHOICE * self._rows.size)), replace=False)
-            nominees = Nominees(state, rows)
+            nominees = CandidateFeatures(state, rows)
             chosen = self._fill(nominees, depth)
             held = chosen >= 0
             self._rows[held] = rows[chosen[held]]
@@ -118,7 +189,7 @@ class Shortlist(gym.Wrapper, gym.utils.RecordConstructorArgs):
         )
         return np.append(table, overall).clip(0, 1).astype(np.float32)
 
-    def _fill(self, nominees: Nominees, depth: int) -> np.ndarray:
+    def _fill(self, nominees: CandidateFeatures, depth: int) -> np.ndarray:
         """(size, depth) positions among the nominees. A rule passes over those that have a slot already."""
         chosen, taken = np.full((self.size, depth), -1), set[int]()
         rankings = [(row for row in RULES[name](nominees) if row not in taken) for name in self.rules]

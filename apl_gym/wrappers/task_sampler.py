@@ -11,14 +11,13 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from numpy.typing import ArrayLike
 
-from apl_gym.bank.opening import open_bank
-from apl_gym.env import ActivePromptEnv, Info
+from apl_gym.bank.build import open_bank
+from apl_gym.config.env_settings import env_settings
+from apl_gym.config.overrides import override
+from apl_gym.core.state import Observation, Rows, Task, observation_space
+from apl_gym.envs.active_prompt import ActivePromptEnv, Info
+from apl_gym.envs.tasks import DrawnTask, TaskRanges, TaskSource
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.options import override
-from apl_gym.settings import env_settings
-from apl_gym.spaces import Rows, observation_space
-from apl_gym.state import Observation, Task
-from apl_gym.tasks import DrawnTask, TaskRanges, TaskSource
 
 FOR_TRAINING = {"learner": "residual", "self_training": False, "reward": "likelihood", "evaluate_on": "val"}
 _SPENT_ON_THE_BANK = ("template", "views", "train_views", "view_recipe", "pool_size", "val_size", "test_size")

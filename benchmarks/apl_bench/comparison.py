@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
-from apl_bench import estimate, table
-from apl_bench.results_file import ResultsFile
-from apl_bench.runs import Entry, Result
+from apl_bench.results import terminal as table
+from apl_bench.results.csv_io import ResultsFile
+from apl_bench.runner import estimate
+from apl_bench.runner.rollout import Entry, Result
 
 
 def run_comparison(entries: Sequence[Entry], seeds: int, file: ResultsFile, console: Console) -> list[Result]:

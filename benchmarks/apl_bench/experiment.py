@@ -11,7 +11,7 @@ import numpy as np
 from bs4 import UnicodeDammit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from apl_bench.keywords import nested
+from apl_gym.config.overrides import nested
 from apl_gym.errors import InputError, unknown_name
 
 VERSION = 1

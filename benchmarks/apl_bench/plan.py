@@ -7,11 +7,11 @@ from typing import Any
 
 import apl_agents
 from apl_bench.experiment import check_names
-from apl_bench.runs import Entry
-from apl_gym.env import ActivePromptEnv
+from apl_bench.runner.rollout import Entry
+from apl_gym.core.state import Task
+from apl_gym.envs.active_prompt import ActivePromptEnv
 from apl_gym.errors import InputError
 from apl_gym.learners.coop import CoOp
-from apl_gym.state import Task
 
 SEEDS, SEEDS_WHEN_SLOW = 5, 1
 _SMALL_TASK = Task(

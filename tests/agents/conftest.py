@@ -5,7 +5,7 @@ import torch
 from support import made_up_bank, unit
 
 import apl_gym  # noqa: F401 (registers the ids)
-from apl_gym.state import State, Task, residuals
+from apl_gym.core.state import State, Task, residuals
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import torch
 from scipy.special import softmax
 from support import made_up_env, play, unit
 
-from apl_agents.alfa_mix import AlfaMix, candidates, flipping_epsilons, linear_map, representatives
-from apl_gym.state import State
+from apl_agents.heuristics.alfa_mix import AlfaMix, candidates, flipping_epsilons, linear_map, representatives
+from apl_gym.core.state import State
 
 
 def published_flips(classifier, state, epsilon):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from apl_agents import PCB
-from apl_agents.alfa_mix import AlfaMix
-from apl_agents.gcnal import GCNAL
+from apl_agents.heuristics.alfa_mix import AlfaMix
+from apl_agents.heuristics.gcnal import GCNAL
 
 AXES = np.eye(8, dtype=np.float32)
 POOLS = {

@@ -8,8 +8,7 @@ import torch
 from scipy.spatial.distance import cdist
 from support import unit
 
-from apl_agents.gcnal import GCNAL, GCNALSettings, trained
-from apl_agents.graph_network import Graph, GraphNetwork, dropout_mask
+from apl_agents.heuristics.gcnal import GCNAL, GCNALSettings, Graph, GraphNetwork, dropout_mask, trained
 from apl_gym.errors import DivergenceError
 
 

@@ -3,7 +3,7 @@ import pytest
 from support import unit
 
 import apl_agents
-from apl_agents import herding
+from apl_agents.heuristics import herding
 
 
 def greedy(state, width, power):

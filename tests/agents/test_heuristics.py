@@ -7,8 +7,10 @@ from scipy.spatial.distance import cdist
 from scipy.stats import chisquare, entropy
 
 import apl_agents
-from apl_agents import badge, coreset, points
-from apl_gym.state import gradient_embeddings
+from apl_agents.heuristics import diversity as badge
+from apl_agents.heuristics import diversity as coreset
+from apl_agents.heuristics import diversity as points
+from apl_gym.core.state import gradient_embeddings
 
 SELECTING = ["entropy", "margin", "coreset", "badge"]
 

@@ -9,11 +9,10 @@ import torch
 from support import made_up_bank, unit
 
 import apl_agents
-from apl_agents.herding import HerdingSettings
-from apl_agents.learned import weights_file
-from apl_agents.learned.features import RIDGE, Scene
-from apl_agents.learned.gains import Coverage, LinearModel
-from apl_agents.learned.rule import NAMES, STAGES, at_stage, like_herding, pick
+from apl_agents.heuristics.herding import HerdingSettings
+from apl_agents.learned import policy as weights_file
+from apl_agents.learned.features import RIDGE, Coverage, LinearModel, PoolFeatures
+from apl_agents.learned.policy import NAMES, STAGES, at_stage, like_herding, pick
 from apl_gym.errors import InputError
 
 
@@ -56,7 +55,7 @@ def test_coverage_gains_after_picks_are_those_computed_afresh():
 @pytest.mark.parametrize("labels", [(), (0, 1, 1), (0, 1, 2, 3) * 3])  # none, fewer than the dimensions, and more
 def test_the_linear_models_gains_are_those_of_refitting_it(scene, labels):
     _, state = scene(rows=20, labels=labels)
-    seen, worth = Scene.of(state, slice(None), "cpu"), np.linspace(0.1, 1, 20, dtype=np.float32)
+    seen, worth = PoolFeatures.of(state, slice(None), "cpu"), np.linspace(0.1, 1, 20, dtype=np.float32)
     mean = np.concatenate([state.features, state.labelled_features]).mean(axis=0)
     points, anchors = unit(state.features - mean).astype(float), unit(state.labelled_features - mean)
     told = np.eye(4)[list(labels)] - 1 / 4
@@ -83,7 +82,7 @@ def test_the_linear_models_gains_are_those_of_refitting_it(scene, labels):
 def test_a_batch_takes_account_of_its_own_classes(scene):
     predicted = np.repeat([0, 1, 2], [30, 5, 5])
     _, state = scene(probabilities=np.eye(3)[predicted], labels=(0, 0, 0, 1))
-    picks = pick(table_of(class_count=-1), Scene.of(state, slice(None), "cpu"), 5)
+    picks = pick(table_of(class_count=-1), PoolFeatures.of(state, slice(None), "cpu"), 5)
     assert np.bincount(predicted[picks], minlength=3).tolist() == [0, 2, 3]
 
 
@@ -140,7 +139,7 @@ def test_a_large_pool_is_thinned_by_the_seed(scene, monkeypatch):
 
 
 def test_the_shipped_weights_beat_random_queries_on_the_demo_bank_which_they_never_saw(make_env):
-    from apl_bench.training.held_out import area
+    from apl_perf.held_out import area
 
     with safetensors.safe_open(weights_file.SHIPPED, "np") as file:
         command = file.metadata()["command"]

@@ -7,7 +7,7 @@ from scipy.stats import multinomial
 from support import made_up_bank
 
 import apl_agents
-from apl_agents.pcb import balance
+from apl_agents.heuristics.pcb import balance
 from apl_gym.errors import InputError
 
 

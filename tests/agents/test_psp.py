@@ -8,11 +8,11 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 import apl_agents
-from apl_agents.psp.replay import Replay
+from apl_agents.psp.agent import Replay
 from apl_agents.psp.settings import PSPSettings
-from apl_bench.runs import Entry
-from apl_bench.sac_learning import useful_share
+from apl_bench.runner.rollout import Entry
 from apl_gym.errors import InputError
+from apl_perf.sac_learning import useful_share
 
 
 def vectors(psp):

@@ -10,9 +10,8 @@ from dense_psp import assert_same_gradients, dense_network, dense_q, scramble, w
 from torch.distributions import Normal, kl_divergence
 
 import apl_agents
-from apl_agents.psp.alignment import padded, targets_by_id
+from apl_agents.psp.alignment import VAE, binned, padded, targets_by_id
 from apl_agents.psp.networks import Rows
-from apl_agents.psp.vae import VAE, binned
 
 REWARD, GAMMA, TAU = -3.0, 0.5, 0.25
 

@@ -14,8 +14,8 @@ import apl_agents
 from apl_agents.psp import sac
 from apl_agents.psp.actor import centred, log_prior
 from apl_agents.psp.networks import Rows
+from apl_agents.psp.sac import Standardiser
 from apl_agents.psp.soft_dtw import soft_dtw_path
-from apl_agents.psp.standardiser import Standardiser
 
 
 @pytest.mark.parametrize("rank", [None, 3, 32])

@@ -6,9 +6,9 @@ import torch
 
 import apl_agents
 from apl_agents.psp.soft_dtw import soft_dtw_path
-from apl_bench.speed.activeml import their_queries
-from apl_bench.speed.agents import working_memory
-from apl_bench.speed.plain_psp import plain_path
+from apl_perf.speed.activeml import their_queries
+from apl_perf.speed.agents import working_memory
+from apl_perf.speed.plain_psp import plain_path
 
 
 @pytest.mark.parametrize(("name", "size"), [("entropy", 20), ("coreset", 20), ("badge", 1)])

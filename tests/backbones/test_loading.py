@@ -14,8 +14,8 @@ from tiny_models import save_open_clip_siglip, shake
 from torch.nn.functional import normalize
 from torchvision import transforms
 
-from apl_gym import backbones
-from apl_gym.backbones import backbone_identity, canonical_name, load_backbone
+from apl_gym.backbones import loading as backbones
+from apl_gym.backbones.loading import backbone_identity, canonical_name, load_backbone
 from apl_gym.errors import BackboneError
 
 IMAGE = Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8)).resize((300, 200))

@@ -4,10 +4,12 @@ import pytest
 import torch
 from tiny_models import save_open_clip, save_open_clip_siglip, save_transformers_clip, tiny_clip_config
 
-from apl_gym.backbones import linear, load_backbone, packing
-from apl_gym.backbones import tower as tower_module
-from apl_gym.backbones.tower import TextTower
-from apl_gym.hardware import dot_rows
+from apl_gym.backbones import text_tower as linear
+from apl_gym.backbones import text_tower as packing
+from apl_gym.backbones import text_tower as tower_module
+from apl_gym.backbones.loading import load_backbone
+from apl_gym.backbones.text_tower import TextTower
+from apl_gym.utils.devices import dot_rows
 
 TEXTS = [
     "a photo of a dog.",

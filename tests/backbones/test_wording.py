@@ -7,12 +7,11 @@ from support import made_up_bank
 from tiny_models import save_gemma_tokenizer
 from torch.nn.functional import normalize
 
-from apl_gym.backbones import load_backbone
-from apl_gym.bank import origin
-from apl_gym.classes import Classes
+from apl_gym.backbones.loading import load_backbone
+from apl_gym.bank import bank as origin
+from apl_gym.config.env_settings import env_settings
+from apl_gym.core.classes import Classes, Wording
 from apl_gym.errors import InputError
-from apl_gym.settings import env_settings
-from apl_gym.wording import Wording
 
 NAMES = ("Dog", "brown fox", "F/A-18", "ox (wild)")
 MODELS = {

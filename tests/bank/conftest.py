@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from apl_gym import backbones
-from apl_gym.bank.opening import open_bank
-from apl_gym.bank.settings import BankSettings
+from apl_gym.backbones import loading as backbones
+from apl_gym.bank.build import open_bank
+from apl_gym.config.env_settings import BankSettings
 
 
 class CountingBackbone:

@@ -12,13 +12,16 @@ import torch
 from data.trees import class_folders, named_set, picture, write_images, write_lines
 from PIL import Image
 
-from apl_gym.backbones import load_backbone
-from apl_gym.bank import building, mapping, screening, vectors
+from apl_gym.backbones.loading import load_backbone
+from apl_gym.bank import build as building
+from apl_gym.bank import build as vectors
+from apl_gym.bank import memmap as mapping
+from apl_gym.bank import scan as screening
 from apl_gym.bank.cache import BankWriter, cached_banks
-from apl_gym.bank.files import save_bank
-from apl_gym.bank.settings import ViewSettings
-from apl_gym.data import limits
+from apl_gym.bank.npz import save_bank
+from apl_gym.config.env_settings import ViewSettings
 from apl_gym.errors import AplError, BackboneError, InputError
+from apl_gym.utils import text as limits
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="the child must inherit the test's backbone")
 VECTORS = 20 * 6 + 4

@@ -5,9 +5,8 @@ from data.trees import class_folders, named_set, write_lines
 from support import made_up_bank
 from typer.testing import CliRunner
 
-from apl_app.data import data
-from apl_app.embed import embed
-from apl_gym.bank.files import load_bank, save_bank
+from apl_app.commands.datasets import data, embed
+from apl_gym.bank.npz import load_bank, save_bank
 from apl_gym.errors import InputError
 
 app = typer.Typer()

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 from support import made_up_bank
 
-from apl_gym.bank import archive, mapping
-from apl_gym.bank.files import load_bank, save_bank
-from apl_gym.data import limits
-from apl_gym.data.finding import DEMO_FILES
+from apl_gym.bank import memmap as mapping
+from apl_gym.bank import npz as archive
+from apl_gym.bank.npz import load_bank, save_bank
+from apl_gym.data.formats import DEMO_FILES
 from apl_gym.errors import InputError
+from apl_gym.utils import text as limits
 
 BANK = made_up_bank(per_class=5, pool_names=np.array([f"é{n}.png" for n in range(20)]), backbone="some/model")
 ARRAYS = {

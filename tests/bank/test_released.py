@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from apl_gym.bank.files import load_bank
+from apl_gym.bank.npz import load_bank
 from apl_gym.data.descriptions import class_descriptions
 
 RELEASED = Path(__file__).with_name("released")

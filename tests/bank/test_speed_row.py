@@ -1,7 +1,7 @@
 from data.trees import picture
 
-from apl_bench.speed import embedding
-from apl_gym.backbones import load_backbone
+from apl_gym.backbones.loading import load_backbone
+from apl_perf.speed import embedding
 
 
 def test_the_benchmark_gives_both_sides_the_same_number_of_vectors(tmp_path, tiny_clip, monkeypatch):

@@ -7,15 +7,14 @@ from data.trees import class_folders, write_images
 from PIL import Image
 from support import made_up_bank
 
-from apl_gym.bank.collection import Collection
-from apl_gym.bank.files import load_bank, save_bank
-from apl_gym.bank.settings import BankSettings, ViewSettings
-from apl_gym.bank.views import numbered_view
-from apl_gym.classes import Classes
+from apl_gym.bank.npz import load_bank, save_bank
+from apl_gym.bank.unlabelled import Collection
+from apl_gym.config.env_settings import BankSettings, ViewSettings, env_settings
+from apl_gym.core.classes import Classes
+from apl_gym.core.pool import Pool
+from apl_gym.data.images import numbered_view
+from apl_gym.envs.tasks import TaskRanges, TaskSource
 from apl_gym.errors import InputError
-from apl_gym.pool import Pool
-from apl_gym.settings import env_settings
-from apl_gym.tasks import TaskRanges, TaskSource
 
 WITHOUT = made_up_bank(per_class=5)
 BANK = dataclasses.replace(WITHOUT, pool_train_views=np.stack([-WITHOUT.pool, np.roll(WITHOUT.pool, 1, axis=1)], 1))

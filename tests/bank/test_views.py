@@ -5,10 +5,10 @@ from data.trees import picture
 from scipy.stats import ks_2samp
 from torchvision import transforms
 
-from apl_gym.bank.settings import BankSettings, ViewSettings
-from apl_gym.bank.views import crop_box, make_view
+from apl_gym.config.env_settings import BankSettings, ViewSettings
+from apl_gym.config.overrides import override
+from apl_gym.data.images import crop_box, make_view
 from apl_gym.errors import InputError
-from apl_gym.options import override
 
 
 @pytest.mark.parametrize("size", [(120, 90), (300, 20)])

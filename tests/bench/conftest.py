@@ -3,8 +3,8 @@ import sys
 import pytest
 from support import made_up_bank
 
-import apl_bench.runner.workers
-from apl_gym.bank.files import save_bank
+import apl_bench.runner.executors
+from apl_gym.bank.npz import save_bank
 
 
 @pytest.fixture
@@ -21,11 +21,11 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def played(monkeypatch):
     """The agent and seed of each run that this process begins."""
-    begun, play = [], apl_bench.runner.workers.play
+    begun, play = [], apl_bench.runner.executors.play
 
     def counted(job, *more):
         begun.append((job.setup.agent, job.seed))
         return play(job, *more)
 
-    monkeypatch.setattr(apl_bench.runner.workers, "play", counted)
+    monkeypatch.setattr(apl_bench.runner.executors, "play", counted)
     return begun

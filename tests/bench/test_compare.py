@@ -19,8 +19,8 @@ from apl_agents.psp.agent import PSP
 from apl_app.cli import app
 from apl_bench.comparison import run_comparison
 from apl_bench.plan import default_seeds, plan
-from apl_bench.results_file import ResultsFile
-from apl_gym import backbones
+from apl_bench.results.csv_io import ResultsFile
+from apl_gym.backbones import loading as backbones
 
 ROOT = Path(__file__).resolve().parents[2]
 COLUMNS = "data,agent,learner,seed,round,labels,accuracy,reward,seconds,self_training,backbone,preset,split"

@@ -11,10 +11,10 @@ from PIL import Image
 
 from apl_agents.registry import AGENTS
 from apl_bench.experiment import as_experiment, read_experiment, shipped_experiments
-from apl_bench.runner.rows import all_quotes, expand
+from apl_bench.runner.grid import all_quotes, expand
+from apl_gym.config.env_settings import env_settings
 from apl_gym.errors import InputError
 from apl_gym.learners.residual import Residual
-from apl_gym.settings import env_settings
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -180,7 +180,7 @@ def test_a_dry_run_counts_runs_whose_data_is_absent():
 
 
 def test_a_dry_run_embeds_no_image(tiny_clip, monkeypatch):
-    monkeypatch.setattr("apl_gym.bank.building.build_bank", None)
+    monkeypatch.setattr("apl_gym.bank.build.build_bank", None)
     for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(12, 8, 8, 3), dtype=np.uint8)):
         Path("photos", "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(Path("photos", "ab"[number % 2], f"{number}.png"))

@@ -11,9 +11,9 @@ from commands import apl, compare, results, untimed
 from support import made_up_bank, made_up_env
 
 import apl_agents
-from apl_bench.results_file import ResultsFile
-from apl_bench.runner import running
-from apl_gym.bank.files import save_bank
+from apl_bench.results.csv_io import ResultsFile
+from apl_bench.runner import session as running
+from apl_gym.bank.npz import save_bank
 
 pytestmark = pytest.mark.usefixtures("folder")
 RELEASED = Path(__file__).with_name("released")

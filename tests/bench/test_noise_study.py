@@ -6,8 +6,7 @@ from support import made_up_bank, made_up_env
 from typer.testing import CliRunner
 
 from apl_app.cli import app
-from apl_bench.noise_study.file import NoiseFile
-from apl_bench.noise_study.grid import grid
+from apl_bench.studies.noise import NoiseFile, grid
 
 BANK = made_up_bank()
 PARTS = ("pool", "pool_labels", "test", "test_labels", "text", "class_names", "logit_scale")

@@ -14,7 +14,7 @@ import torch
 from commands import compare, results, untimed
 from threadpoolctl import threadpool_info
 
-from apl_bench.runner.job import reproducibly
+from apl_bench.runner.executors import reproducibly
 from apl_gym.bank.bank import Bank
 
 pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.skipif(os.name != "posix", reason="it needs signals")]

@@ -13,11 +13,11 @@ from bs4 import BeautifulSoup
 from commands import apl, made_up_results, results
 from markdown_it import MarkdownIt
 
-from apl_bench.analysis.reading import read_results
-from apl_bench.analysis.study import studies
+from apl_bench.analysis.stats import studies
 from apl_bench.experiment import Quote
-from apl_bench.report import markup, published, tables
-from apl_bench.results_file import csv_bytes
+from apl_bench.report import published, tables
+from apl_bench.report import tables as markup
+from apl_bench.results.csv_io import csv_bytes, read_results
 from apl_gym.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("folder")

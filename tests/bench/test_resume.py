@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 from commands import compare, results, untimed
 
-from apl_bench.runner import fits
+from apl_bench.runner import folder as fits
 from apl_gym.learners.cocoop import CoCoOp
 from apl_gym.learners.coop import CoOp
-from apl_gym.learners.distilled import Distilled
+from apl_gym.learners.transductive import Distilled
 
 pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.skipif(os.name != "posix", reason="it needs signals")]
 

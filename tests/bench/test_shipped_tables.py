@@ -11,12 +11,12 @@ from support import made_up_bank
 
 import apl_agents
 from apl_bench.experiment import read_experiment, shipped_experiments
-from apl_bench.keywords import merged
-from apl_bench.runner.rows import all_quotes, expand
-from apl_gym.backbones import canonical_name
+from apl_bench.runner.grid import all_quotes, expand
+from apl_gym.backbones.loading import canonical_name
+from apl_gym.config.env_settings import env_settings
+from apl_gym.config.overrides import merged
 from apl_gym.data.named import NAMED_SETS
-from apl_gym.env import ActivePromptEnv
-from apl_gym.settings import env_settings
+from apl_gym.envs.active_prompt import ActivePromptEnv
 
 PAPERS = Path(__file__).resolve().parents[3] / "shared" / "papers"
 PSP_TABLES = [f"psp-table{number}" for number in range(1, 12)]

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from commands import made_up_results
 
-from apl_bench.analysis import contests, stats
-from apl_bench.analysis.study import studies
-from apl_bench.analysis.verdicts import doubts, verdict
+from apl_bench.analysis import significance as contests
+from apl_bench.analysis import stats
+from apl_bench.analysis.significance import doubts, verdict
+from apl_bench.analysis.stats import studies
 
 # Student's sleep data. R's t.test(paired = TRUE) prints p = 0.002833, and the interval 0.7001142 to 2.4598858.
 FIRST = np.array([0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0])

@@ -3,10 +3,10 @@ import unicodedata
 import pytest
 from data.trees import class_folders, labelled, write_images, write_lines
 
-from apl_gym.data import limits
-from apl_gym.data.finding import find_data
-from apl_gym.data.folders import read_folder
+from apl_gym.data.formats import find_data
+from apl_gym.data.image_folders import read_folder
 from apl_gym.errors import InputError
+from apl_gym.utils import text as limits
 
 
 def sizes(source):

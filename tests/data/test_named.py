@@ -9,12 +9,12 @@ import torch
 from data import trees
 from torchvision import datasets
 
-from apl_gym.bank.files import save_bank
-from apl_gym.bank.opening import open_bank
-from apl_gym.bank.settings import BankSettings
-from apl_gym.data.finding import find_data
-from apl_gym.data.split_files import read_split_file
-from apl_gym.data.splits import Images, split_by_class
+from apl_gym.bank.build import open_bank
+from apl_gym.bank.npz import save_bank
+from apl_gym.config.env_settings import BankSettings
+from apl_gym.data.formats import find_data
+from apl_gym.data.layouts import read_split_file
+from apl_gym.data.source import Images, split_by_class
 from apl_gym.errors import InputError
 
 SEEDED = "seeded (not the published one)"

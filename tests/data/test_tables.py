@@ -3,9 +3,9 @@ import unicodedata
 import pytest
 from data.trees import class_folders, labelled, write_images
 
-from apl_gym.data.finding import find_data
-from apl_gym.data.folders import read_folder
-from apl_gym.data.tables import read_table
+from apl_gym.data.formats import find_data
+from apl_gym.data.image_folders import read_folder
+from apl_gym.data.label_tables import read_table
 from apl_gym.errors import InputError
 
 ROWS = [

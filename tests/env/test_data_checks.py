@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from support import made_up_bank, made_up_env, play
 
 from apl_gym import Prompts, ViewSettings
-from apl_gym.bank.files import save_bank
-from apl_gym.bank.opening import open_bank
-from apl_gym.bank.settings import BankSettings
+from apl_gym.bank.build import open_bank
+from apl_gym.bank.npz import save_bank
+from apl_gym.config.env_settings import BankSettings
 from apl_gym.errors import InputError
 
 BANK = made_up_bank(noise=0.5)

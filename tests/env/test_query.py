@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare, multinomial
 
-from apl_gym.query import draw_query, ms_indicator
+from apl_gym.core.query import draw_query, ms_indicator
 
 
 def test_the_ms_indicator_is_scipys_multinomial_log_probability():

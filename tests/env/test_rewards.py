@@ -7,8 +7,8 @@ from scipy.special import softmax
 from support import made_up_bank, made_up_env, play
 
 from apl_gym import HybridSettings, Learner
+from apl_gym.core.rewards import hybrid_reward, mean_gap
 from apl_gym.errors import InputError
-from apl_gym.rewards import hybrid_reward, mean_gap
 
 
 class Contrary(Learner):

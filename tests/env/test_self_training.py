@@ -7,9 +7,9 @@ import torch
 from scipy.special import softmax
 from support import made_up_bank, made_up_env, play
 
+from apl_gym.core.self_training import balance, judge, reliable
+from apl_gym.core.trust import trust_in_names
 from apl_gym.learners.residual import Residual
-from apl_gym.self_training import balance, judge, reliable
-from apl_gym.trust import trust_in_names
 
 
 class Recording(Residual):

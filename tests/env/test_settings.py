@@ -8,9 +8,9 @@ import torch
 from support import made_up_bank, made_up_env, play
 
 from apl_gym import Learner, PromptSettings
+from apl_gym.config.env_settings import env_settings
 from apl_gym.errors import InputError
-from apl_gym.hardware import choose_device, choose_precision
-from apl_gym.settings import env_settings
+from apl_gym.utils.devices import choose_device, choose_precision
 
 
 def test_the_paper_preset_is_the_published_protocol_and_keywords_override_it():

@@ -2,7 +2,7 @@ import pytest
 from labelling.colours import CLASSES, ColourBackbone, paint
 
 from apl_agents.labeller import Labeller
-from apl_gym import backbones
+from apl_gym.backbones import loading as backbones
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,6 @@
 from labelling.colours import CLASSES, paint
 
-from apl_bench.labelling.accuracy import label_once, true_classes
+from apl_perf.label_accuracy import label_once, true_classes
 
 
 def test_the_accuracy_benchmark_answers_from_the_folders_and_scores_the_rest(tmp_path):

@@ -15,12 +15,14 @@ from support import made_up_bank, made_up_env, play, unit
 from typer.testing import CliRunner
 
 from apl_app.cli import app
-from apl_gym import backbones, exported, vectors
-from apl_gym.backbones import load_backbone
+from apl_gym.backbones import loading as backbones
+from apl_gym.backbones.loading import load_backbone
+from apl_gym.core import pool as vectors
 from apl_gym.errors import BackboneError, InputError
-from apl_gym.exported import Classifier
-from apl_gym.labelling import embeddings
-from apl_gym.learners import LEARNERS
+from apl_gym.labelling import fitting as embeddings
+from apl_gym.learners import classifier as exported
+from apl_gym.learners.classifier import Classifier
+from apl_gym.learners.registry import LEARNERS
 
 
 def run(*words):
@@ -65,7 +67,7 @@ def test_prompts_go_on_from_their_last_fit_after_a_restart(start, tiny_clip, tmp
 def test_prompts_of_another_revision_are_learned_again_from_the_answers(start, tiny_clip, tmp_path, monkeypatch):
     keywords = {"learner": "coop", "backbone": tiny_clip, "prompt": {"steps": 2}}
     with monkeypatch.context() as earlier:
-        earlier.setattr("apl_gym.labelling.ledger.REVISION", 1)
+        earlier.setattr("apl_gym.labelling.dataset.REVISION", 1)
         old = start(**keywords)
         for _ in range(2):
             answer_batch(old)

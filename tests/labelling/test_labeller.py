@@ -7,10 +7,10 @@ import pytest
 from labelling.colours import CLASSES, answer_batch, paint, swatch, truth
 from support import made_up_bank
 
-from apl_agents.herding import Herding
+from apl_agents.heuristics.herding import Herding
 from apl_agents.registry import AGENTS
 from apl_gym.errors import InputError
-from apl_gym.labelling.records import NONE_OF_THESE
+from apl_gym.labelling.store import NONE_OF_THESE
 from apl_gym.learners.residual import Residual
 from apl_gym.learners.transductive import Transductive
 

@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 
 from apl_app.cli import app
 from apl_app.page.api import make_app
-from apl_app.page.serving import listen, server_for
-from apl_gym.labelling.records import NONE_OF_THESE
+from apl_app.page.server import listen, server_for
+from apl_gym.labelling.store import NONE_OF_THESE
 
 expect.set_options(timeout=60_000)
 

@@ -11,9 +11,9 @@ from support import made_up_bank
 from typer.testing import CliRunner
 
 from apl_app.cli import app
-from apl_app.page import serving
+from apl_app.page import server as serving
 from apl_app.page.api import make_app
-from apl_gym.bank.files import save_bank
+from apl_gym.bank.npz import save_bank
 
 ORIGIN = "http://127.0.0.1:8765"
 

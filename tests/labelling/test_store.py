@@ -11,9 +11,9 @@ import pytest
 from labelling.colours import answer_batch, paint, swatch, truth
 from support import made_up_bank
 
-from apl_gym.bank.files import save_bank
+from apl_gym.bank.npz import save_bank
 from apl_gym.errors import AplError, InputError
-from apl_gym.labelling import database
+from apl_gym.labelling import store as database
 
 
 def test_a_moved_folder_with_renamed_images_resumes_with_the_same_batch_and_classifier(start, photos, tmp_path, model):

@@ -5,7 +5,7 @@ import pytest
 from labelling.colours import CLASSES, swatch
 
 from apl_gym.errors import InputError
-from apl_gym.labelling.records import NONE_OF_THESE
+from apl_gym.labelling.store import NONE_OF_THESE
 
 ODD_FILES = ["=cmd|' -C calc'!A0.png", "+1.png", "-2.png", "@3.png", " lead.png", "'quote.png", 'a,b;"c".png']
 ODD_FILES += ["line\nbreak,.png", "back\\slash.png", "é 猫.png", os.fsdecode(b"caf\xe9.png"), "Case.png", "case.png"]

@@ -10,11 +10,11 @@ from scipy.special import softmax
 from support import made_up_bank, made_up_env, play, unit
 
 from apl_gym import Prompts, PromptSettings
-from apl_gym.backbones import load_backbone
-from apl_gym.classifier import TextClassifier
+from apl_gym.backbones.loading import load_backbone
+from apl_gym.core.classes import TextClassifier
 from apl_gym.errors import InputError
 from apl_gym.learners.coop import drift
-from apl_gym.learners.schedules import train_paper
+from apl_gym.learners.gradient import train_paper
 
 NAMES = ("dog", "brown fox", "thing", "quick dog")
 DESCRIPTIONS = {"dog": ["is lazy", "has a texture"], "brown fox": ["is quick"], "thing": [], "quick dog": ["is brown"]}

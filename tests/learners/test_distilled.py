@@ -3,7 +3,7 @@ import torch
 from support import made_up_bank, made_up_env, play, unit
 
 from apl_gym import Prompts
-from apl_gym.learners.distilled import regression_probes, within_reach
+from apl_gym.learners.transductive import regression_probes, within_reach
 
 
 def distilled_env(backbone, **keywords):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import made_up_env, play
 
-from apl_gym.learners import HEADS
+from apl_gym.learners.registry import HEADS
 
 DESCRIPTIONS = {f"thing {number}": ["is brown", "is lazy"][: 1 + number % 2] for number in range(4)}
 

@@ -9,14 +9,15 @@ from scipy.stats import entropy
 from sklearn.metrics import roc_auc_score
 from support import made_up_bank, made_up_env, play, unit
 
-import apl_gym.env
+import apl_gym.envs.active_prompt
+from apl_gym.config.env_settings import env_settings
+from apl_gym.config.learner_settings import RobustSettings, ScheduleSettings
 from apl_gym.errors import DivergenceError, InputError
 from apl_gym.learners.gradient import GradientLearner
-from apl_gym.settings import env_settings
-from apl_gym.training import clean_share, joapr, warm_up
-from apl_gym.training.objective import GCE, Lesson
+from apl_gym.training import joapr, warm_up
+from apl_gym.training import warm_up as clean_share
+from apl_gym.training.losses import GCE, Lesson
 from apl_gym.training.partition import Split
-from apl_gym.training.settings import RobustSettings, ScheduleSettings
 
 ROBUST = ["gce", "joapr", "joapr_star"]
 P = np.array([[0.8, 0.2], [0.4, 0.6], [0.1, 0.9]])  # the model's answers for three images, all labelled 0
@@ -219,9 +220,9 @@ def test_a_model_that_has_run_off_is_reported():
         objective(joapr.JoAPR).begin_epoch(0, lambda features: math.nan * model(features))
 
 
-@pytest.mark.parametrize("learner", ["transductive", "distilled", "upl", apl_gym.env.Learner])
+@pytest.mark.parametrize("learner", ["transductive", "distilled", "upl", apl_gym.envs.active_prompt.Learner])
 def test_other_learners_refuse_before_anything_is_embedded(learner, monkeypatch):
-    monkeypatch.setattr(apl_gym.env, "embed_data", lambda *_: pytest.fail("images were embedded"))
+    monkeypatch.setattr(apl_gym.envs.active_prompt, "embed_data", lambda *_: pytest.fail("images were embedded"))
     with pytest.raises(InputError, match="training='gce' needs a learner that takes gradient steps"):
         made_up_env(learner=learner, training="gce")
 

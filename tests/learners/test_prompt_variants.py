@@ -12,11 +12,12 @@ from stand_in_device import StandIn, send_envs_elsewhere
 from support import made_up_bank, made_up_env, play
 from torch.nn.functional import cross_entropy
 
-from apl_gym.backbones import load_backbone, tower
+from apl_gym.backbones import text_tower as tower
+from apl_gym.backbones.loading import load_backbone
 from apl_gym.errors import InputError
-from apl_gym.learners import HEADS
-from apl_gym.learners.conditional import ConditionalHead, Parameters
-from apl_gym.learners.upl import most_confident
+from apl_gym.learners.cocoop import ConditionalHead, Parameters
+from apl_gym.learners.coop import most_confident
+from apl_gym.learners.registry import HEADS
 
 NAMES = ("dog", "brown fox", "thing", "quick dog")
 DESCRIPTIONS = {"dog": ["is lazy", "has a texture"], "brown fox": ["is quick"], "thing": [], "quick dog": ["is brown"]}

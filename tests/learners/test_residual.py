@@ -6,7 +6,7 @@ import torch
 from scipy.special import softmax
 from support import made_up_bank, made_up_env, play, unit
 
-from apl_gym import vectors
+from apl_gym.core import pool as vectors
 from apl_gym.training import ridge
 
 FIXED = {"prior": 0.3, "intercept": False}

@@ -9,12 +9,12 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 from support import made_up_bank, made_up_env, play, unit
 
-from apl_gym.bank.files import load_bank
+from apl_gym.bank.npz import load_bank
+from apl_gym.core.trust import names_are_meaningful
 from apl_gym.mixture import em
-from apl_gym.mixture.cross_check import weigh
-from apl_gym.mixture.margins import correction
-from apl_gym.mixture.sizes import balanced, expected_shares
-from apl_gym.trust import names_are_meaningful
+from apl_gym.mixture.blend import correction
+from apl_gym.mixture.em import weigh
+from apl_gym.mixture.space import balanced, expected_shares
 
 
 def clusters(n_classes=10, per_class=40, noise=0.16, **changes):

@@ -5,10 +5,10 @@ import pytest
 import scipy.stats
 from support import made_up_bank, made_up_env, play
 
-from apl_app.leave_one_out import leave_one_out
-from apl_bench.training.held_out import areas_on, part_of_pool, table
-from apl_gym.bank.files import save_bank
+from apl_gym.bank.npz import save_bank
 from apl_gym.errors import InputError
+from apl_perf.held_out import areas_on, part_of_pool, table
+from apl_perf.leave_one_out import leave_one_out
 
 SCORING = {"learner": "residual", "self_training": False, "rounds": 3}
 

@@ -10,8 +10,8 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 from support import made_up_bank, play, unit
 
 import apl_agents
+from apl_gym.envs.tasks import TaskRanges, TaskSource
 from apl_gym.errors import InputError
-from apl_gym.tasks import TaskRanges, TaskSource
 from apl_gym.wrappers import Shortlist, TaskSampler
 
 BANKS = [made_up_bank(n_classes=9, name="nine"), made_up_bank(n_classes=3, dim=8, seed=1, views=0, name="three")]

@@ -12,15 +12,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from typer.testing import CliRunner
 
 import apl_agents
-from apl_agents.learned import weights_file
-from apl_agents.learned.rule import NAMES, STAGES
-from apl_agents.learned.search import advantages, area_gained
+from apl_agents.learned import policy as weights_file
+from apl_agents.learned.policy import NAMES, STAGES
+from apl_agents.rl.pgpe import advantages, area_gained
+from apl_agents.rl.trainer import Trainer
 from apl_app.cli import app
-from apl_bench.training import loop
-from apl_bench.training.course import Course
-from apl_bench.training.folder import RunFolder
-from apl_bench.training.recipe import Recipe
-from apl_gym.bank.files import save_bank
+from apl_bench.studies import train as loop
+from apl_bench.studies.train import Recipe, RunFolder
+from apl_gym.bank.npz import save_bank
 from apl_gym.errors import InputError
 
 SMALL = "--set tasks.pool_per_class=12 --rounds 2 --check-every 0"
@@ -90,7 +89,7 @@ def test_perturbations_come_in_opposite_pairs_that_share_a_task_and_last_an_epis
 @pytest.mark.parametrize("where", ["while playing", "while saving"])
 def test_a_stopped_run_goes_on_to_the_weights_of_an_unbroken_one(apl, monkeypatch, where):
     apl(f"train {LEARNED} --episodes 16 --out whole")
-    owner, name = (Course, "advance") if where == "while playing" else (weights_file, "to_bytes")
+    owner, name = (Trainer, "advance") if where == "while playing" else (weights_file, "to_bytes")
     real, calls = getattr(owner, name), []
 
     def stop_at_the_third(*arguments):

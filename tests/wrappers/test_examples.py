@@ -10,7 +10,7 @@ from PIL import Image
 from scipy.stats import ttest_rel
 from support import made_up_bank
 
-from apl_gym.bank.files import save_bank
+from apl_gym.bank.npz import save_bank
 
 ROOT = Path(__file__).parents[2]
 

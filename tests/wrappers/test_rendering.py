@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from scipy.spatial.distance import cdist
 from support import made_up_bank, made_up_env, play, unit
 
-from apl_gym import projection, rendering
+from apl_gym.envs import rendering
+from apl_gym.envs import rendering as projection
 
 
 @pytest.fixture(scope="module")

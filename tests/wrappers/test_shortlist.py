@@ -7,7 +7,7 @@ from support import made_up_bank, made_up_env, play
 
 from apl_gym.errors import InputError
 from apl_gym.wrappers import Shortlist
-from apl_gym.wrappers.nominees import RULES
+from apl_gym.wrappers.shortlist import RULES
 
 
 def begun(bank=None, size=16, rules=("margin", "coverage", "balance", "random"), **keywords):

@@ -16,8 +16,9 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector.utils import iterate
 from support import made_up_bank, made_up_env, play
 
-from apl_gym.bank import mapping, sharing
-from apl_gym.bank.files import load_bank, save_bank
+from apl_gym.bank import memmap as mapping
+from apl_gym.bank import memmap as sharing
+from apl_gym.bank.npz import load_bank, save_bank
 from apl_gym.wrappers import DenseState, Shortlist, TaskSampler
 
 
@@ -142,7 +143,7 @@ def test_an_env_that_reads_the_banks_own_array_plays_the_same_bits(dtype, monkey
     bank = dataclasses.replace(bank, pool=(2 * bank.pool).astype(dtype), pool_views=views)
     expected = play(made_up_env(bank, query_size=50))
     monkeypatch.setattr(mapping, "MAP_ABOVE_BYTES", 0)
-    monkeypatch.setattr("apl_gym.vectors._PIECE_VALUES", 100)
+    monkeypatch.setattr("apl_gym.core.pool._PIECE_VALUES", 100)
     env = made_up_env(bank, query_size=50)
     assert data_equivalence(play(env), expected, exact=True)
     bank.pool[...] *= -1  # with a copy, the env would not notice

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from apl_agents.psp.networks import RowNetwork, Rows
 from apl_agents.psp.settings import PSPSettings
-from apl_gym.state import Task
+from apl_gym.core.state import Task
 
 LOG_STD_RANGE = (-5.0, 2.0)
 LOWEST_SCORE = -80.0  # below the best; a float32 action cannot hold a much smaller ratio

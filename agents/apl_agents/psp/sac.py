@@ -1,4 +1,7 @@
-"""Algorithm 1's gradient step."""
+"""Rewards on one scale. The hybrid reward can reach −100, and a gain in accuracy is nearer 0.01.
+
+Algorithm 1's gradient step.
+"""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -7,17 +10,32 @@ import numpy as np
 import torch
 from tianshou.algorithm.algorithm_base import LaggedNetworkPolyakUpdateAlgorithmMixin, OffPolicyAlgorithm, TrainingStats
 from tianshou.algorithm.optim import TorchOptimizerFactory
-from torch import Tensor
+from torch import Tensor, nn
 
-from apl_agents.agent import states_of
+from apl_agents.base import as_tensor, states_of
 from apl_agents.psp.actor import centred, log_prior
-from apl_agents.psp.alignment import align, padded, targets_by_id
-from apl_agents.psp.critics import Q_CRITICS, VCritic
-from apl_agents.psp.networks import Rows
-from apl_agents.psp.standardiser import Standardiser
-from apl_agents.psp.vae import VAE
-from apl_agents.tensors import as_tensor
+from apl_agents.psp.alignment import VAE, align, padded, targets_by_id
+from apl_agents.psp.networks import Q_CRITICS, Rows, VCritic
 from apl_gym.errors import InputError
+
+
+class Standardiser(nn.Module):
+    """Gives each value's z-score among all that it has been given, itself included."""
+
+    moments: torch.Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("moments", torch.zeros(3, dtype=torch.float64))  # a buffer, so that it is saved
+
+    def forward(self, value: float) -> float:
+        count, mean, squares = self.moments.tolist()
+        count += 1
+        new_mean = mean + (value - mean) / count  # Welford's update
+        squares += (value - mean) * (value - new_mean)
+        self.moments.copy_(torch.tensor([count, new_mean, squares], dtype=torch.float64))
+        return (value - new_mean) / (squares / count) ** 0.5 if squares > 0 else 0.0
+
 
 if TYPE_CHECKING:
     from apl_agents.psp.agent import PSP

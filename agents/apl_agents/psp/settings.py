@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from apl_gym.options import CHECKED
+from apl_gym.config.overrides import CHECKED
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)

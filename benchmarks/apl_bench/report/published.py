@@ -5,14 +5,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from apl_bench.analysis.study import Study
+from apl_bench.analysis.stats import Study
 from apl_bench.experiment import Quote
-from apl_bench.keywords import dotted
-from apl_bench.report.cells import NOTHING, figure_for, label, number, percent, recorded_mean
-from apl_bench.report.markup import Cell, Table
-from apl_bench.result import Result
-from apl_gym.backbones import canonical_name
-from apl_gym.data.splits import PUBLISHED
+from apl_bench.report.tables import NOTHING, Cell, Table, figure_for, label, number, percent, recorded_mean
+from apl_bench.results.records import Result
+from apl_gym.backbones.loading import canonical_name
+from apl_gym.config.overrides import dotted
+from apl_gym.data.source import PUBLISHED
 
 _MARKS = {"backbone": "B", "split": "S", "schedule": "T"}
 _IN_UNITS = ("pseudo_labels", "seconds")  # the other measures are shares

@@ -14,14 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from apl_bench.manifest import Record
-from apl_bench.runner.copies import import_agents, lay_out_files
-from apl_bench.runner.fingerprints import digest
-from apl_bench.runner.job import Job, play
+from apl_bench.results.records import Record
+from apl_bench.runner.env_cache import EnvCache, import_agents, lay_out_files
+from apl_bench.runner.executors import Job, OnRound, Records, Workers, play
+from apl_bench.runner.identity import Setup, digest
 from apl_bench.runner.planning import Plan, hardware
-from apl_bench.runner.setup import Setup
-from apl_bench.runner.supplies import Supplies
-from apl_bench.runner.workers import OnRound, Records, Workers
 from apl_gym.bank.bank import Bank
 from apl_gym.errors import AplError, InputError
 
@@ -106,15 +103,15 @@ class Shipment(distributed.WorkerPlugin):
         self._setups = list({setup.id: setup for setup in setups}.values())
         self._banks = {bank: _in_memory(plan.supplies.banks[bank]) for bank in {setup.bank for setup in self._setups}}
         self._contents = {digest: path.read_bytes() for digest, path in plan.sources.items()}
-        self._supplies: Supplies | None = None
+        self._supplies: EnvCache | None = None
 
-    def supplies(self) -> Supplies:
+    def supplies(self) -> EnvCache:
         """Unpacked by the first job, not in `setup`: a slow import there would stall the worker's heartbeat."""
         if self._supplies is None:
             folder = Path(self._scratch.name)
             paths = lay_out_files(self._setups, self._contents.__getitem__, folder / "files")
             import_agents(self._setups, self._contents.__getitem__, folder / "modules")
-            self._supplies = Supplies(self._banks, paths)
+            self._supplies = EnvCache(self._banks, paths)
         return self._supplies
 
     def setup(self, worker: distributed.Worker) -> None:

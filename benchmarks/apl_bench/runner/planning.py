@@ -9,31 +9,21 @@ from typing import Any
 import torch
 
 import apl_agents
-from apl_bench import probes
 from apl_bench.experiment import Experiment
-from apl_bench.manifest import Cell, Manifest
 from apl_bench.plan import SEEDS, SEEDS_WHEN_SLOW, check_agent_settings
-from apl_bench.runner import fingerprints
-from apl_bench.runner.files import Files
-from apl_bench.runner.rows import Row, all_quotes
-from apl_bench.runner.setup import (
-    HARDWARE,
-    OF_THE_BANK,
-    Setup,
-    changes_from,
-    env_changes,
-    identity,
-    plain,
-)
-from apl_bench.runner.supplies import Supplies
-from apl_bench.runs import Entry
+from apl_bench.results.records import Cell, Manifest
+from apl_bench.runner import identity as fingerprints
+from apl_bench.runner import rollout as probes
+from apl_bench.runner.env_cache import EnvCache
+from apl_bench.runner.grid import Files, Row, all_quotes
+from apl_bench.runner.identity import HARDWARE, OF_THE_BANK, Setup, changes_from, env_changes, identity, plain
+from apl_bench.runner.rollout import Entry
 from apl_gym.bank.bank import Bank
-from apl_gym.bank.opening import embed_data, usable_data
-from apl_gym.env import ActivePromptEnv
-from apl_gym.hardware import choose_device, choose_precision
+from apl_gym.bank.build import embed_data, usable_data
+from apl_gym.config.env_settings import REVISION, EnvSettings, env_settings
+from apl_gym.envs.active_prompt import ActivePromptEnv, check_against_data
 from apl_gym.learners.coop import CoOp
-from apl_gym.preflight import check_against_data
-from apl_gym.settings import REVISION, EnvSettings, env_settings
+from apl_gym.utils.devices import choose_device, choose_precision
 
 _VALUES_FOR_ONE_THREAD = 1 << 24
 
@@ -48,7 +38,7 @@ def hardware(device: str, precision: str) -> tuple[str, str]:
 class Plan:
     manifest: Manifest  # of what was asked for
     setups: dict[str, Setup]
-    supplies: Supplies
+    supplies: EnvCache
     sources: dict[str, Path]  # the files behind the setups' digests
     slow: set[str]  # the setups that train prompts
 
@@ -57,7 +47,7 @@ class Planner:
     """`home` is the experiment's file."""
 
     def __init__(self, experiment: Experiment, home: Path | None = None, threads: int | None = None) -> None:
-        self.supplies = Supplies()
+        self.supplies = EnvCache()
         self.hardware = hardware
         self._experiment, self._home, self._threads = experiment, home, threads
         self._files = Files(home.parent if home else None)

@@ -7,20 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from apl_bench.manifest import Cell, Manifest, Record
-from apl_bench.runner.copies import lay_out_files
-from apl_bench.runner.fingerprints import bank_fingerprint
+from apl_bench.results.records import Cell, Manifest, Record
+from apl_bench.runner.env_cache import EnvCache, lay_out_files
+from apl_bench.runner.executors import reproducibly
 from apl_bench.runner.folder import Folder
-from apl_bench.runner.job import reproducibly
-from apl_bench.runner.setup import Setup
-from apl_bench.runner.supplies import Supplies
+from apl_bench.runner.identity import Setup, bank_fingerprint
 from apl_gym.bank.bank import Bank
-from apl_gym.bank.opening import open_bank
-from apl_gym.bank.settings import BankSettings
-from apl_gym.env import ActivePromptEnv
+from apl_gym.bank.build import open_bank
+from apl_gym.config.env_settings import REVISION, BankSettings
+from apl_gym.config.overrides import override
+from apl_gym.envs.active_prompt import ActivePromptEnv
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.options import override
-from apl_gym.settings import REVISION
 
 
 def replay_folder(
@@ -39,7 +36,7 @@ def replay_folder(
         )
     for name in set(only or ()) - (known := {cell.facts["agent"] for cell in manifest.cells}):
         raise unknown_name("row", name, known)
-    supplies = Supplies()
+    supplies = EnvCache()
     with tempfile.TemporaryDirectory() as scratch:
         for cell in (cell for cell in manifest.cells if only is None or cell.facts["agent"] in only):
             if (setup := folder.setup(cell.setup)) is None:

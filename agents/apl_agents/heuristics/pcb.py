@@ -1,0 +1,146 @@
+"""PCB (Bang et al., 2024): another agent proposes candidates, and a balance sampler evens out the classes."""
+
+import dataclasses
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import Field, PositiveInt
+from pydantic.dataclasses import dataclass
+from tianshou.data import Batch
+
+from apl_agents.base import Agent, Observed, as_state, states_of
+from apl_agents.heuristics.simple import selecting
+from apl_gym.config.overrides import CHECKED
+from apl_gym.core.query import draw_query, ms_indicator
+from apl_gym.core.state import State, Task
+from apl_gym.errors import InputError
+
+PUBLISHED_SHARE = 0.1
+# BADGE and Coreset take time in proportion to the pool times the proposal. A smaller share of a large pool would be
+# cheap too, but leaves Coreset only outliers to propose. So the share stays, and the pool is thinned.
+SAMPLE_ROWS = 3000
+SAMPLE_ROWS_PER_CLASS = 50
+
+
+@dataclass(frozen=True, kw_only=True, config=CHECKED)
+class PCBSettings:
+    proposal_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The proposal's size, as a share of the rows shown and the rows labelled: of the first pool, if all is shown.
+    By default it is a tenth, and a large pool is thinned first for an agent that is slower for larger queries."""
+    proposal_size: PositiveInt | None = None
+    """A fixed size instead."""
+    fallback: Literal["next_rarest", "random"] = "next_rarest"
+    """What follows when no candidate is predicted as the rarest class."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Decision:
+    action: np.ndarray
+    proposal: np.ndarray  # the base agent's action
+    reward_scale: float  # turns the reward for `action` into the reward for `proposal`
+
+
+class PCB(Agent):
+    """The balance sampler around `base`, which still learns as if its proposal had been the action."""
+
+    _stream = Agent._stream + 1
+
+    def __init__(self, base: Agent, seed: int | None = None, **settings: Any) -> None:
+        if not isinstance(base, Agent):
+            raise InputError(f"PCB wraps an agent, such as `make('badge', env)`, not {type(base).__name__}.")
+        super().__init__(base.task, seed, **settings)
+        self.base = base
+        self.learns_from_reward = base.learns_from_reward
+        self._last: Decision | None = None
+
+    @classmethod
+    def default_settings(cls, task: Task) -> PCBSettings:
+        is_paper = task.preset == "paper"
+        return PCBSettings(proposal_share=PUBLISHED_SHARE, fallback="random") if is_paper else PCBSettings()
+
+    def weights(self, state: State) -> np.ndarray:
+        self._last = self._decide(state)
+        return self._last.action[state.indices]
+
+    def observe(self, obs: Observed, action: ArrayLike, reward: float, next_obs: Observed, terminated: bool) -> None:
+        if self._last is not None and np.array_equal(action, self._last.action):
+            action, reward = self._last.proposal, reward * self._last.reward_scale
+        self.base.observe(obs, action, reward, next_obs, terminated)
+
+    def reset(self, seed: int | None = None) -> None:
+        super().reset(seed)
+        self.base.reset(seed)
+
+    def forward(self, batch: Batch, state: Any = None, **kwargs: Any) -> Batch:
+        """The `Collector` stores `policy` beside each action, where the base agent's algorithm finds it."""
+        decisions = [self._decide(as_state(observed)) for observed in states_of(batch.obs)]
+        return Batch(
+            act=np.stack([decision.action for decision in decisions]),
+            policy=Batch(
+                proposal=np.stack([decision.proposal for decision in decisions]),
+                reward_scale=np.array([decision.reward_scale for decision in decisions]),
+            ),
+        )
+
+    def _decide(self, whole: State) -> Decision:
+        state, size = self._request(whole)
+        rows = len(state.indices)
+        proposal = self.base.compute_action(dataclasses.replace(state, query_size=np.int64(size)))
+        weights = proposal[state.indices]
+        if len(state.labels) == 0 and weights.min() == weights.max():
+            uniform = self._by_pool_id(np.ones(len(whole.indices)), whole)  # the first query that all heuristics share
+            return Decision(uniform, proposal, 1.0)
+        drawn = draw_query(weights, size, self.rng, self.task.sampling)
+        count = min(int(state.query_size), rows)
+        predicted = state.probabilities[drawn.positions].argmax(axis=1)
+        class_counts = np.bincount(state.labels, minlength=self.task.n_classes)
+        chosen = drawn.positions[balance(predicted, class_counts, count, self.rng, self.settings.fallback)]
+        scale = reward_scale(drawn.ms_indicator, count) if self.task.reward_has_indicator else 1.0
+        return Decision(self._by_pool_id(selecting(chosen, rows), state), proposal, scale)
+
+    def _request(self, state: State) -> tuple[State, int]:
+        """What the base agent is shown, and how many rows it is asked for."""
+        settings, query_size = self.settings, int(state.query_size)
+        pool_size = len(state.indices) + len(state.labels)
+        most = max(SAMPLE_ROWS, SAMPLE_ROWS_PER_CLASS * max(self.task.n_classes, query_size))
+        may_thin = self.base.slower_for_larger_queries and not (settings.proposal_size or settings.proposal_share)
+        if may_thin and len(state.indices) > most:
+            state, pool_size = thinned(state, most, self.rng), most
+        size = settings.proposal_size or round((settings.proposal_share or PUBLISHED_SHARE) * pool_size)
+        return state, min(max(size, query_size), len(state.indices))
+
+
+def thinned(state: State, count: int, rng: np.random.Generator) -> State:
+    """The state with only `count` of its unlabelled rows, drawn at random."""
+    rows = np.sort(rng.choice(len(state.indices), count, replace=False))
+    by_row = ("indices", "features", "probabilities", "zero_shot", "residuals")
+    return dataclasses.replace(state, **{name: getattr(state, name)[rows] for name in by_row})
+
+
+def balance(
+    predicted: np.ndarray, class_counts: np.ndarray, count: int, rng: np.random.Generator, fallback: str
+) -> np.ndarray:
+    """`count` times: take the class with the fewest labels, pick a candidate predicted as that class, and count it."""
+    waiting: list[list[int]] = [[] for _ in class_counts]
+    for candidate in rng.permutation(len(predicted)):
+        waiting[predicted[candidate]].append(candidate)
+    counts = class_counts.astype(np.float64)
+    picked: list[int] = []
+    while len(picked) < count:
+        rarest = counts.argmin()  # ties go to the lowest index, as in PCB's program
+        if waiting[rarest]:
+            picked.append(waiting[rarest].pop())
+            counts[rarest] += 1
+        elif fallback == "next_rarest":
+            counts[rarest] = np.inf
+        else:
+            left = [candidate for candidates in waiting for candidate in candidates]
+            picked.extend(rng.choice(left, count - len(picked), replace=False))
+    return np.array(picked)
+
+
+def reward_scale(proposal_indicator: float, count: int) -> float:
+    """Swaps eq. 4's factor: out goes eq. 3 of an outright choice of `count` rows, in comes that of the proposal."""
+    outright = ms_indicator(np.ones(count), np.full(count, 1 / count))
+    return proposal_indicator / outright if count > 1 else 1.0  # one row's indicator is 0, and so is its reward

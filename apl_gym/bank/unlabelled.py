@@ -1,0 +1,149 @@
+"""Images without labels or splits, each known by its content.
+
+Embeddings of the files, folders and pictures that a classifier is shown.
+"""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from PIL.Image import Image
+
+from apl_gym.backbones import loading as backbones
+from apl_gym.bank.bank import Bank
+from apl_gym.bank.build import CPU_BATCH, open_vectors
+from apl_gym.bank.scan import digest_of, examine, fault_list
+from apl_gym.config.env_settings import BankSettings
+from apl_gym.data.image_folders import Tree
+from apl_gym.data.images import as_shown, view_numbers
+from apl_gym.errors import InputError
+from apl_gym.utils.progress import batches
+from apl_gym.utils.text import first_few, shown
+
+
+@dataclass(frozen=True, eq=False)
+class Collection:
+    """Copies of one image share an id. Rows follow the ids, so their order owes nothing to names."""
+
+    root: Path | None
+    ids: Mapping[str, str]  # by name, which is a path from `root`
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> Self:
+        """Every readable image, at any depth."""
+        names = list(Tree(folder).images(""))
+        digests, faults = examine(folder, names)
+        unreadable = fault_list({shown(name): fault for name, fault in faults.items()}, 10)
+        if not digests:
+            raise InputError(f"{folder} has no images" + (f" that can be read:{unreadable}" if faults else "."))
+        if faults:
+            warnings.warn(f"Unreadable images in {folder} are left out:{unreadable}", stacklevel=2)
+        return cls(folder, {name: digests[name].hex() for name in names if name in digests})
+
+    @classmethod
+    def of_bank(cls, bank: Bank, root: Path | None) -> Self:
+        """A vector's last bits change when it is computed again, so a name is the better id where there is one."""
+        if bank.pool_names is None:
+            return cls(None, {str(row): digest_of(vector.tobytes()).hex() for row, vector in enumerate(bank.pool)})
+        names = list(map(str, bank.pool_names.tolist()))
+        if twice := [repr(name) for name, count in Counter(names).items() if count > 1]:
+            raise InputError(f"Answers are kept by `pool_names`, so each must occur once: {first_few(twice)}.")
+        return cls(root, {name: digest_of(os.fsencode(name)).hex() for name in names})
+
+    @cached_property
+    def names(self) -> dict[str, list[str]]:
+        """Those of each id, in the order of the rows."""
+        names: dict[str, list[str]] = {image: [] for image in sorted(self.ids.values())}
+        for name, image in self.ids.items():
+            names[image].append(name)
+        return names
+
+    @cached_property
+    def rows(self) -> dict[str, int]:
+        return {image: row for row, image in enumerate(self.names)}
+
+    def find(self, image: str | os.PathLike[str]) -> str:
+        """The id for an id, a name or a file's path."""
+        if not isinstance(image, str | os.PathLike):
+            raise InputError(f"An image is given by its question, its name or its path, not by {image!r:.60}.")
+        if (name := os.fspath(image)) in self.names:
+            return name
+        if name not in self.ids and self.root is not None:
+            name = Path(os.path.relpath(name, self.root)).as_posix() if name else name
+        if name not in self.ids:
+            raise InputError(f"There is no image {os.fspath(image)!r} here. One that was added needs a new start.")
+        return self.ids[name]
+
+    def files(self, image: str) -> list[Path]:
+        """Where the image should be. A name from an embedding file cannot lead out of `root`."""
+        if self.root is None:
+            return []
+        paths = (Path(os.path.normpath(self.root / name)) for name in self.names.get(image, ()))
+        return [path for path in paths if path.is_relative_to(self.root)]
+
+    def embedded(self, backbone: str, settings: BankSettings) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """A vector for each row, and any views by their name in a bank. Only what the cache lacks is computed."""
+        augmented = view_numbers(settings.views or 0, settings.train_views or 0)
+        digests = list(map(bytes.fromhex, self.names))
+        wanted = [
+            (names[0], digest, augmented.values()) for names, digest in zip(self.names.values(), digests, strict=True)
+        ]
+        with open_vectors(backbone, settings) as vectors:
+            vectors.embed(self.root or Path(), lambda: wanted)
+            arrays = {
+                name: np.concatenate(list(vectors.of_images(digests, numbers)))
+                for name, numbers in {"pool": range(1), **augmented}.items()
+            }
+        return arrays.pop("pool")[:, 0], arrays
+
+    def bank_rows(self) -> Sequence[int]:
+        """For each row, the place of its first name in `ids`: its row in the bank that it came from."""
+        places = {name: place for place, name in enumerate(self.ids)}
+        return [places[names[0]] for names in self.names.values()]
+
+
+Picture = str | os.PathLike[str] | Image
+Pictures = Picture | Iterable[Picture]
+
+
+def embed_pictures(given: Pictures, backbone: str, settings: BankSettings) -> tuple[list[str | None], np.ndarray]:
+    """Each image's path, if it has one, and its vector, rounded as a bank's are."""
+    items = _listed([given] if isinstance(given, str | os.PathLike | Image) else given)
+    places = {item: os.path.abspath(item) for item in items if isinstance(item, str)}  # noqa: PTH100 (links stay)
+    digests, faults = examine(Path(), list(places.values()))
+    if faults:
+        named = {shown(path): faults[place] for path, place in places.items() if place in faults}
+        raise InputError(f"{len(named):,} of the images cannot be read:{fault_list(named, 10)}")
+    files = Collection(Path(), {place: digest.hex() for place, digest in digests.items()})
+    from_files = files.embedded(backbone, settings)[0] if places else np.zeros(0)
+    from_memory = _from_memory([item for item in items if isinstance(item, Image)], backbone, settings)
+    vectors = [from_files[files.rows[files.ids[places[i]]]] if isinstance(i, str) else next(from_memory) for i in items]
+    return [item if isinstance(item, str) else None for item in items], np.array(vectors)
+
+
+def _listed(given: Iterable[Picture]) -> list[str | Image]:
+    items: list[str | Image] = []
+    for item in given:
+        if isinstance(item, Image):
+            items.append(item)
+        elif not isinstance(item, str | os.PathLike):
+            raise InputError(f"An image must be a path or a PIL image, not {type(item).__name__}.")
+        elif os.path.isdir(path := os.path.expanduser(item)):  # noqa: PTH111, PTH112 (these never raise)
+            items += (str(Path(path, name)) for name in Collection.of_folder(Path(path).absolute()).ids)
+        else:
+            items.append(path)
+    return items
+
+
+def _from_memory(images: list[Image], backbone: str, settings: BankSettings) -> Iterator[np.ndarray]:
+    for batch in batches(images, CPU_BATCH):
+        model = backbones.load_backbone(backbone, settings.device, settings.precision)
+        pixels = torch.stack([model.preprocess(as_shown(image)) for image in batch])
+        yield from model.encode_images(pixels).numpy().astype(np.float16)

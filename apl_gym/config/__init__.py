@@ -1,0 +1,1 @@
+"""The settings of the environment and the learners, and how they are overridden."""

@@ -1,0 +1,1 @@
+"""The parts of an active-learning round, free of Gymnasium's interface."""

@@ -1,0 +1,178 @@
+"""A bank's array as unit fp32 tensors on a device, without holding a large one in memory.
+
+The pool as a learner sees it: embeddings by pool id, and the classes, but no labels.
+"""
+
+import copy
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from apl_gym.bank import memmap as mapping
+from apl_gym.bank.bank import Bank
+from apl_gym.core.classes import Classes
+
+_RESIDENT_BYTES = {"cpu": 512 << 20, "cuda": 4 << 30}
+_BATCH_VECTORS = {"cpu": 4096, "cuda": 65_536}
+_PIECE_VALUES = 1 << 19  # few enough to stay in the cache from being read to being scaled
+
+
+class Samples(NamedTuple):
+    """Embeddings with their zero-shot probabilities, which never change and so need computing only once."""
+
+    features: Tensor  # (..., D)
+    zero_shot: Tensor  # (..., K)
+
+
+class _Borrowed:
+    """Stands in for an array's unit fp32 copy, bit for bit, but reads the array itself, which workers can share."""
+
+    def __init__(self, array: np.ndarray, lengths: Tensor) -> None:
+        self._vectors = torch.from_dlpack(array)  # unlike from_numpy, it takes a read-only array
+        self._lengths = lengths
+
+    def index_select(self, dim: int, index: Tensor) -> Tensor:
+        result = self._lengths.new_empty(len(index), *self._vectors.shape[1:])
+        size = max(1, _PIECE_VALUES // self._vectors[0].numel())
+        pieces = (whole.split(size) for whole in (result, index, self._lengths.index_select(dim, index)))
+        for piece, rows, lengths in zip(*pieces, strict=True):
+            if self._vectors.dtype == piece.dtype:
+                torch.index_select(self._vectors, dim, rows, out=piece)
+            else:
+                piece.copy_(self._vectors.index_select(dim, rows))
+            piece.div_(lengths)
+        return result
+
+
+class Vectors:
+    """Holds the bank and the part's name, not the array, so that a pickled env holds the bank once."""
+
+    def __init__(self, bank: Bank, part: str, classes: Classes) -> None:
+        self._bank = bank
+        self._part = part
+        self._classes = classes
+        self.device = classes.text.device
+
+    @property
+    def _array(self) -> np.ndarray:
+        return getattr(self._bank, self._part)
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    @cached_property
+    def _resident(self) -> tuple[Tensor | _Borrowed, Tensor] | None:
+        """The features and their zero-shot probabilities, if they fit. Only small features are kept as a copy."""
+        array = self._array
+        *leading, dim = array.shape
+        if 4 * np.prod(leading) * (dim + len(self._classes)) > _RESIDENT_BYTES.get(self.device.type, 0):
+            return None
+        if self.device.type != "cpu" or 4 * array.size <= 2 * mapping.MAP_ABOVE_BYTES:
+            return self._scored(self._convert(array))
+        features = torch.tensor(array).float()
+        lengths = features.norm(dim=-1, keepdim=True).clamp_min(1e-12)  # as `normalize` has them
+        return _Borrowed(array, lengths), self._scored(features.div_(lengths)).zero_shot
+
+    def _convert(self, array: np.ndarray) -> Tensor:
+        return normalize(torch.tensor(array, device=self.device).float(), dim=-1)
+
+    def _scored(self, features: Tensor) -> Samples:
+        return Samples(features, self._classes.zero_shot.logits(features).softmax(dim=-1))
+
+    def _index(self, rows: np.ndarray) -> Tensor:
+        return torch.tensor(rows, dtype=torch.int64, device=self.device)
+
+    def features(self, rows: np.ndarray) -> Tensor:
+        """A copy of these rows."""
+        if self._resident is None:
+            return self._convert(self._array[rows])
+        return self._resident[0].index_select(0, self._index(rows))
+
+    def samples(self, rows: np.ndarray) -> Samples:
+        """A copy of these rows."""
+        if self._resident is None:
+            return self._scored(self.features(rows))
+        index = self._index(rows)
+        return Samples(*(part.index_select(0, index) for part in self._resident))
+
+    def batches(self, rows: np.ndarray) -> Iterator[Samples]:
+        """These rows, a few thousand vectors at a time; one empty batch if there are none."""
+        return map(self.samples, self.split(rows))
+
+    def split(self, rows: np.ndarray) -> list[np.ndarray]:
+        size = max(1, _BATCH_VECTORS.get(self.device.type, 4096) // int(np.prod(self._array.shape[1:-1])))
+        return np.split(rows, range(size, len(rows), size))
+
+    @cached_property
+    def mean(self) -> Tensor:
+        sums = [self.features(rows).sum(dim=0) for rows in self.split(np.arange(len(self)))]
+        return torch.stack(sums).sum(dim=0) / len(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_resident"}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+class Pool:
+    """Ids run from 0 to `size`. Tensors are unit fp32 embeddings on `device`."""
+
+    def __init__(self, bank: Bank, classes: Classes) -> None:
+        self.classes = classes
+        self.device = classes.text.device
+        self.size, self.dim = bank.pool.shape
+        self._features = Vectors(bank, "pool", classes)
+        self._views = None if bank.pool_views is None else Vectors(bank, "pool_views", classes)
+        self._train_views = None if bank.pool_train_views is None else Vectors(bank, "pool_train_views", classes)
+        self._rows = np.arange(self.size)
+
+    def reordered(self, rows: np.ndarray) -> Self:
+        """The same pool, with id i for the bank's row `rows[i]`. Rows may be left out."""
+        pool = copy.copy(self)
+        pool._rows, pool.size = rows, len(rows)
+        return pool
+
+    @property
+    def mean(self) -> Tensor:
+        """(D,)"""
+        return self._features.mean
+
+    def features(self, ids: np.ndarray) -> Tensor:
+        """(n, D)"""
+        return self._features.features(self._rows[ids])
+
+    def samples(self, ids: np.ndarray) -> Samples:
+        """The features with their zero-shot probabilities (n, K)."""
+        return self._features.samples(self._rows[ids])
+
+    def views(self, ids: np.ndarray) -> Tensor:
+        """Self-training's views, (n, L, D). Where the bank has none, the plain embedding is the only one."""
+        return self._views_or_plain(self._views, ids)
+
+    def train_views(self, ids: np.ndarray) -> Tensor:
+        """The crops and flips to train on, (n, L, D). Where the bank has none, the plain embedding is the only one."""
+        return self._views_or_plain(self._train_views, ids)
+
+    def _views_or_plain(self, views: Vectors | None, ids: np.ndarray) -> Tensor:
+        return self.features(ids)[:, None] if views is None else views.features(self._rows[ids])
+
+    def view_batches(self, ids: np.ndarray, *, with_plain: bool = False) -> Iterator[Samples]:
+        """`views` with their zero-shot probabilities, a few thousand at a time; if asked, after the plain embedding."""
+        for rows in (self._views or self._features).split(self._rows[ids]):
+            shown = [] if self._views is None else [self._views.samples(rows)]
+            if with_plain or not shown:
+                shown.insert(0, Samples(*(part[:, None] for part in self._features.samples(rows))))
+            yield (
+                shown[0]
+                if len(shown) == 1
+                else Samples(*(torch.cat(parts, dim=1) for parts in zip(*shown, strict=True)))
+            )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self

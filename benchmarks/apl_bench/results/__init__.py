@@ -1,0 +1,1 @@
+"""Results as records, as results.csv, and as tables in the terminal."""

@@ -1,0 +1,1 @@
+"""Studies with commands of their own: wrong labels, and training across tasks."""

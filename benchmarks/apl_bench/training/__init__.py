@@ -1,1 +1,0 @@
-"""Training an agent across tasks, and judging it on sets that it has not seen."""
