@@ -4,8 +4,9 @@ What the environment asks of a learner.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from apl_gym.backbones.base import Backbone
+from apl_gym.config.learner_settings import RobustSettings, Training
 from apl_gym.core.classes import TextClassifier, text_logits
 from apl_gym.core.pool import Pool
 from apl_gym.errors import InputError
@@ -82,40 +84,136 @@ class LinearHead(Head):
 
 
 class Learner(ABC):
-    """A classifier of embeddings, trained anew each round. It is shown the pool's features, never its labels."""
+    """Base class of learners: classifiers of image embeddings that are trained once a round.
 
-    pool: Pool
+    A subclass implements `fit` and `logits`. Everything else has a default. A learner sees the pool's embeddings
+    and the class names, but no label except those passed to `fit`. Pass a subclass to the environment as
+    `learner=MyLearner` or `learner="module:MyLearner"`, and it is made with no arguments. `apl_gym.check_learner`
+    tests one.
+
+    Attributes:
+        pool: The episode's images, set by `reset`. None before the first reset.
+        rng: The generator from which every random choice must come, set by `reset`.
+        takes_pseudo_labels: Whether self-training adds pseudo-labels to the examples. Set it to False if the learner
+            makes its own use of the unlabelled pool.
+        needs_labels: Whether `fit` needs at least one example. If False, `shots=0` fits the learner at reset.
+        takes_robust_training: Whether the environment's `training` keyword (GCE, JoAPR) applies. It does to every
+            `GradientLearner`.
+        is_slow: Whether a round takes seconds or more on a CPU. Experiments then play fewer seeds by default, give
+            each run all the cores, and store fits to resume from.
+        default_settings: Environment keywords that come with this learner, such as `{"train_views": 5}`. They
+            override the preset, and the user's keywords override them.
+        schedule_name: What results record as the prompt schedule: "fast", "paper", or "none" without prompts.
+        prompts: The learned `apl_gym.Prompts`, or None if there are none.
+        clean_probabilities: For each example of the last `fit`, the probability that its label is right, shape
+            `(m,)`. None if the learner does not estimate it.
+    """
+
+    pool: Pool = None  # type: ignore[assignment]  # always set by the time that `fit` and `logits` run
     rng: np.random.Generator
     takes_pseudo_labels: bool = True
-    """False for a learner that makes its own use of the unlabelled pool. Self-training is then skipped."""
     needs_labels: bool = True
-    """False for a learner that can be fitted to no examples. With `shots=0` it then is, at reset."""
+    takes_robust_training: bool = False
+    is_slow: bool = False
+    default_settings: ClassVar[Mapping[str, Any]] = MappingProxyType({})
+    schedule_name: str = "none"
+    prompts: Any = None
+    clean_probabilities: np.ndarray | None = None
 
     def reset(self, pool: Pool, rng: np.random.Generator) -> None:
-        """Begin an episode: forget all training. Every random choice must come from `rng`."""
+        """Begin an episode, and forget all training. An override must call `super().reset(pool, rng)`.
+
+        Args:
+            pool: The episode's images and classes.
+            rng: The generator from which every random choice must come.
+        """
         self.pool = pool
         self.rng = rng
 
     @abstractmethod
     def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
-        """Train on all the examples so far: pool ids (m,), class probabilities (m, K) and weights (m,)."""
+        """Train on all the episode's examples so far. The arguments must be left unchanged.
+
+        The oracle's labels come first, and then self-training's pseudo-labels. An oracle's label always has weight 1
+        and a pseudo-label has `ust.weight`, so `weights == 1` picks out the labels that are to be fully trusted. With
+        `ust.weight=1`, as in the paper, pseudo-labels are meant to count as the oracle's and cannot be told apart.
+
+        Args:
+            ids: The examples' pool ids, shape `(m,)`. `self.pool.features(ids)` gives their embeddings.
+            targets: Class probabilities, shape `(m, K)`. The environment's are one-hot. A class may have no example.
+            weights: Each example's weight in the loss, shape `(m,)`.
+        """
 
     @abstractmethod
     def logits(self, features: Tensor) -> Tensor:
-        """(n, K) for unit embeddings (n, D). Before an episode's first `fit`, the zero-shot classifier stands in."""
+        """Classify embeddings, each on its own. Until an episode's first `fit`, zero-shot logits are used instead.
+
+        Args:
+            features: Unit-length image embeddings, shape `(n, D)`. They need not come from the pool.
+
+        Returns:
+            Logits, shape `(n, K)`. A class can be ruled out with minus infinity.
+        """
 
     def logits_given(self, features: Tensor, zero_shot: Tensor) -> Tensor:
-        """The same as `logits`. Override it to save computing the zero-shot probabilities (n, K), which are at hand."""
+        """Return the same as `logits`. Override it to reuse zero-shot probabilities that are already computed.
+
+        Args:
+            features: Unit-length image embeddings, shape `(n, D)`.
+            zero_shot: Their zero-shot probabilities, shape `(n, K)`.
+
+        Returns:
+            Logits, shape `(n, K)`.
+        """
         return self.logits(features)
 
     def head(self) -> Head:
-        """The classifier as it stands, without the pool, for export."""
+        """Return the trained classifier without the pool, which `apl_gym.Classifier` exports.
+
+        Returns:
+            A head that gives the same logits as `logits`, and that later training leaves unchanged.
+
+        Raises:
+            InputError: By default, since the learner cannot be exported.
+        """
         raise InputError(f"{type(self).__name__} cannot be exported: it needs a `head` method.")
 
     def snapshot(self) -> dict[str, Tensor] | None:
-        """All that `fit` has changed, but for `rng`, so that a slow run can resume. None: just fit again."""
+        """Return all that `fit` has changed except `rng`, so that an interrupted run need not fit again.
+
+        Returns:
+            Tensors by name, for `restore`. None, the default, means that the run fits again.
+        """
         return None
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> None:
-        """After `reset`, take up what `snapshot` gave."""
-        raise NotImplementedError
+        """Load a snapshot in place of a `fit`. It is called after `reset`.
+
+        Args:
+            snapshot: What `snapshot` returned.
+
+        Raises:
+            NotImplementedError: By default. A learner that overrides `snapshot` must override this too.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has `snapshot`, so it needs `restore` too.")
+
+    def set_training(self, training: Training, robust: RobustSettings) -> None:  # noqa: B027 (an optional hook)
+        """Receive the environment's choice of loss. Override it if `takes_robust_training` is True.
+
+        Args:
+            training: "plain", "gce", "joapr" or "joapr_star".
+            robust: The settings of GCE and JoAPR.
+        """
+
+    def estimate_seconds(self, fit_sizes: Sequence[int], *, scored: int, train_views: int) -> list[float] | None:
+        """Predict how long an episode's rounds take, for a learner that is too slow to be timed on a trial round.
+
+        Args:
+            fit_sizes: The number of examples in each `fit` of the episode.
+            scored: The number of embeddings that are classified after each `fit`.
+            train_views: The number of training views of each image.
+
+        Returns:
+            Seconds for each of `fit_sizes`. None, the default, means that a trial round is timed.
+        """
+        return None

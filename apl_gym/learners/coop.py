@@ -4,7 +4,8 @@ UPL (Huang et al. 2022): CoOp on zero-shot's most confident guesses. It uses no 
 """
 
 import math
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -26,14 +27,18 @@ FORWARD_ONLY = 0.5  # the cost of a text pass without gradients, against one wit
 _BIAS_WEIGHT = 6.0  # chosen on validation data; much more, and a few Adam steps cannot settle
 _RANDOM_LENGTH, _RANDOM_STD = 16, 0.02
 
+_pass_seconds: dict[tuple[object, ...], float] = {}  # a pass can take a minute, and runs often share their prompts
+
 
 class CoOp(GradientLearner):
     settings: PromptSettings
+    is_slow = True
     trains_once = False
     """True for a learner whose `fit` does nothing after an episode's first."""
 
     def __init__(self, classes: Classes, settings: PromptSettings) -> None:
         self.settings = settings
+        self.schedule_name = settings.schedule
         self.prompts: Prompts | None = None
         tower = classes.backbone.text_tower
         template = {"template": classes.template, "random": "{}."}.get(settings.start, settings.start)
@@ -111,6 +116,28 @@ class CoOp(GradientLearner):
         if self.objective.judges_labels:
             self.clean_probabilities = snapshot["clean_probabilities"].cpu().numpy()
 
+    def estimate_seconds(self, fit_sizes: Sequence[int], *, scored: int, train_views: int) -> list[float] | None:
+        scoring = self.scoring_passes(scored)
+        passes = [self.text_passes(size) + self.judging_passes(size, train_views) + scoring for size in fit_sizes]
+        if self.trains_once:
+            passes[1:] = [scoring] * len(passes[1:])
+        return [self._seconds_per_pass() * count for count in passes]
+
+    def _seconds_per_pass(self) -> float:
+        layout, backbone = self.layout, self.layout.backbone
+        key = (backbone.name, str(backbone.device), backbone.precision, *map(len, layout.symbols))
+        if key not in _pass_seconds:
+            context = self.first_context(np.random.default_rng(0)).requires_grad_()
+
+            def timed_pass() -> float:
+                start = time.perf_counter()
+                (gradient,) = torch.autograd.grad(layout.classifier(context).weights.sum(), context)
+                gradient.sum().item()  # waits for a GPU
+                return time.perf_counter() - start
+
+            _pass_seconds[key] = min(timed_pass(), timed_pass())  # the first also lays out the weights
+        return _pass_seconds[key]
+
     def text_passes(self, examples: int) -> int:
         """Training steps in a round with this many examples."""
         return math.prod(extent(self.settings, examples))
@@ -147,6 +174,7 @@ _BATCH = 4096
 class UPL(CoOp):
     takes_pseudo_labels = False
     needs_labels = False
+    takes_robust_training = False
     trains_once = True
 
     def __init__(self, classes: Classes, settings: EnvSettings) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from apl_gym.config.learner_settings import RobustSettings, ScheduleSettings
+from apl_gym.config.learner_settings import RobustSettings, ScheduleSettings, Training
 from apl_gym.core.learner import Learner
 from apl_gym.core.pool import Pool
 from apl_gym.training.joapr import JoAPR, JoAPRStar
@@ -87,8 +87,10 @@ class GradientLearner(Learner):
     settings: ScheduleSettings = ScheduleSettings()
     objective: type[Objective] = Objective
     robust: RobustSettings = RobustSettings()
-    clean_probabilities: np.ndarray | None = None
-    """With JoAPR: for each example of the last `fit`, how likely its label is to be right."""
+    takes_robust_training = True
+
+    def set_training(self, training: Training, robust: RobustSettings) -> None:
+        self.objective, self.robust = OBJECTIVES[training], robust
 
     def reset(self, pool: Pool, rng: np.random.Generator) -> None:
         super().reset(pool, rng)

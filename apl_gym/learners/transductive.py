@@ -94,6 +94,7 @@ class Distilled(CoOp):
     """Its `prompts` are like `coop`'s, and classify without the pool or the teacher."""
 
     takes_pseudo_labels = False
+    takes_robust_training = False
 
     def __init__(self, classes: Classes, settings: EnvSettings) -> None:
         own = settings.distilled
