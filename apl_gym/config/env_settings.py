@@ -4,10 +4,11 @@ Every keyword of the environment, and the presets.
 """
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
 from apl_gym.config.learner_settings import (
@@ -27,6 +28,10 @@ def _ascending(bounds: tuple[float, float]) -> tuple[float, float]:
     if not 0 < bounds[0] <= bounds[1]:
         raise ValueError("give the smallest share first, and above 0")
     return bounds
+
+
+def _as_sequence(value: Any) -> Any:
+    return () if value is None else (value,) if isinstance(value, str | type) else value
 
 
 def check_template(template: str) -> str:
@@ -163,10 +168,11 @@ class EnvSettings(BankSettings):
     max_candidates: PositiveInt | None = None
     sampling: Literal["multinomial", "top_k"] = "multinomial"
     self_training: bool = True
-    reward: Literal["hybrid", "accuracy", "likelihood"] = "hybrid"
+    reward: Any = "hybrid"
     noise: Any = None
     noise_rate: Share | None = None
     oracle: Any = None
+    wrappers: Annotated[tuple[Any, ...], BeforeValidator(_as_sequence)] = ()
     evaluate_on: Literal["test", "val"] = "test"
     preset: Literal["default", "paper"] = "default"
     prompt: PromptSettings = PromptSettings()
@@ -179,7 +185,7 @@ class EnvSettings(BankSettings):
     hybrid: HybridSettings = HybridSettings()
 
 
-_PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
     "paper": {
         "descriptions": "builtin",
@@ -208,12 +214,17 @@ _OWN_PROMPTS: dict[str, dict[str, Any]] = {
 _IMAGENET_CANDIDATES = 50_000
 
 
+def build_settings(keywords: Mapping[str, Any], learner_defaults: Mapping[str, Any] | None = None) -> EnvSettings:
+    keywords = dict(keywords)
+    return env_settings(**keywords)
+
+
 def env_settings(**keywords: Any) -> EnvSettings:
     """The defaults, changed by the preset, by what the learner and its training imply, and by the keywords."""
     preset = str(keywords.pop("preset", None) or "default")
-    if preset not in _PRESETS:
-        raise unknown_name("preset", preset, _PRESETS)
-    implied = {"preset": preset, **_PRESETS[preset]}
+    if preset not in PRESETS:
+        raise unknown_name("preset", preset, PRESETS)
+    implied = {"preset": preset, **PRESETS[preset]}
     if keywords.get("learner", "coop") != "coop":
         implied.pop("descriptions", None)  # in the protocol they are part of the learned prompts
     for choice in (keywords.get("learner"), keywords.get("training")):
