@@ -55,6 +55,21 @@ class Bank:
     split: str = "given"  # where the split comes from, for the results
     notes: tuple[str, ...] = ()  # what was noticed in its file, and the user should know
 
+    @property
+    def embeddings(self) -> dict[str, np.ndarray]:
+        """The image embeddings, shape (n, D), of each of "pool", "val" and "test" that the bank has."""
+        return _present({"pool": self.pool, "val": self.val, "test": self.test})
+
+    @property
+    def labels(self) -> dict[str, np.ndarray]:
+        """The class indices, shape (n,), of each of "pool", "val" and "test" that has labels."""
+        return _present({"pool": self.pool_labels, "val": self.val_labels, "test": self.test_labels})
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Every array that the bank has, by the name of its field."""
+        return _present({name: vars(self)[name] for name in (*VECTORS, *LABELS, "pool_names")})
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Gymnasium deep-copies an env's keywords; a bank is never changed, so copies can share it.
         return self
@@ -68,6 +83,10 @@ class Bank:
 
     def __repr__(self) -> str:
         return f"<Bank {self.name!r}: {len(self.pool):,} in the pool, {len(self.class_names):,} classes>"
+
+
+def _present(arrays: Mapping[str, np.ndarray | None]) -> dict[str, np.ndarray]:
+    return {name: array for name, array in arrays.items() if array is not None}
 
 
 _USUAL_SCALES_FROM = 6  # the logarithms of CLIP's and SigLIP's scales are below 5

@@ -150,14 +150,14 @@ class Vectors:
         if not total:
             return
         backbone, on_gpu = self._backbone, choose_device(self._settings.device).type == "cuda"
-        with progress_bar("Embedding images", total) as advance:
+        with progress_bar("Embedding images", total, keep=True) as bar:
             for jobs, vectors in encode(
                 self._jobs(root, wanted()), backbone, self._settings.view_recipe, on_gpu=on_gpu
             ):
                 self._put([self._key(job.digest, view) for job in jobs for view in job.views], vectors.astype("<f2"))
-                advance(len(vectors))
+                bar.advance(len(vectors))
                 total -= len(vectors)
-            advance(total)  # Copies of one image were counted, but needed no work.
+            bar.advance(total)  # Copies of one image were counted, but needed no work.
 
     def of_images(self, digests: Iterable[bytes], views: range) -> Iterator[np.ndarray]:
         """Blocks of (images, views, D)."""

@@ -106,7 +106,9 @@ def cached_bank(key: str, write: Callable[[BankWriter], Mapping[str, Any]]) -> B
     if bank := read_bank(folder):
         return bank
     try:
-        with file_lock(folder.with_suffix(".lock"), "making the same embeddings"):
+        with file_lock(
+            folder.with_suffix(".lock"), busy="Waiting for another process that is making the same embeddings."
+        ):
             return read_bank(folder) or _make(folder, write)
     except OSError as error:
         raise cache_error(error) from error

@@ -24,7 +24,7 @@ from apl_gym.bank.cache import BankWriter, cached_bank, key_of
 from apl_gym.config.env_settings import check_template
 from apl_gym.errors import AplError, InputError
 from apl_gym.utils import text as limits
-from apl_gym.utils.files import replacing
+from apl_gym.utils.files import atomic_open
 from apl_gym.utils.text import readable
 
 BLOCK_BYTES = 4 << 20
@@ -97,7 +97,7 @@ def save_bank(bank: Bank, path: str | os.PathLike[str]) -> None:
     arrays = {name: np.asarray(value) for name, value in vars(bank).items() if value is not None and name in KNOWN}
     if not any(0 in arrays[name] for name in LABELS if name in arrays):
         arrays["first_label"] = np.array(0)
-    with replacing(Path(path).expanduser()) as file:
+    with atomic_open(Path(path).expanduser()) as file:
         np.savez(file, allow_pickle=False, version=VERSION, **arrays)
 
 

@@ -109,7 +109,7 @@ def _known_files() -> AbstractContextManager[Store]:
 def _examine(root: Path, names: Sequence[str], known: Store, digests: dict[str, bytes]) -> dict[str, str]:
     """Add to `digests`, and return the faults. A file whose size and times are as last seen is not read again."""
     faults = {}
-    with progress_bar("Checking images", len(names), keep=False) as advance, ThreadPoolExecutor(workers()) as threads:
+    with progress_bar("Checking images", len(names)) as bar, ThreadPoolExecutor(workers()) as threads:
         for batch in batches(names, 512):
             files = {name: os.fsencode(os.path.join(root, name)) for name in batch}  # noqa: PTH118 (5 times as fast)
             with known.reading():
@@ -129,7 +129,7 @@ def _examine(root: Path, names: Sequence[str], known: Store, digests: dict[str, 
                 else:
                     seen += [(files[name], digests[name] + stamp)] if stamp else []
             known.put(seen)
-            advance(len(batch))
+            bar.advance(len(batch))
     return faults
 
 

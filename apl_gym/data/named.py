@@ -24,7 +24,9 @@ def download_set(torchvision_class: str, root: Path, is_there: Callable[[], bool
     from torchvision import datasets
 
     aside = root / f".download-{torchvision_class}"
-    with file_lock(aside.with_suffix(".lock"), f"downloading {torchvision_class}"):
+    with file_lock(
+        aside.with_suffix(".lock"), busy=f"Waiting for another process that is downloading {torchvision_class}."
+    ):
         if is_there():
             return
         Console(stderr=True).print(f"Downloading {torchvision_class} to {root}", markup=False)
