@@ -212,3 +212,6 @@ def results_files(folder: Path, suffix: str) -> list[Path]:
     numbered = [path for path in folder.glob(f"results-*{suffix}") if path.stem.removeprefix("results-").isdecimal()]
     numbered.sort(key=lambda path: -int(path.stem.removeprefix("results-")))
     return [path for path in (folder / f"results{suffix}", *numbered) if path.is_file()]
+
+
+write_file = write_whole

@@ -31,6 +31,7 @@ from apl_bench.runner.env_cache import EnvCache
 from apl_bench.runner.folder import Fits, fits_folder
 from apl_bench.runner.identity import Setup, versions
 from apl_bench.runner.planning import Plan, hardware
+from apl_bench.runner.rollout import wrong_label_auroc
 from apl_gym.bank.bank import Bank
 from apl_gym.errors import AplError
 
@@ -56,6 +57,8 @@ def play(job: Job, supplies: EnvCache, on_round: Callable[[int], None] = lambda 
             for each in _rounds(job, supplies):
                 rounds.append(each)
                 on_round(each["round"])
+            if job.setup.env["rounds"] == 0:
+                rounds[0]["auroc"] = wrong_label_auroc(supplies.entry(job.setup).env)
     except StorageError:
         raise
     except AplError as error:

@@ -12,7 +12,7 @@ import json
 import platform
 import site
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,6 +81,16 @@ def agent_sources(agent: str) -> dict[str, Path]:
                 found[relative.as_posix()] = source
                 waiting += _imports(source, relative.parent.parts)
     return found
+
+
+def plugin_sources(names: Iterable[str]) -> dict[str, str]:
+    """Digest the source files of plug-ins that are imported already, by relative path or installed module."""
+    digests = {}
+    for name in names:
+        digests |= {relative: file_digest(path) for relative, path in agent_sources(name).items()} or (
+            {name.partition(":")[0]: version} if (version := agent_version(name)) else {}
+        )
+    return digests
 
 
 def agent_version(agent: str) -> str | None:

@@ -49,6 +49,7 @@ class Planner:
     def __init__(self, experiment: Experiment, home: Path | None = None, threads: int | None = None) -> None:
         self.supplies = EnvCache()
         self.hardware = hardware
+        self.given: Any = {}
         self._experiment, self._home, self._threads = experiment, home, threads
         self._files = Files(home.parent if home else None)
         self._opened: dict[str, tuple[str, Bank]] = {}
@@ -103,6 +104,9 @@ class Planner:
         settings = self.settings(data, row)
         resolved = plain(settings)
         source = {name: resolved[name] for name in (*OF_THE_BANK, "backbone", "precision")}
+        if data in self.given:
+            self._opened.setdefault(fingerprints.digest(source), (f := fingerprints.bank_fingerprint(self.given[data]), self.given[data]))
+            self.supplies.banks.setdefault(f, self.given[data])
         fingerprint, bank = self._bank(settings, source)
         keywords = {name: value for name, value in resolved.items() if name not in OF_THE_BANK}
         keywords |= dict(zip(HARDWARE, self.hardware(settings.device, settings.precision), strict=True))

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from scipy.special import entr
+from sklearn.metrics import roc_auc_score
 
 import apl_agents
 from apl_agents.psp.agent import PSP
@@ -25,6 +26,18 @@ def class_balance(labels: np.ndarray, n_classes: int) -> float | None:
     if len(labels) == 0 or n_classes < 2:
         return None
     return float(entr(np.bincount(labels) / len(labels)).sum() / np.log(n_classes))
+
+
+def wrong_label_auroc(env: ActivePromptEnv) -> float | None:
+    episode = env.episode
+    is_right = np.asarray(env.bank.pool_labels)[env.labelled_rows] == episode.labelled.labels
+    if is_right.all() or not is_right.any():
+        return None
+    trust = getattr(episode.learner, "clean_probabilities", None)
+    if trust is None:
+        log_p = episode.logits(episode.pool.samples(episode.labelled.ids)).cpu().double().log_softmax(dim=1).numpy()
+        trust = log_p[np.arange(len(log_p)), episode.labelled.labels]
+    return float(roc_auc_score(is_right, trust[: len(is_right)]))
 
 
 class Overlap:

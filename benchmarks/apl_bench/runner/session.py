@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from rich.console import Console
 from apl_bench.comparison import progress_bar
 from apl_bench.experiment import Experiment
 from apl_bench.plan import SEEDS, SEEDS_WHEN_SLOW
-from apl_bench.results.records import Record, Result
+from apl_bench.results.records import Cell, Record, Result
 from apl_bench.runner import estimate
 from apl_bench.runner.env_cache import KEPT_ENVS
 from apl_bench.runner.executors import Job, Processes, Workers, reproducibly
@@ -99,7 +99,9 @@ def round_seconds(jobs: Sequence[Job], plan: Plan, *, strict: bool = True) -> di
     return seconds
 
 
-def play_jobs(jobs: Sequence[Job], plan: Plan, folder: Folder, workers: Workers, console: Console) -> list[Record]:
+def play_jobs(
+    jobs: Sequence[Job], plan: Plan, folder: Folder, workers: Workers, console: Console, on_record: Any
+) -> list[Record]:
     """Gives the failed ones."""
     seconds = round_seconds(jobs, plan, strict=False)
     total = sum(sum(seconds[job.setup.id]) for job in jobs)
@@ -118,6 +120,9 @@ def play_jobs(jobs: Sequence[Job], plan: Plan, folder: Folder, workers: Workers,
         with contextlib.closing(workers.play(jobs, plan, on_round)) as records:
             for number, record in enumerate(records, 1):
                 folder.keep(record)
+                for cell in plan.manifest.cells:
+                    if on_record and cell.setup == record.setup:
+                        on_record(cell, record)
                 done, name = done + sum(seconds[record.setup]), f"{names[record.setup]}, seed {record.seed}"
                 progress.update(bar, completed=done, description=name)
                 if record.error:
@@ -132,6 +137,7 @@ def play_jobs(jobs: Sequence[Job], plan: Plan, folder: Folder, workers: Workers,
 class Outcome:
     results: list[Result]
     """Of the runs that were asked for. The folder may hold more."""
+    runs: list[tuple[Cell, Record]]
     failed: list[Record]
     path: Path
     earlier: Path | None
@@ -148,6 +154,9 @@ def run_experiment(
     cluster: str | None = None,
     threads: int | None = None,
     console: Console | None = None,
+    banks: Any = None,
+    skip: Callable[[Cell, int], bool] | None = None,
+    on_record: Callable[[Cell, Record], None] | None = None,
 ) -> Outcome:
     """Play the runs that `out` lacks. `only` picks rows by name, and `home` is the experiment's file."""
     console = console or Console(quiet=True)
@@ -155,21 +164,30 @@ def run_experiment(
     with Folder(out) as folder, contextlib.closing(_workers(jobs, cluster, console)) as workers:
         planner = Planner(experiment, home, threads)
         planner.hardware, planner.supplies.device = workers.hardware, workers.planning_device
+        planner.given = banks or {}
         plan = planner.plan(rows)
         plan = plan if threads else with_earlier_threads(plan, folder)
         waiting, finished = missing_jobs(plan, folder, experiment)
         folder.begin(plan)
+        cells = [cell for cell in plan.manifest.cells]
+        wanted = {(c.setup, s) for c in cells for s in range(c.seeds) if not (skip and skip(c, s))}
+        waiting = [job for job in waiting if (job.setup.id, job.seed) in wanted]
+        for c in cells:
+            for s in range(c.seeds):
+                if on_record and (c.setup, s) in wanted and (r := folder.record(c.setup, s)) and not r.error:
+                    on_record(c, r)
         if finished:
             console.print(f"{finished:,} of {finished + len(waiting):,} episodes are in {out} already.")
         try:
-            failed = play_jobs(waiting, plan, folder, workers, console) if waiting else []
+            failed = play_jobs(waiting, plan, folder, workers, console, on_record) if waiting else []
         except KeyboardInterrupt:
             folder.write_results()
             console.print(f"\nStopped. What was finished is in {out}, and the same command goes on from there.")
             raise
         folder.write_results()
         results = list(folder.results(plan.manifest.cells))
-    return Outcome(results=results, failed=failed, path=folder.path, earlier=folder.earlier)
+        runs = [(c, r) for c in cells for s in range(c.seeds) if (r := folder.record(c.setup, s))]
+    return Outcome(runs=runs, results=results, failed=failed, path=folder.path, earlier=folder.earlier)
 
 
 def _workers(jobs: int, cluster: str | None, console: Console) -> Workers:
