@@ -1,8 +1,30 @@
-"""Sampling agents for apl-gym, each a Tianshou policy."""
+"""Query strategies for apl-gym, each a Tianshou policy."""
 
-from apl_agents.base import Agent, for_tianshou
-from apl_agents.heuristics.pcb import PCB
-from apl_agents.labeller import Labeller
-from apl_agents.registry import make, resolve
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["PCB", "Agent", "Labeller", "for_tianshou", "make", "resolve"]
+from apl_agents.registry import make as make
+from apl_agents.registry import resolve as resolve
+
+if TYPE_CHECKING:
+    from apl_agents.base import Agent as Agent
+    from apl_agents.base import for_tianshou as for_tianshou
+    from apl_agents.check import check_agent as check_agent
+    from apl_agents.heuristics.pcb import PCB as PCB
+    from apl_agents.labeller import Labeller as Labeller
+
+# Imported on first use, so that `import apl_agents` does not wait for torch.
+_HOMES = {
+    "Agent": "base",
+    "Labeller": "labeller",
+    "PCB": "heuristics.pcb",
+    "check_agent": "check",
+    "for_tianshou": "base",
+}
+__all__ = ["PCB", "Agent", "Labeller", "check_agent", "for_tianshou", "make", "resolve"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'apl_agents' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"apl_agents.{_HOMES[name]}"), name)

@@ -1,10 +1,6 @@
-"""The interface that every agent shares.
+"""The base class of every agent, the adapter to Tianshou's `Collector`, and the tensor helpers that agents share."""
 
-The environment as Tianshou's `Collector` and replay buffers need it.
-
-The state's arrays on the task's device, and two products that torch's own kernels are slow at.
-"""
-
+import dataclasses
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -12,6 +8,7 @@ from typing import Any, ClassVar
 import gymnasium as gym
 import numpy as np
 import torch
+import typing_extensions
 from numpy.typing import ArrayLike
 from tianshou.algorithm.algorithm_base import Policy
 from tianshou.data import Batch
@@ -24,23 +21,37 @@ from apl_gym.errors import InputError
 from apl_gym.utils.devices import ONEDNN, dot_rows, onednn_linear
 
 Observed = State | Mapping[str, Any]
+"""An observation, as the environment's dict or as a `State`."""
 
 
 class Agent(Policy):
-    """Chooses which samples to label. A subclass writes `weights`; `observe` and `reset` are optional.
+    """A query strategy: it chooses which samples of the pool get labelled.
+
+    A subclass writes `weights`. It may also write `observe`, `reset`, `default_settings` and `pop_metrics`. An
+    `__init__` of its own takes `(task, seed=None, **settings)` and passes them on. `check_agent` tests all of this.
+
+    Args:
+        task: The environment, or its `Task`.
+        seed: The seed of `rng`. None takes one from the operating system.
+        **settings: Changes to the fields of `default_settings(task)`.
 
     Attributes:
-        task: the environment's sizes. The environment itself is not kept, since it holds the answers.
-        rng: the source of every random choice.
-        settings: a frozen dataclass, or None where there is nothing to set.
+        task: The environment's sizes. The environment itself is not kept, since it holds the answers.
+        rng: The NumPy generator from which every random choice must come.
+        settings: The frozen dataclass of `default_settings` with the changes made, or None if there is none.
+
+    Raises:
+        InputError: If the task, the seed or a setting is wrong.
     """
 
     self_training: ClassVar[bool] = False
-    """Whether the method is published with self-training."""
+    """Whether the method is published with self-training, which `apl compare` then turns on for it."""
     slower_for_larger_queries: ClassVar[bool] = False
-    """Whether its time grows with the number of rows that it picks. PCB then shows it a sample of a large pool."""
+    """Whether its time grows with the number of samples that it picks. PCB then shows it a subset of a large pool."""
     learns_from_reward: bool = False
-    """True by default for a class that writes `observe`."""
+    """Whether it learns from rewards. It is true by default for a class that writes `observe`."""
+    learned_from_validation: bool = False
+    """Whether it was trained beforehand with validation labels. Reports mark its results if so."""
 
     # The environment is often given the same seed, and shuffles its pool with it. Sharing its stream
     # would tie an agent's draws to that shuffle.
@@ -57,38 +68,111 @@ class Agent(Policy):
         super().__init__(action_space, action_scaling=False, action_bound_method=None)
         self.task = task
         self.rng = self._generator(seed)
-        defaults = self.default_settings(task)
+        name, defaults = type(self).__name__, self.default_settings(task)
         if defaults is None and settings:
-            raise InputError(f"{type(self).__name__} has no settings, but was given: {', '.join(settings)}.")
+            raise InputError(f"{name} has no settings, but was given: {', '.join(settings)}.")
+        if defaults is not None and (isinstance(defaults, type) or not dataclasses.is_dataclass(defaults)):
+            raise InputError(
+                f"{name}.default_settings must return an instance of a dataclass, or None, not {defaults!r}."
+            )
         self.settings: Any = None if defaults is None else override(defaults, settings)
 
     @classmethod
     def default_settings(cls, task: Task) -> Any:
-        """The frozen dataclass whose fields keywords may change."""
+        """Give the agent's default settings.
+
+        Args:
+            task: The environment's sizes and preset, on which the defaults may depend.
+
+        Returns:
+            An instance of a frozen dataclass, whose fields the constructor's keywords change. None if the agent has
+                no settings.
+        """
         return None
 
     @abstractmethod
     def weights(self, state: State) -> np.ndarray:
-        """A non-negative weight for each row. Exactly `state.query_size` positive weights select those rows."""
+        """Score the candidates for the next query.
+
+        The environment draws `state.query_size` candidates in proportion to the weights. If exactly that many weights
+        are positive, it takes exactly those candidates.
+
+        Args:
+            state: The observation, with n candidates. It must not be changed. In the first round `state.labels` may be
+                empty, and in the last n may be less than `state.query_size`.
+
+        Returns:
+            A finite, non-negative weight for each candidate, shape `(n,)`.
+        """
 
     def observe(self, obs: Observed, action: ArrayLike, reward: float, next_obs: Observed, terminated: bool) -> None:
-        """Learn from one step."""
+        """Learn from one step. By default nothing is learned.
+
+        Args:
+            obs: The observation before the step, usually as the environment's dict. `State.from_observation` gives
+                it attributes.
+            action: The action that was taken: a weight for each pool id, shape `(N,)`.
+            reward: The step's reward.
+            next_obs: The observation after the step.
+            terminated: Whether the step ended the episode.
+        """
 
     def reset(self, seed: int | None = None) -> None:
-        """Begin an episode. A seed restarts the random choices; what was learned stays."""
+        """Begin an episode, keeping what was learned. An override must call `super().reset(seed)`.
+
+        Args:
+            seed: Restarts `rng` if given.
+
+        Raises:
+            InputError: If the seed is not a non-negative integer or None.
+        """
         if seed is not None:
             self.rng = self._generator(seed)
 
+    def pop_metrics(self) -> dict[str, float]:
+        """Report what the agent has measured since the last call, and forget it. The runner calls it every round.
+
+        Returns:
+            Numbers by name, such as PSP's mean `value_loss`, `q_loss` and `actor_loss`. By default it is empty.
+        """
+        return {}
+
     def compute_action(self, obs: Any, info: Any = None, state: Any = None) -> np.ndarray:
-        """The action for one observation, as a weight for each pool id. `info` and `state` are dropped."""
+        """Choose the action for one observation.
+
+        Args:
+            obs: The environment's observation, or a `State`.
+            info: Ignored, since it holds the test accuracy.
+            state: Ignored. It is Tianshou's hidden state of a recurrent policy.
+
+        Returns:
+            A weight from 0 to 1 for each pool id, shape `(N,)`, in float32. It is 0 for all but the candidates.
+
+        Raises:
+            InputError: If the observation does not fit the task, or `weights` gives a bad result.
+        """
         observed = as_state(obs)
         return self._by_pool_id(self.weights(observed), observed)
 
     def forward(self, batch: Batch, state: Any = None, **kwargs: Any) -> Batch:
-        """The actions for a `Collector`'s batch. Its `info` holds test accuracy, so only `obs` is read."""
+        """Choose the actions for a Tianshou `Collector`.
+
+        Args:
+            batch: Its `obs` holds a `State` for each of B environments. Its `info` holds the test accuracy, and is
+                never read.
+            state: Ignored.
+            **kwargs: Ignored.
+
+        Returns:
+            A batch whose `act` has shape `(B, N)`.
+
+        Raises:
+            InputError: If the environments were not wrapped in `for_tianshou`.
+        """
         return Batch(act=np.stack([self.compute_action(observed) for observed in states_of(batch.obs)]))
 
     def _by_pool_id(self, weights: ArrayLike, state: State) -> np.ndarray:
+        """Check the candidates' weights, `(n,)`, and spread them into an action, `(N,)`."""
         name, pool_size = type(self).__name__, self.task.pool_size
         if len(state.indices) == 0:
             raise InputError("The observation has no unlabelled samples left. Reset the environment.")
@@ -109,17 +193,21 @@ class Agent(Policy):
 
     @staticmethod
     def _compile() -> None:
-        """Tianshou would spend seconds here on return estimators, which still compile on first use."""
+        """Skip Tianshou's warm-up of its return estimators, which takes seconds. They still compile on first use."""
 
 
 def task_of(source: Task | gym.Env) -> Task:
-    task = source if isinstance(source, Task) else getattr(getattr(source, "unwrapped", None), "task", None)
+    """Return an environment's `Task`, or the task itself."""
+    task: object = source
+    if isinstance(source, gym.Env) and source.unwrapped.has_wrapper_attr("task"):
+        task = source.unwrapped.get_wrapper_attr("task")
     if not isinstance(task, Task):
         raise InputError(f"An agent needs one apl-gym environment, or its task, not {type(source).__name__}.")
     return task
 
 
 def as_state(obs: Observed) -> State:
+    """Convert an observation to a `State`, unless it is one."""
     if isinstance(obs, State):
         return obs
     if not isinstance(obs, Mapping):
@@ -131,29 +219,33 @@ def as_state(obs: Observed) -> State:
 
 
 def states_of(observations: Any) -> np.ndarray:
-    """The observations in a Tianshou batch, which must have come through `for_tianshou`."""
+    """Return the `State` objects in a Tianshou batch's `obs`, which must have come through `for_tianshou`."""
     if not isinstance(observations, np.ndarray) or observations.dtype != object:
         raise InputError("Tianshou cannot store rows that shrink. Wrap each env in `apl_agents.for_tianshou(env)`.")
     return observations
 
 
 class StateSpace(gym.Space[State]):
-    """The states whose observations lie in `observations`."""
+    """The space of the `State` objects whose observations lie in the space `observations`."""
 
     def __init__(self, observations: gym.Space) -> None:
         super().__init__()
         self.observations = observations
 
     @property
+    @typing_extensions.override
     def is_np_flattenable(self) -> bool:
         return False
 
+    @typing_extensions.override
     def sample(self, mask: Any = None, probability: Any = None) -> State:
         return State.from_observation(self.observations.sample())
 
+    @typing_extensions.override
     def seed(self, seed: int | None = None) -> Any:
         return self.observations.seed(seed)
 
+    @typing_extensions.override
     def contains(self, x: Any) -> bool:
         return isinstance(x, State) and self.observations.contains(x.to_observation())
 
@@ -162,36 +254,47 @@ class StateSpace(gym.Space[State]):
 
 
 class PackedState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
-    """Tianshou's buffers refuse ragged arrays, but keep an object that cannot be indexed by reference."""
+    """The wrapper behind `for_tianshou`: it turns each observation into a `State`."""
 
     def __init__(self, env: gym.Env) -> None:
         gym.utils.RecordConstructorArgs.__init__(self)
         super().__init__(env)
         self.observation_space = StateSpace(env.observation_space)
 
+    @typing_extensions.override
     def observation(self, observation: Observation) -> State:
         return State.from_observation(observation)
 
 
 def for_tianshou(env: gym.Env) -> gym.Env:
-    """`env` with each observation packed as one `State`."""
+    """Wrap an environment for Tianshou's `Collector` and replay buffers.
+
+    The buffers refuse arrays that change in length, but store an object that cannot be indexed by reference. So each
+    observation is packed into one `State`.
+
+    Args:
+        env: One apl-gym environment. Apply this wrapper last, and to each environment of a vector env.
+
+    Returns:
+        The wrapped environment, or `env` if it is wrapped already.
+    """
     return env if isinstance(env.observation_space, StateSpace) else PackedState(env)
 
 
 def as_tensor(array: np.ndarray, device: str) -> Tensor:
-    """A float32 tensor that shares the array's memory where it can: treat it as read-only."""
+    """Convert an array to a float32 tensor on `device`. It may share the array's memory, so treat it as read-only."""
     return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(device, torch.float32)
 
 
 def dot_few_rows(left: Tensor, right: Tensor) -> Tensor:
-    """`dot_rows`, where `right` may be one row. On AMD processors torch then takes twenty times as long as NumPy."""
+    """Compute `left @ right.T`. One row in `right` goes to NumPy: torch takes twenty times as long on AMD CPUs."""
     if left.is_cpu and len(right) == 1:
         return torch.from_numpy(np.vecdot(left.numpy(), right.numpy()))[:, None]
     return dot_rows(left, right)
 
 
 def dot_columns(left: Tensor, right: Tensor) -> Tensor:
-    """`left.T @ right`, without a gradient. `dot_rows` would spend longer transposing `right` than multiplying."""
+    """Compute `left.T @ right`, without a gradient. `dot_rows` would spend longer transposing than multiplying."""
     if ONEDNN and left.is_cpu and left.dtype == torch.float32 and left.numel() * right.shape[1] >= 1 << 22:
         return onednn_linear(left.T, right.contiguous().T)
     return left.T @ right

@@ -1,112 +1,142 @@
-"""From a name to an agent."""
+"""Agents by name: a built-in one, a user's `module:Class`, or `skactiveml:Strategy`, each with or without `_pcb`.
+
+Importing this module loads no torch, so that a command can refuse a misspelt name at once.
+"""
 
 import dataclasses
 import difflib
-import importlib
-import inspect
-import sys
-from pathlib import Path
-from types import ModuleType
-from typing import Any
+import importlib.util
+import pkgutil
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
-from apl_agents.base import Agent, task_of
-from apl_agents.heuristics.alfa_mix import AlfaMix
-from apl_agents.heuristics.diversity import Badge, Coreset
-from apl_agents.heuristics.gcnal import GCNAL
-from apl_agents.heuristics.herding import Herding
-from apl_agents.heuristics.pcb import PCB, PCBSettings
-from apl_agents.heuristics.simple import Entropy, Margin, Random
-from apl_agents.learned.policy import Learned
-from apl_agents.psp.agent import PSP
-from apl_gym.core.state import Task
 from apl_gym.errors import InputError, unknown_name
+from apl_gym.utils.plugins import is_plugin, load_plugin
 
-AGENTS: dict[str, type[Agent]] = {
-    "psp": PSP,
-    "random": Random,
-    "entropy": Entropy,
-    "margin": Margin,
-    "coreset": Coreset,
-    "badge": Badge,
-    "alfa_mix": AlfaMix,
-    "gcnal": GCNAL,
-    "herding": Herding,
-    "learned": Learned,
+if TYPE_CHECKING:
+    from apl_agents.base import Agent
+    from apl_gym.core.state import Task
+
+AGENTS: dict[str, "str | type[Agent]"] = {
+    "psp": "apl_agents.psp.agent:PSP",
+    "random": "apl_agents.heuristics.simple:Random",
+    "entropy": "apl_agents.heuristics.simple:Entropy",
+    "margin": "apl_agents.heuristics.simple:Margin",
+    "coreset": "apl_agents.heuristics.diversity:Coreset",
+    "badge": "apl_agents.heuristics.diversity:Badge",
+    "alfa_mix": "apl_agents.heuristics.alfa_mix:AlfaMix",
+    "gcnal": "apl_agents.heuristics.gcnal:GCNAL",
+    "herding": "apl_agents.heuristics.herding:Herding",
+    "learned": "apl_agents.learned.policy:Learned",
 }
+"""The built-in agents. A value is a class, or its `module:Class`, which is imported on first use."""
+
 PCB_SUFFIX = "_pcb"
+SKACTIVEML_PREFIX = "skactiveml:"
 
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """What a name stands for."""
+    """The agent that a name stands for.
 
-    agent_class: type[Agent]
-    balanced: bool  # whether PCB goes around it
+    Attributes:
+        agent_class: The agent's class. With `_pcb` it is the class of the agent inside PCB.
+        balanced: Whether PCB's balance sampler wraps the agent.
+        plugin: The `module:Class` of a user's agent, without `_pcb`. Its source files identify the agent. It is None
+            for a built-in agent and for a scikit-activeml strategy.
+        strategy: The class name of a scikit-activeml strategy, or None.
+    """
+
+    agent_class: "type[Agent]"
+    balanced: bool = False
+    plugin: str | None = None
+    strategy: str | None = None
 
     @property
     def self_training(self) -> bool:
         """Whether the method is published with self-training."""
         return bool(self.agent_class.self_training)
 
+    @property
+    def library(self) -> str | None:
+        """The name of the installed distribution whose version identifies the agent, or None."""
+        return None if self.strategy is None else "scikit-activeml"
 
-def resolve(name: str) -> Method:
-    """Check a name without an environment: one of `AGENTS`, or `module:Class`, either with or without `_pcb`."""
+    def build(self, env: "gym.Env | Task", seed: int | None = None, /, **settings: Any) -> "Agent":
+        """Create the agent. The arguments are those of `make`."""
+        from apl_agents.base import task_of
+        from apl_agents.heuristics.pcb import PCB, PCBSettings
+
+        pcb_names = [field.name for field in dataclasses.fields(PCBSettings)] if self.balanced else []
+        pcb_settings = {key: settings.pop(key) for key in pcb_names if key in settings}
+        for key in settings:
+            if difflib.get_close_matches(key, pcb_names, cutoff=0.9):
+                raise unknown_name("PCB setting", key, pcb_names)
+        agent = self.agent_class(task_of(env), seed=seed, **settings)
+        if self.balanced:
+            agent = PCB(agent, seed, **pcb_settings)
+        agent.reset(seed)
+        return agent
+
+
+def check_agent_name(name: str) -> None:
+    """Refuse a name that cannot be an agent's, without importing any agent.
+
+    Whether the class behind `module:Class` or `skactiveml:Strategy` exists is left to `resolve`.
+
+    Args:
+        name: An agent's name, as `make` takes it.
+
+    Raises:
+        InputError: If it is a misspelt built-in name, or needs scikit-activeml and that is not installed.
+    """
     if not isinstance(name, str):
         raise InputError(f"An agent's name must be a string, such as 'psp' or 'module:Class', not {name!r}.")
-    base = name.removesuffix(PCB_SUFFIX)
-    if ":" not in base and base not in AGENTS:
+    if name.startswith(SKACTIVEML_PREFIX) and importlib.util.find_spec("skactiveml") is None:
+        raise InputError(f'The agent {name} needs scikit-activeml. Install the extra: pip install ".[skactiveml]"')
+    if not is_plugin(name) and name.removesuffix(PCB_SUFFIX) not in AGENTS:
         raise unknown_name("agent", name, (known + suffix for known in AGENTS for suffix in ("", PCB_SUFFIX)))
-    return Method(_own_class(base) if ":" in base else AGENTS[base], balanced=base != name)
 
 
-def make(name: str, env: gym.Env | Task, seed: int | None = None, **settings: Any) -> Agent:
-    """A new agent for `env`. For a `_pcb` name, `settings` may mix PCB's with those of the agent inside."""
-    method = resolve(name)
-    pcb_names = [field.name for field in dataclasses.fields(PCBSettings)] if method.balanced else []
-    pcb_settings = {key: settings.pop(key) for key in pcb_names if key in settings}
-    for key in settings:
-        if difflib.get_close_matches(key, pcb_names, cutoff=0.9):
-            raise unknown_name("PCB setting", key, pcb_names)
-    agent = method.agent_class(task_of(env), seed=seed, **settings)
-    if method.balanced:
-        agent = PCB(agent, seed, **pcb_settings)
-    agent.reset(seed)
-    return agent
+def resolve(name: str) -> Method:
+    """Look up an agent's name and import its class. No environment is needed.
+
+    Args:
+        name: An agent's name, as `make` takes it.
+
+    Returns:
+        The agent's class, whether PCB wraps it, and where its code comes from.
+
+    Raises:
+        InputError: If the name is unknown, or does not lead to a complete subclass of `Agent`.
+    """
+    check_agent_name(name)
+    from apl_agents.base import Agent
+
+    inner = name.removesuffix(PCB_SUFFIX)
+    balanced = inner != name
+    if inner in AGENTS:
+        entry = AGENTS[inner]
+        return Method(pkgutil.resolve_name(entry) if isinstance(entry, str) else entry, balanced)
+    return Method(load_plugin(inner, "agent", Agent), balanced, plugin=inner)
 
 
-def _own_class(name: str) -> type[Agent]:
-    module_name, _, class_name = name.partition(":")
-    if not all(part.isidentifier() for part in (*module_name.split("."), class_name)) or module_name.endswith(".py"):
-        raise InputError(f"Agent {name!r} is not of the form module:Class. For my_agent.py, write my_agent:MyAgent.")
-    module = _import_from_current_folder(module_name)
-    if not hasattr(module, class_name):
-        agents = [key for key, value in vars(module).items() if _is_agent(value) and not inspect.isabstract(value)]
-        if not agents:
-            raise InputError(f"{module!r} has no {class_name!r}, nor any other subclass of apl_agents.Agent.")
-        raise unknown_name(f"agent class in {module_name}:", class_name, agents)
-    found = getattr(module, class_name)
-    if not _is_agent(found):
-        raise InputError(f"{name} must be a subclass of apl_agents.Agent.")
-    if inspect.isabstract(found):
-        raise InputError(f"{name} must define {', '.join(sorted(found.__abstractmethods__))}.")
-    return found
+def make(name: str, env: "gym.Env | Task", seed: int | None = None, **settings: Any) -> "Agent":
+    """Create an agent by name.
 
+    Args:
+        name: A built-in agent such as `"psp"` or `"badge"`, `"module:Class"` for a subclass of `Agent` in the current
+            folder or an installed package, or `"skactiveml:Strategy"` for a pool strategy of scikit-activeml. Any of
+            them may end in `_pcb`, which wraps the agent in PCB's balance sampler.
+        env: The environment, or its `Task`. The agent keeps only the task, and works on the task's device.
+        seed: The seed of all the agent's random choices. None takes one from the operating system.
+        **settings: The agent's settings. With `_pcb` they may be mixed with PCB's.
 
-def _is_agent(value: object) -> bool:
-    return isinstance(value, type) and issubclass(value, Agent)
+    Returns:
+        A new agent, already reset with `seed`.
 
-
-def _import_from_current_folder(name: str) -> ModuleType:
-    folder = str(Path.cwd())
-    sys.path.insert(0, folder)  # an installed command does not have it on the path
-    importlib.invalidate_caches()
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise  # a fault inside the user's module, whose traceback they need
-        raise InputError(f"There is no module {name!r} in {folder}, or among the installed packages.") from None
-    finally:
-        sys.path.remove(folder)
+    Raises:
+        InputError: If the name, the environment, the seed or a setting is wrong.
+    """
+    return resolve(name).build(env, seed, **settings)

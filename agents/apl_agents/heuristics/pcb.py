@@ -52,6 +52,7 @@ class PCB(Agent):
         super().__init__(base.task, seed, **settings)
         self.base = base
         self.learns_from_reward = base.learns_from_reward
+        self.learned_from_validation = base.learned_from_validation
         self._last: Decision | None = None
 
     @classmethod
@@ -71,6 +72,9 @@ class PCB(Agent):
     def reset(self, seed: int | None = None) -> None:
         super().reset(seed)
         self.base.reset(seed)
+
+    def pop_metrics(self) -> dict[str, float]:
+        return self.base.pop_metrics()
 
     def forward(self, batch: Batch, state: Any = None, **kwargs: Any) -> Batch:
         """The `Collector` stores `policy` beside each action, where the base agent's algorithm finds it."""

@@ -130,6 +130,9 @@ class PSP(Agent):
             for _ in range(self.settings.updates_per_round):
                 self.algorithm.step(*self.replay.sample(self.rng))
 
+    def pop_metrics(self) -> dict[str, float]:
+        return self.algorithm.pop_losses()
+
     def save(self, path: str | os.PathLike) -> None:
         """Write the networks and their optimisers to a safetensors file. The replay is left out."""
         checkpoint.save(self.algorithm, path)

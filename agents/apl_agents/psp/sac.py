@@ -79,6 +79,7 @@ class VectorisedSAC(OffPolicyAlgorithm["PSP"], LaggedNetworkPolyakUpdateAlgorith
         self.v = VCritic(task, settings, policy.rng).to(task.device)
         self.target_v = self._add_lagged_network(self.v).requires_grad_(False)
         self.standardised = Standardiser()
+        self._loss_sums, self._steps = np.zeros(3), 0
         adam = TorchOptimizerFactory(torch.optim.Adam, lr=settings.learning_rate, fused=True)
         self.v_optimiser = self._create_optimizer(self.v, adam)
         self.q_optimiser = self._create_optimizer(self.q, adam)
@@ -131,7 +132,16 @@ class VectorisedSAC(OffPolicyAlgorithm["PSP"], LaggedNetworkPolyakUpdateAlgorith
         self.actor_optimiser.step(j_pi)
 
         self._update_lagged_network_weights()
-        return [j_v.item(), j_q.item(), j_pi.item()]
+        losses = [j_v.item(), j_q.item(), j_pi.item()]
+        self._loss_sums += losses
+        self._steps += 1
+        return losses
+
+    def pop_losses(self) -> dict[str, float]:
+        """Return the mean losses of the steps since the last call, or nothing if there were none."""
+        sums, steps = self._loss_sums, self._steps
+        self._loss_sums, self._steps = np.zeros(3), 0
+        return dict(zip(("value_loss", "q_loss", "actor_loss"), (sums / steps).tolist(), strict=True)) if steps else {}
 
     def _pooled(self, values: Tensor) -> Tensor:
         """A scalar critic is the mean over rows, which equals pooling its last hidden layer."""

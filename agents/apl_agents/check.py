@@ -1,0 +1,1 @@
+"""`check_agent`: tell the author of an agent what is wrong with it."""
