@@ -1,22 +1,26 @@
 """Backbones from open_clip: `name:tag`, `hf-hub:id`, or a folder with an open_clip_config.json."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import open_clip
 import torch
 from open_clip.pretrained import download_pretrained_from_hf
-from open_clip.transformer import QuickGELU, ResidualAttentionBlock
+from open_clip.transformer import QuickGELU, ResidualAttentionBlock, TextTransformer, Transformer
 from PIL.Image import Image
 from torch import Tensor, nn
+from typing_extensions import override
 
-from apl_gym.backbones.base import Backbone
+from apl_gym.backbones.base import Backbone, ModelSource
 from apl_gym.backbones.text_tower import Affine, BlockWeights, TextWeights, Vocabulary
 from apl_gym.errors import BackboneError, unknown_name
 
 
-def load(name: str, device: str, precision: str) -> Backbone:
+def load_open_clip(source: ModelSource) -> Backbone:
+    """Load a model, from safetensors weights only."""
+    name = source.name
     architecture, _, tag = name.partition(":")
     options: dict[str, Any] = {}
     if Path(name).is_absolute():
@@ -27,55 +31,62 @@ def load(name: str, device: str, precision: str) -> Backbone:
     elif architecture == "hf-hub":
         architecture, files = name, [Path(download_pretrained_from_hf(tag))]
     else:
-        source = open_clip.get_pretrained_cfg(architecture, tag)
-        if not source:
-            raise _unknown(architecture, tag)
-        files = [Path(open_clip.download_pretrained(source))]
+        pretrained = open_clip.get_pretrained_cfg(architecture, tag)
+        if not pretrained:
+            raise _unknown_model(architecture, tag)
+        files = [Path(open_clip.download_pretrained(pretrained))]
         # Without this, open_clip only warns, and runs OpenAI's weights with the wrong activation.
-        options = {"pretrained": tag, "force_quick_gelu": source.get("quick_gelu", False)}
+        options = {"pretrained": tag, "force_quick_gelu": pretrained.get("quick_gelu", False)}
     if not files or any(path.suffix != ".safetensors" for path in files):
         raise BackboneError("its weights must be in open_clip_model.safetensors, since other kinds are pickles")
     with torch.random.fork_rng(devices=[]):  # building the model draws from the user's generator
         model, transform = open_clip.create_model_from_pretrained(architecture, **options)
-    return OpenClipBackbone(name, model, transform, open_clip.get_tokenizer(architecture), device, precision)
+    return OpenClipBackbone(source, model, transform, open_clip.get_tokenizer(architecture))
 
 
-def _unknown(architecture: str, tag: str) -> Exception:
+def _unknown_model(architecture: str, tag: str) -> Exception:
     if tags := open_clip.list_pretrained_tags_by_model(architecture):
         return unknown_name(f"tag of {architecture}", tag, tags)
     return BackboneError(f"open_clip has no pretrained model called {architecture!r}")
 
 
 class OpenClipBackbone(Backbone):
-    def __init__(self, name: str, model: Any, transform: Any, tokenizer: Any, device: str, precision: str) -> None:
-        super().__init__(name, model, device, precision)
+    """An open_clip model, with its image transform and its tokenizer."""
+
+    def __init__(self, source: ModelSource, model: Any, transform: Any, tokenizer: Any) -> None:
+        super().__init__(source, model)
         self.transform = transform
         self.tokenizer = tokenizer
         size = model.visual.image_size
         self.image_size = size if isinstance(size, int) else max(size)
         self.dim = self.encode_text(["a"]).shape[1]
 
+    @override
     def preprocess(self, image: Image) -> Tensor:
         return self.transform(image)
 
+    @override
     def image_features(self, images: Tensor) -> Tensor:
         return self.model.encode_image(images)
 
+    @override
     def text_features(self, texts: Sequence[str]) -> Tensor:
         return self.model.encode_text(self.tokenizer(list(texts)).to(self.device))
 
+    @override
     def text_weights(self) -> TextWeights:
-        text = getattr(self.model, "text", self.model)
-        if not _is_plain_transformer(text):
+        text = _plain_text_encoder(self.model)
+        if text is None:
             raise BackboneError(
                 f"Prompts cannot be learned in the text tower of {self.name!r}, which is neither CLIP's kind nor "
                 "SigLIP's. The `residual` learner, without descriptions, works with it."
             )
         blocks, projection = text.transformer.resblocks, text.text_projection
         activation = blocks[0].mlp.gelu
-        is_tanh = getattr(activation, "approximate", None) == "tanh"
+        is_tanh = isinstance(activation, nn.GELU) and activation.approximate == "tanh"
+        decode = partial(self.tokenizer.decode, stop_at_eos=False)
         return TextWeights(
-            vocabulary=Vocabulary.of(self.tokenizer.encode, getattr(self.tokenizer, "pad_token_id", None)),
+            vocabulary=Vocabulary.of(self.tokenizer.encode, decode, self.tokenizer.pad_token_id),
             tokens=text.token_embedding.weight,
             positions=text.positional_embedding,
             blocks=[_block(block) for block in blocks],
@@ -87,19 +98,29 @@ class OpenClipBackbone(Backbone):
         )
 
 
-def _is_plain_transformer(text: Any) -> bool:
-    blocks = getattr(getattr(text, "transformer", None), "resblocks", None)
-    if blocks is None or any(type(block) is not ResidualAttentionBlock for block in blocks):
-        return False
-    pooling = getattr(text, "text_pool_type", None) or text.pool_type
-    has_extras = getattr(text, "cls_emb", None) is not None or getattr(text, "use_pad_mask", False)
-    return (
-        pooling in (("last",) if text.attn_mask is None else ("argmax", "eos"))
-        and not has_extras
+def _plain_text_encoder(model: Any) -> Any:
+    """Return the module that holds the text layers, or None if `TextTower` cannot compute what they do."""
+    if isinstance(model, open_clip.CLIP):  # it holds the layers itself
+        text, pooling = model, model.text_pool_type
+    elif isinstance(model, open_clip.CustomTextCLIP | open_clip.CoCa) and isinstance(model.text, TextTransformer):
+        text, pooling = model.text, model.text.pool_type
+        if text.cls_emb is not None or text.use_pad_mask:
+            return None
+    else:
+        return None
+    is_plain = (
+        isinstance(text.transformer, Transformer)
+        and all(type(block) is ResidualAttentionBlock for block in text.transformer.resblocks)
+        and pooling in (("last",) if text.attn_mask is None else ("argmax", "eos"))
         and text.text_projection is not None
         and isinstance(text.ln_final, nn.LayerNorm)
-        and isinstance(blocks[0].mlp.gelu, nn.GELU | QuickGELU)
+        and isinstance(text.transformer.resblocks[0].mlp.gelu, nn.GELU | QuickGELU)
     )
+    return text if is_plain else None
+
+
+def _layer_scale(layer: Any) -> Tensor | float:
+    return 1.0 if isinstance(layer, nn.Identity) else layer.gamma
 
 
 def _affine(layer: nn.Linear) -> Affine:
@@ -110,8 +131,8 @@ def _block(block: Any) -> BlockWeights:
     return BlockWeights(
         attention_norm=block.ln_1,
         qkv=Affine.of(block.attn.in_proj_weight, block.attn.in_proj_bias),
-        merge=_affine(block.attn.out_proj).scaled(getattr(block.ls_1, "gamma", 1.0)),
+        attention_out=_affine(block.attn.out_proj).scaled(_layer_scale(block.ls_1)),
         mlp_norm=block.ln_2,
-        widen=_affine(block.mlp.c_fc),
-        narrow=_affine(block.mlp.c_proj).scaled(getattr(block.ls_2, "gamma", 1.0)),
+        mlp_in=_affine(block.mlp.c_fc),
+        mlp_out=_affine(block.mlp.c_proj).scaled(_layer_scale(block.ls_2)),
     )

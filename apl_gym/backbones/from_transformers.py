@@ -8,15 +8,18 @@ import torch
 import transformers
 from PIL.Image import Image
 from torch import Tensor
+from typing_extensions import override
 
-from apl_gym.backbones.base import Backbone
+from apl_gym.backbones.base import Backbone, ModelSource
 from apl_gym.backbones.text_tower import Affine, BlockWeights, TextWeights, Vocabulary
 from apl_gym.errors import BackboneError
 
 _ACTIVATIONS = {"quick_gelu": "quick_gelu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
-def load(name: str, device: str, precision: str) -> Backbone:
+def load_transformers(source: ModelSource) -> Backbone:
+    """Load a model, from safetensors weights only and without running any code that comes with it."""
+    name = source.name
     with _only_errors_logged():
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.model_type not in ("siglip", "clip"):
@@ -28,12 +31,12 @@ def load(name: str, device: str, precision: str) -> Backbone:
             raise BackboneError(f"{len(missing)} of its weights are missing, such as {missing[0]}")
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    return TransformersBackbone(name, model, processor, tokenizer, device, precision)
+    return TransformersBackbone(source, model, processor, tokenizer)
 
 
 @contextmanager
 def _only_errors_logged() -> Iterator[None]:
-    """SigLIP's published config draws warnings about token ids that it never uses."""
+    """Silence the warnings that SigLIP's published config draws, about token ids that it never uses."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -43,8 +46,10 @@ def _only_errors_logged() -> Iterator[None]:
 
 
 class TransformersBackbone(Backbone):
-    def __init__(self, name: str, model: Any, processor: Any, tokenizer: Any, device: str, precision: str) -> None:
-        super().__init__(name, model, device, precision)
+    """A transformers model, with its image processor and its tokenizer."""
+
+    def __init__(self, source: ModelSource, model: Any, processor: Any, tokenizer: Any) -> None:
+        super().__init__(source, model)
         self.processor = processor
         self.tokenizer = tokenizer
         self.is_clip = model.config.model_type == "clip"
@@ -52,12 +57,15 @@ class TransformersBackbone(Backbone):
         self.image_size = model.config.vision_config.image_size
         self.dim = self.projection.out_features
 
+    @override
     def preprocess(self, image: Image) -> Tensor:
         return self.processor(images=image, return_tensors="pt").pixel_values[0]
 
+    @override
     def image_features(self, images: Tensor) -> Tensor:
         return self.model.get_image_features(pixel_values=images).pooler_output
 
+    @override
     def text_features(self, texts: Sequence[str]) -> Tensor:
         length = self.model.config.text_config.max_position_embeddings
         # SigLIP was trained on full-length padding, unmasked.
@@ -66,6 +74,7 @@ class TransformersBackbone(Backbone):
         )
         return self.model.get_text_features(input_ids=batch.input_ids.to(self.device)).pooler_output
 
+    @override
     def cased(self, text: str) -> str:
         # SigLIP 2 was trained on lower case. Its tokenizer's files say so, but Gemma's tokenizer takes no notice.
         return text.lower() if self.tokenizer.init_kwargs.get("do_lower_case") else text
@@ -73,12 +82,13 @@ class TransformersBackbone(Backbone):
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return self.tokenizer.encode(self.cased(text), add_special_tokens=add_special_tokens)
 
+    @override
     def text_weights(self) -> TextWeights:
         text, config = self.model.text_model, self.model.config.text_config
         if config.hidden_act not in _ACTIVATIONS:
             raise BackboneError(f"Prompts cannot be learned in {self.name!r}: its activation is {config.hidden_act}.")
         return TextWeights(
-            vocabulary=Vocabulary.of(self._encode, self.tokenizer.pad_token_id),
+            vocabulary=Vocabulary.of(self._encode, self.tokenizer.decode, self.tokenizer.pad_token_id),
             tokens=text.embeddings.token_embedding.weight,
             positions=text.embeddings.position_embedding.weight,
             blocks=[_block(layer) for layer in text.encoder.layers],
@@ -96,8 +106,8 @@ def _block(layer: Any) -> BlockWeights:
     return BlockWeights(
         attention_norm=layer.layer_norm1,
         qkv=Affine(torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts])),
-        merge=Affine(attention.out_proj.weight, attention.out_proj.bias),
+        attention_out=Affine(attention.out_proj.weight, attention.out_proj.bias),
         mlp_norm=layer.layer_norm2,
-        widen=Affine(mlp.fc1.weight, mlp.fc1.bias),
-        narrow=Affine(mlp.fc2.weight, mlp.fc2.bias),
+        mlp_in=Affine(mlp.fc1.weight, mlp.fc1.bias),
+        mlp_out=Affine(mlp.fc2.weight, mlp.fc2.bias),
     )

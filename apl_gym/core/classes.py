@@ -97,7 +97,7 @@ class Wording:
         parts = _TEMPLATE.fullmatch(template)
         if parts is None or template.count("{}") != 1:
             raise InputError(f"The template {template!r} must have exactly one {{}}, for the class name.")
-        self._encode, self._room = tower.vocabulary.encode, tower.room
+        self._encode, self._room = tower.vocabulary.encode, tower.max_symbols
         described = descriptions or [()] * len(names)
         self.counts = [max(1, len(some)) for some in described]
         self._texts = [

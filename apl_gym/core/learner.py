@@ -6,7 +6,6 @@ What the environment asks of a learner.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from apl_gym.backbones.base import Backbone
+from apl_gym.config.env_settings import EnvSettings
 from apl_gym.config.learner_settings import RobustSettings, Training
 from apl_gym.core.classes import TextClassifier, text_logits
 from apl_gym.core.pool import Pool
@@ -99,10 +99,8 @@ class Learner(ABC):
         needs_labels: Whether `fit` needs at least one example. If False, `shots=0` fits the learner at reset.
         takes_robust_training: Whether the environment's `training` keyword (GCE, JoAPR) applies. It does to every
             `GradientLearner`.
-        is_slow: Whether a round takes seconds or more on a CPU. Experiments then play fewer seeds by default, give
-            each run all the cores, and store fits to resume from.
-        default_settings: Environment keywords that come with this learner, such as `{"train_views": 5}`. They
-            override the preset, and the user's keywords override them.
+        is_slow: Whether a round takes seconds or more on a CPU. Experiments then play fewer seeds by default, and
+            give each run all the cores.
         schedule_name: What results record as the prompt schedule: "fast", "paper", or "none" without prompts.
         prompts: The learned `apl_gym.Prompts`, or None if there are none.
         clean_probabilities: For each example of the last `fit`, the probability that its label is right, shape
@@ -115,7 +113,6 @@ class Learner(ABC):
     needs_labels: bool = True
     takes_robust_training: bool = False
     is_slow: bool = False
-    default_settings: ClassVar[Mapping[str, Any]] = MappingProxyType({})
     schedule_name: str = "none"
     prompts: Any = None
     clean_probabilities: np.ndarray | None = None
@@ -204,6 +201,30 @@ class Learner(ABC):
             training: "plain", "gce", "joapr" or "joapr_star".
             robust: The settings of GCE and JoAPR.
         """
+
+    @classmethod
+    def default_settings(cls, preset: str) -> dict[str, Any]:
+        """Return the environment keywords that come with this learner, such as `{"max_candidates": 500}`.
+
+        Args:
+            preset: The environment's preset, "default" or "paper".
+
+        Returns:
+            Keywords that override the preset's, and that the user's override. By default none.
+        """
+        return {}
+
+    @classmethod
+    def trains_on_views(cls, settings: EnvSettings) -> bool:
+        """Say whether `fit` reads `pool.train_views`, which are only embedded if it does.
+
+        Args:
+            settings: The environment's settings.
+
+        Returns:
+            By default, whether the prompts' schedule is "paper".
+        """
+        return settings.prompt.schedule == "paper"
 
     def estimate_seconds(self, fit_sizes: Sequence[int], *, scored: int, train_views: int) -> list[float] | None:
         """Predict how long an episode's rounds take, for a learner that is too slow to be timed on a trial round.

@@ -84,6 +84,11 @@ class CoCoOp(CoOp):
 
     _head: ConditionalHead | None = None
 
+    @classmethod
+    def default_settings(cls, preset: str) -> dict[str, Any]:
+        """Return the settings of the CoCoOp paper."""
+        return {"prompt": {"context": "shared", "start": "a photo of a {}.", "epochs": 10, "batch_size": 1}}
+
     def reset(self, pool: Pool, rng: np.random.Generator) -> None:
         super().reset(pool, rng)
         self._head = None

@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,6 +65,11 @@ class CoOp(GradientLearner):
             combine=settings.combine,
             logit_scale=float(classes.logit_scale),
         )
+
+    @classmethod
+    def default_settings(cls, preset: str) -> dict[str, Any]:
+        """In the paper's protocol, descriptions are part of the learned prompts."""
+        return {"descriptions": "builtin"} if preset == "paper" else {}
 
     def reset(self, pool: Pool, rng: np.random.Generator) -> None:
         super().reset(pool, rng)
@@ -180,6 +186,11 @@ class UPL(CoOp):
     def __init__(self, classes: Classes, settings: EnvSettings) -> None:
         super().__init__(classes, settings.prompt)
         self._per_class = settings.upl.per_class
+
+    @classmethod
+    def default_settings(cls, preset: str) -> dict[str, Any]:
+        """UPL learns one shared context, with no pull toward zero-shot."""
+        return {"prompt": {"context": "shared", "anchor": 0.0}}
 
     def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
         if self.prompts is None:

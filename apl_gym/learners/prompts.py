@@ -70,7 +70,7 @@ class Layout:
         """Whether the backbone has the sizes of the one with which saved prompts were learned."""
         tower = self.backbone.text_tower
         fits = (tower.width, self.backbone.dim) == (context.shape[1], dim)
-        return fits and max(map(max, self.symbols)) < len(tower.tokens) and max(map(len, self.symbols)) <= tower.room
+        return fits and max(map(max, self.symbols)) < len(tower.tokens) and max(map(len, self.symbols)) <= tower.max_symbols
 
     def saved(self) -> dict[str, Any]:
         """All but the backbone, as JSON can hold it."""

@@ -3,7 +3,6 @@
 The keyword is a name in `LEARNERS`, a `"module:Class"` plug-in, a subclass of `Learner`, or an instance of one.
 """
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +13,9 @@ from apl_gym.core.learner import Head, Learner, LinearHead, TextHead
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.learners.cocoop import CoCoOp, ConditionalHead
 from apl_gym.learners.coop import UPL, CoOp
-from apl_gym.learners.residual import GradientResidual, Residual
+from apl_gym.learners.residual import GradientResidual, Residual, needs_gradient
 from apl_gym.learners.transductive import Distilled, Transductive
+from apl_gym.utils.plugins import is_plugin, make_plugin, plugin_class
 
 Factory = Callable[[Classes, EnvSettings], Learner]
 
@@ -32,8 +32,7 @@ class _BuiltIn:
 
 
 def _make_residual(classes: Classes, settings: EnvSettings) -> Learner:
-    by_gradient = settings.residual.by_gradient or settings.training != "plain"
-    return (GradientResidual if by_gradient else Residual)(settings.residual)
+    return (GradientResidual if needs_gradient(settings) else Residual)(settings.residual)
 
 
 LEARNERS: dict[str, Factory] = {
@@ -47,51 +46,36 @@ LEARNERS: dict[str, Factory] = {
 """Each learner's name, with its `factory(classes, settings)`. Add an entry to give your own learner a name."""
 
 HEADS: dict[str, type[Head]] = {head.kind: head for head in (TextHead, LinearHead, ConditionalHead)}
+"""The kinds of `Head` that `Classifier.load` can read. Add an entry for a subclass of your own."""
 
 
-def learner_class(choice: Any) -> type[Learner] | None:
-    """Find the class that declares a learner's attributes, without making the learner.
+def learner_class(choice: Any) -> type[Learner]:
+    """Find the class that declares a learner's attributes and default settings, without making the learner.
 
     Returns:
-        The class, or None for a plain function in `LEARNERS`, whose result is known only once it is called.
+        The class. For a plain function in `LEARNERS`, whose result is not yet known, that is `Learner` itself.
 
     Raises:
-        InputError: If `choice` names or is no learner.
+        InputError: If `choice` is not a learner, and does not name one.
     """
-    if isinstance(choice, str):
-        if choice not in LEARNERS:
-            raise unknown_name("learner", choice, LEARNERS)
-        factory = LEARNERS[choice]
-        if isinstance(factory, _BuiltIn):
-            return factory.declared_by
-        return factory if isinstance(factory, type) and issubclass(factory, Learner) else None
-    kind = choice if isinstance(choice, type) else type(choice)
-    if not issubclass(kind, Learner):
-        raise InputError(f"The learner {choice!r} is not a subclass of apl_gym.Learner, or an instance of one.")
-    return kind
+    if not isinstance(choice, str) or (is_plugin(choice) and choice not in LEARNERS):
+        return plugin_class(choice, "learner", Learner)
+    if choice not in LEARNERS:
+        raise unknown_name("learner", choice, LEARNERS)
+    factory = LEARNERS[choice]
+    if isinstance(factory, _BuiltIn):
+        return factory.declared_by
+    return factory if isinstance(factory, type) and issubclass(factory, Learner) else Learner
 
 
 def is_slow_learner(choice: Any) -> bool:
     """Read `Learner.is_slow` without making the learner."""
-    declaring = _declaring(choice)
-    return declaring is not None and declaring.is_slow
+    return _instance_or_class(choice).is_slow
 
 
 def check_learner_choice(choice: Any) -> None:
     """Refuse a wrong `learner` keyword, before any image is embedded."""
-    kind = learner_class(choice)
-    if kind is None or isinstance(choice, Learner) or (isinstance(choice, str) and choice in LEARNERS):
-        return
-    if inspect.isabstract(kind):
-        missing = " and ".join(f"`{name}`" for name in sorted(kind.__abstractmethods__))
-        raise InputError(f"The learner {kind.__name__} must define {missing}.")
-    try:
-        inspect.signature(kind).bind()
-    except TypeError as error:
-        raise InputError(
-            f"The learner {kind.__name__} is made with no arguments, but it is {error}. Give its arguments defaults, "
-            "or pass an instance."
-        ) from None
+    learner_class(choice)
 
 
 check_learner = check_learner_choice
@@ -99,41 +83,38 @@ check_learner = check_learner_choice
 
 def check_training(settings: EnvSettings) -> None:
     """Refuse a `training` that the learner would ignore, before any image is embedded."""
-    if (declaring := _declaring(settings.learner)) is not None:
-        _check_takes_training(declaring, settings)
+    learner = _instance_or_class(settings.learner)
+    if learner is not Learner:  # otherwise `make_learner` checks what the factory returns
+        _check_takes_training(learner, settings)
 
 
 def make_learner(classes: Classes, settings: EnvSettings) -> Learner:
     """Make the learner that the settings choose, and tell it their way of training."""
     choice = settings.learner
-    check_learner_choice(choice)
     check_training(settings)
-    if isinstance(choice, Learner):
-        learner = choice
-    elif isinstance(choice, str) and choice in LEARNERS:
+    if isinstance(choice, str) and choice in LEARNERS:
         learner = LEARNERS[choice](classes, settings)
         if not isinstance(learner, Learner):
             raise InputError(f"LEARNERS[{choice!r}] returned {learner!r}, which is not an apl_gym.Learner.")
     else:
-        learner = learner_class(choice)()  # type: ignore[misc]  # None only for a name in `LEARNERS`
+        learner = make_plugin(choice, "learner", Learner)
     _check_takes_training(learner, settings)
     if learner.takes_robust_training:
         learner.set_training(settings.training, settings.robust)
     return learner
 
 
-def _declaring(choice: Any) -> Learner | type[Learner] | None:
+def _instance_or_class(choice: Any) -> Learner | type[Learner]:
     return choice if isinstance(choice, Learner) else learner_class(choice)
 
 
 def _check_takes_training(learner: Learner | type[Learner], settings: EnvSettings) -> None:
     if settings.training == "plain" or learner.takes_robust_training:
         return
-    able = [name for name in LEARNERS if (kind := learner_class(name)) and kind.takes_robust_training]
-    kind = learner if isinstance(learner, type) else type(learner)
+    able = [name for name in LEARNERS if learner_class(name).takes_robust_training]
+    name = settings.learner if isinstance(settings.learner, str) else learner_class(settings.learner).__name__
     raise InputError(
         f"training={settings.training!r} needs a learner that takes gradient steps on the labels: "
         f"{', '.join(able)}, or a subclass of apl_gym.GradientLearner. "
-        f"{settings.learner if isinstance(settings.learner, str) else kind.__name__!r} does not, so leave `training` "
-        "out for it."
+        f"{name!r} does not, so leave `training` out for it."
     )

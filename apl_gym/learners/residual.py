@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from apl_gym.config.env_settings import EnvSettings
 from apl_gym.config.learner_settings import ResidualSettings
 from apl_gym.core.learner import SHORTEST, Head, Learner, LinearHead, TextHead
 from apl_gym.core.pool import Pool
@@ -37,6 +38,10 @@ class Residual(Learner):
         self.coefficients: Tensor | None = None  # Wᵀ, (K, D)
         self.intercept = torch.zeros(0)  # (K,)
         self.prior, self.scale = 1.0, self.settings.scale
+
+    @classmethod
+    def trains_on_views(cls, settings: EnvSettings) -> bool:
+        return needs_gradient(settings) and settings.residual.schedule == "paper"
 
     def reset(self, pool: Pool, rng: np.random.Generator) -> None:
         super().reset(pool, rng)
@@ -114,6 +119,11 @@ class Residual(Learner):
             bias=self.scale * self.intercept,
             probability_weight=self.scale * self.prior,
         )
+
+
+def needs_gradient(settings: EnvSettings) -> bool:
+    """Say whether the settings ask for `GradientResidual` and not the closed form."""
+    return settings.residual.by_gradient or settings.training != "plain"
 
 
 def likeliest_prior(ridge: Ridge, targets: Tensor, zero_shot: Tensor) -> float:

@@ -5,6 +5,7 @@ Real prompts, trained to give the `transductive` learner's logits over the pool.
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,6 +38,10 @@ class Transductive(Learner):
 
     def __init__(self, settings: TransductiveSettings | None = None) -> None:
         self.settings = settings or TransductiveSettings()
+
+    @classmethod
+    def trains_on_views(cls, settings: EnvSettings) -> bool:
+        return False
 
     def reset(self, pool: Pool, rng: np.random.Generator) -> None:
         super().reset(pool, rng)
@@ -103,6 +108,14 @@ class Distilled(CoOp):
         super().__init__(classes, override(settings.prompt, schedule))
         self.teacher = Transductive(settings.transductive)
         self._damping = own.damping
+
+    @classmethod
+    def default_settings(cls, preset: str) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def trains_on_views(cls, settings: EnvSettings) -> bool:
+        return False
 
     def reset(self, pool: Pool, rng: np.random.Generator) -> None:
         super().reset(pool, rng)

@@ -4,9 +4,7 @@ import pytest
 import torch
 from tiny_models import save_open_clip, save_open_clip_siglip, save_transformers_clip, tiny_clip_config
 
-from apl_gym.backbones import text_tower as linear
-from apl_gym.backbones import text_tower as packing
-from apl_gym.backbones import text_tower as tower_module
+from apl_gym.backbones import text_tower
 from apl_gym.backbones.loading import load_backbone
 from apl_gym.backbones.text_tower import TextTower
 from apl_gym.utils.devices import dot_rows
@@ -63,16 +61,16 @@ def test_a_context_of_words_gives_the_librarys_values_and_gradients(backbone):
 
 
 def test_small_chunks_that_are_computed_again_agree_too(backbone, monkeypatch):
-    monkeypatch.setitem(tower_module._CHUNK_ROWS, "cpu", 20)
-    monkeypatch.setattr(tower_module, "_KEPT_BYTES", 0)
-    monkeypatch.setattr(packing, "_GROUP_ROWS", 9)
+    monkeypatch.setitem(text_tower._CHUNK_ROWS, "cpu", 20)
+    monkeypatch.setattr(text_tower, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(text_tower, "_GROUP_ROWS", 9)
     tower = backbone.text_tower
     assert len(tower.prepare([tower.vocabulary.encode(text) for text in TEXTS])) > 1
     assert max(errors(backbone, tower)) < 1e-4
 
 
 def test_without_onednn_it_agrees_too(backbone, monkeypatch):
-    monkeypatch.setattr(linear, "ONEDNN", False)
+    monkeypatch.setattr(text_tower, "ONEDNN", False)
     assert max(errors(backbone, TextTower(backbone.text_weights()))) < 1e-4
 
 
