@@ -6,56 +6,92 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 if TYPE_CHECKING:
-    from apl_gym.bank.bank import Bank as Bank
-    from apl_gym.config.env_settings import DistilledSettings as DistilledSettings
-    from apl_gym.config.env_settings import HybridSettings as HybridSettings
-    from apl_gym.config.env_settings import PromptSettings as PromptSettings
-    from apl_gym.config.env_settings import SelfTrainingSettings as SelfTrainingSettings
-    from apl_gym.config.env_settings import UPLSettings as UPLSettings
-    from apl_gym.config.env_settings import ViewSettings as ViewSettings
-    from apl_gym.config.learner_settings import ResidualSettings as ResidualSettings
-    from apl_gym.config.learner_settings import RobustSettings as RobustSettings
-    from apl_gym.config.learner_settings import TransductiveSettings as TransductiveSettings
-    from apl_gym.core.learner import Learner as Learner
-    from apl_gym.core.oracle import Annotator as Annotator
-    from apl_gym.core.state import State as State
-    from apl_gym.core.state import gradient_embeddings as gradient_embeddings
-    from apl_gym.envs.active_prompt import ActivePromptEnv as ActivePromptEnv
-    from apl_gym.learners.classifier import Classifier as Classifier
-    from apl_gym.learners.gradient import GradientLearner as GradientLearner
-    from apl_gym.learners.prompts import Prompts as Prompts
+    from apl_gym.bank.bank import Bank
+    from apl_gym.config.env_settings import (
+        DistilledSettings,
+        HybridSettings,
+        PromptSettings,
+        SelfTrainingSettings,
+        UPLSettings,
+        ViewSettings,
+    )
+    from apl_gym.config.learner_settings import ResidualSettings, RobustSettings, TransductiveSettings
+    from apl_gym.core.episode import Episode
+    from apl_gym.core.learner import Head, Learner, LinearHead, TextHead
+    from apl_gym.core.oracle import Annotator
+    from apl_gym.core.pool import Pool
+    from apl_gym.core.rewards import HybridReward, Outcome, Reward, Scores
+    from apl_gym.core.state import Rows, State, Task, gradient_embeddings
+    from apl_gym.envs.active_prompt import ActivePromptEnv, make_env
+    from apl_gym.envs.keywords import EnvKeywords
+    from apl_gym.learners.check import check_learner
+    from apl_gym.learners.classifier import Classifier
+    from apl_gym.learners.gradient import GradientLearner
+    from apl_gym.learners.prompts import Prompts
 
-# Imported on first use, so that `import apl_gym` does not wait for torch.
-_HOMES = {
-    "ActivePromptEnv": "envs.active_prompt",
-    "Annotator": "core.oracle",
-    "Bank": "bank.bank",
-    "Classifier": "learners.classifier",
-    "DistilledSettings": "config.env_settings",
-    "GradientLearner": "learners.gradient",
-    "HybridSettings": "config.env_settings",
-    "Learner": "core.learner",
-    "PromptSettings": "config.env_settings",
-    "Prompts": "learners.prompts",
-    "ResidualSettings": "config.learner_settings",
-    "RobustSettings": "config.learner_settings",
-    "SelfTrainingSettings": "config.env_settings",
-    "State": "core.state",
-    "TransductiveSettings": "config.learner_settings",
-    "UPLSettings": "config.env_settings",
-    "ViewSettings": "config.env_settings",
-    "gradient_embeddings": "core.state",
+__all__ = [
+    "ActivePromptEnv",
+    "Annotator",
+    "Bank",
+    "Classifier",
+    "DistilledSettings",
+    "EnvKeywords",
+    "Episode",
+    "GradientLearner",
+    "Head",
+    "HybridReward",
+    "HybridSettings",
+    "Learner",
+    "LinearHead",
+    "Outcome",
+    "Pool",
+    "PromptSettings",
+    "Prompts",
+    "ResidualSettings",
+    "Reward",
+    "RobustSettings",
+    "Rows",
+    "Scores",
+    "SelfTrainingSettings",
+    "State",
+    "Task",
+    "TextHead",
+    "TransductiveSettings",
+    "UPLSettings",
+    "ViewSettings",
+    "check_learner",
+    "gradient_embeddings",
+    "make_env",
+]
+
+# Each name is imported on first use, so that `import apl_gym` does not wait for torch.
+_EXPORTS = {
+    "bank.bank": "Bank",
+    "config.env_settings": "DistilledSettings HybridSettings PromptSettings SelfTrainingSettings UPLSettings "
+    "ViewSettings",
+    "config.learner_settings": "ResidualSettings RobustSettings TransductiveSettings",
+    "core.episode": "Episode",
+    "core.learner": "Head Learner LinearHead TextHead",
+    "core.oracle": "Annotator",
+    "core.pool": "Pool",
+    "core.rewards": "HybridReward Outcome Reward Scores",
+    "core.state": "Rows State Task gradient_embeddings",
+    "envs.active_prompt": "ActivePromptEnv make_env",
+    "envs.keywords": "EnvKeywords",
+    "learners.check": "check_learner",
+    "learners.classifier": "Classifier",
+    "learners.gradient": "GradientLearner",
+    "learners.prompts": "Prompts",
 }
-__all__ = list(_HOMES)
+_MODULES = {name: f"apl_gym.{module}" for module, names in _EXPORTS.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'apl_gym' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"apl_gym.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 _SETS = ("DTD", "Pets", "EuroSAT", "Flowers102", "Caltech101", "Cars", "Aircraft", "ImageNet", "Demo")
-_ENTRY_POINT = "apl_gym.envs.active_prompt:ActivePromptEnv"
 for _name, _data in ({name: name.lower() for name in _SETS} | {"DemoCLIP": "demo-clip", "Custom": None}).items():
-    gymnasium.register(f"APL-{_name}-v0", entry_point=_ENTRY_POINT, kwargs={"data": _data})
+    gymnasium.register(f"APL-{_name}-v0", entry_point="apl_gym.envs.active_prompt:make_env", kwargs={"data": _data})

@@ -1,83 +1,178 @@
-"""One run of active learning. It knows only the labels that it is told, so it cannot leak another."""
+"""One run of active learning, and the order of a round, for both the environment and the labelling tool.
+
+A round is `select`, someone's answers, `update` and `next_round`. An episode knows only the labels that it is told,
+so it cannot leak another.
+"""
 
 from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import one_hot
 
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.core.learner import Learner
 from apl_gym.core.pool import Pool, Samples
+from apl_gym.core.query import draw_query, row_weights
 from apl_gym.core.self_training import NOTHING, Labelled, names_mislead, pseudo_label
 from apl_gym.core.state import State, residuals
 from apl_gym.errors import InputError
 
 
+class Selection(NamedTuple):
+    """The images that an action chose.
+
+    Attributes:
+        ids: Their distinct pool ids, shape `(query_size,)`.
+        ms_indicator: The log-probability of the draw (eq. 3).
+    """
+
+    ids: np.ndarray
+    ms_indicator: float
+
+
+class FitCache(Protocol):
+    """A store of an episode's fits, which lets an interrupted run be played again without the training."""
+
+    def fit(self, learner: Learner, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
+        """Leave the learner as `learner.fit(ids, targets, weights)` would, by calling that or by restoring it."""
+
+
 class Episode:
-    def __init__(self, pool: Pool, learner: Learner, settings: EnvSettings, rng: np.random.Generator) -> None:
+    """The labels so far, and the learner that is trained on them.
+
+    Args:
+        pool: The images, in the order of this episode's pool ids.
+        learner: It is reset here.
+        settings: The environment's settings. They are not kept, since their `data` can hold the true labels.
+        rng: The source of every random choice but the query's.
+        fit_cache: If given, every fit goes through it.
+
+    Attributes:
+        pool: The images' embeddings by pool id, and the classes.
+        learner: The learner.
+        round: The number of rounds done.
+        candidates: The pool ids that the agent may pick from, ascending.
+        labelled: The answers so far, in the order given, as `ids` and `labels`.
+        pseudo_labelled: Self-training's current pseudo-labels, in the same form.
+        self_trains: Whether self-training is on, and the learner takes pseudo-labels.
+        is_fitted: Whether the learner has been trained. Until then, the classifier is the zero-shot one.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        learner: Learner,
+        settings: EnvSettings,
+        rng: np.random.Generator,
+        fit_cache: FitCache | None = None,
+    ) -> None:
         self.pool = pool
         self.learner = learner
         self.round = 0
         self.labelled = NOTHING
         self.pseudo_labelled = NOTHING
+        self.is_fitted = False
+        self.fit_cache = fit_cache
         self._full_query = settings.query_size or len(pool.classes)
         self._max_candidates = settings.max_candidates
+        self._sampling = settings.sampling
         self._ust = settings.ust
-        self._is_fitted = False
         # A stream each, so that one part's draws, or its absence, do not shift another's.
         learner_rng, self._candidate_rng, self._ust_rng = rng.spawn(3)
         learner.reset(pool, learner_rng)
+        self.self_trains = settings.self_training and learner.takes_pseudo_labels
         self.show_candidates()
 
     @property
     def query_size(self) -> int:
+        """The number of images to pick in this round."""
         return min(self._full_query, len(self.candidates))
 
-    def show_candidates(self, without: np.ndarray = NOTHING.ids) -> None:
-        """Choose the unlabelled ids that the agent may pick from next."""
-        is_free = np.ones(self.pool.size, bool)
-        is_free[self.labelled.ids] = is_free[without] = False
-        ids = np.flatnonzero(is_free)
-        if self._max_candidates is not None and len(ids) > self._max_candidates:
-            ids = np.sort(self._candidate_rng.choice(ids, self._max_candidates, replace=False))
-        self.candidates = ids
+    def select(self, action: ArrayLike, rng: np.random.Generator) -> Selection:
+        """Turn an action into the images to label. The episode does not change.
+
+        Args:
+            action: A non-negative weight for each candidate, shape `(n,)`, or for each pool id, shape `(N,)`.
+            rng: The generator for the draw.
+
+        Returns:
+            The chosen pool ids, and the draw's MS indicator.
+
+        Raises:
+            InputError: If the action is wrong. Nothing has then been drawn from `rng`.
+        """
+        weights = row_weights(action, self.candidates, self.pool.size)
+        query = draw_query(weights, self.query_size, rng, self._sampling)
+        return Selection(self.candidates[query.positions], query.ms_indicator)
+
+    def update(self, answers: Labelled, *, fit_teacher: bool = False) -> None:
+        """Add the answers, rebuild the pseudo-labels, and train the learner on both.
+
+        Args:
+            answers: New labels by pool id.
+            fit_teacher: Self-training's teacher is the last round's learner, or at first the zero-shot classifier.
+                Set this when the answers of many rounds come at once: an untrained learner is then fitted to them
+                first, and is the teacher.
+        """
+        self.tell(answers)
+        if self.self_trains:
+            if fit_teacher and not self.is_fitted:
+                self.fit()
+            self.self_train()
+        self.fit()
+
+    def next_round(self, number: int | None = None, without: np.ndarray = NOTHING.ids) -> None:
+        """Begin a round, and choose its candidates.
+
+        Args:
+            number: The number of rounds done, if that is not one more than before.
+            without: Unlabelled pool ids that must not be offered.
+        """
+        self.round = self.round + 1 if number is None else number
+        self.show_candidates(without)
 
     def tell(self, answers: Labelled) -> None:
+        """Add answers without training on them."""
         self.labelled += answers
 
-    def self_train(self) -> None:
-        """Rebuild the pseudo-labels. Called before `fit`, so the teacher is the last round's learner."""
-        if not getattr(self.learner, "takes_pseudo_labels", True):
-            return
-        if self._ust.check_names and names_mislead(self.pool, self.labelled):
-            self.pseudo_labelled = NOTHING
-            return
-        ids = self.candidates[~np.isin(self.candidates, self.labelled.ids)]
-        self.pseudo_labelled = pseudo_label(self.logits, self.pool, ids, self._ust, self._ust_rng)
-
     def fit(self) -> None:
+        """Train the learner on the answers and the pseudo-labels as they stand."""
         examples = self.labelled + self.pseudo_labelled
         targets = one_hot(torch.tensor(examples.labels, device=self.pool.device), len(self.pool.classes)).float()
         weights = targets.new_ones(len(examples))
         weights[len(self.labelled) :] = self._ust.weight
-        self.learner.fit(examples.ids, targets, weights)
-        self._is_fitted = True
+        if self.fit_cache is None:
+            self.learner.fit(examples.ids, targets, weights)
+        else:
+            self.fit_cache.fit(self.learner, examples.ids, targets, weights)
+        self.is_fitted = True
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> None:
-        """Take up the learner's `snapshot`, in place of a `fit`."""
+        """Load the learner's `snapshot` in place of a `fit`."""
         self.learner.restore(snapshot)
-        self._is_fitted = True
+        self.is_fitted = True
 
     @torch.no_grad()
     def logits(self, samples: Samples) -> Tensor:
-        """The current classifier's."""
-        features, learner = samples.features, self.learner
-        if not self._is_fitted or not len(features):
+        """Classify images with the current classifier.
+
+        Args:
+            samples: Such as `episode.pool.samples(ids)`.
+
+        Returns:
+            Logits, shape `(n, K)`.
+
+        Raises:
+            InputError: If the learner's logits have the wrong shape, or are not numbers.
+        """
+        features = samples.features
+        if not self.is_fitted or not len(features):
             return self.pool.classes.zero_shot.logits(features)
-        raw = learner.logits_given(*samples) if isinstance(learner, Learner) else learner.logits(features)
-        logits = torch.as_tensor(raw, dtype=torch.float32, device=features.device)
+        logits = torch.as_tensor(self.learner.logits_given(*samples), dtype=torch.float32, device=features.device)
         if logits.shape != (expected := (len(features), len(self.pool.classes))):
             raise InputError(f"The learner gave logits of shape {tuple(logits.shape)}, not {expected}.")
         if not logits.amax(dim=1).isfinite().all():
@@ -85,9 +180,9 @@ class Episode:
         return logits
 
     def state(self) -> State:
-        """Every array is new, so an agent may keep or change it."""
+        """Return what the agent sees now. Every array is new, so the agent may keep or change it."""
         features, zero_shot = samples = self.pool.samples(self.candidates)
-        current = self.logits(samples).softmax(dim=-1) if self._is_fitted else zero_shot.clone()
+        current = self.logits(samples).softmax(dim=-1) if self.is_fitted else zero_shot.clone()
         probabilities = current.cpu().numpy()
         return State(
             indices=self.candidates.copy(),
@@ -101,3 +196,18 @@ class Episode:
             round=np.int64(self.round),
             query_size=np.int64(self.query_size),
         )
+
+    def show_candidates(self, without: np.ndarray = NOTHING.ids) -> None:
+        is_free = np.ones(self.pool.size, bool)
+        is_free[self.labelled.ids] = is_free[without] = False
+        ids = np.flatnonzero(is_free)
+        if self._max_candidates is not None and len(ids) > self._max_candidates:
+            ids = np.sort(self._candidate_rng.choice(ids, self._max_candidates, replace=False))
+        self.candidates = ids
+
+    def self_train(self) -> None:
+        if self._ust.check_names and names_mislead(self.pool, self.labelled):
+            self.pseudo_labelled = NOTHING
+            return
+        ids = self.candidates[~np.isin(self.candidates, self.labelled.ids)]
+        self.pseudo_labelled = pseudo_label(self.logits, self.pool, ids, self._ust, self._ust_rng)

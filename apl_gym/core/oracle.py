@@ -1,7 +1,4 @@
-"""Who answers for the oracle when it may err.
-
-The one holder of the pool's true labels.
-"""
+"""The oracle, which alone holds the pool's true labels, and the annotators that can make it err."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,26 +9,46 @@ from apl_gym.config.env_settings import EnvSettings
 from apl_gym.core.self_training import Labelled
 from apl_gym.data.confusion import confusion_matrix
 from apl_gym.errors import InputError
+from apl_gym.utils.plugins import make_plugin, plugin_class
 
 
 class Annotator(ABC):
-    """An oracle of your own. It is no agent: it knows the truth, and decides what is reported."""
+    """Base class of simulated annotators: told the true labels, it decides which labels are reported.
+
+    A subclass implements `answer`. Pass it to the environment as `oracle=MyOracle` or `oracle="module:MyOracle"`, and
+    it is made with no arguments.
+
+    Attributes:
+        rng: The generator from which every random choice must come, set by `reset`.
+    """
 
     rng: np.random.Generator
 
     def reset(self, rng: np.random.Generator) -> None:
-        """Begin an episode. Every random choice must come from `rng`."""
+        """Begin an episode.
+
+        Args:
+            rng: The generator from which every random choice must come. It follows the episode's seed.
+        """
         self.rng = rng
 
     @abstractmethod
     def answer(self, rows: np.ndarray, true_labels: np.ndarray) -> np.ndarray:
-        """A class number for each of these rows of the bank's pool."""
+        """Label some images.
+
+        Args:
+            rows: Their rows in the bank's pool, shape `(q,)`. Unlike pool ids, these are the same in every episode.
+            true_labels: Their true classes, shape `(q,)`.
+
+        Returns:
+            An integer from 0 to K − 1 for each, shape `(q,)`.
+        """
 
 
-class Confused(Annotator):
-    """Answers class j for class i with probability `matrix[i, j]`.
+class NoisyAnnotator(Annotator):
+    """Answers class j for an image of class i with probability `matrix[i, j]`.
 
-    Each row's luck is drawn when the episode begins, so its answer does not depend on who asks, or when.
+    Each image's random number is drawn when the episode begins, so its answer does not depend on who asks, or when.
     """
 
     def __init__(self, matrix: np.ndarray, pool_size: int) -> None:
@@ -40,24 +57,74 @@ class Confused(Annotator):
         self._pool_size = pool_size
 
     def reset(self, rng: np.random.Generator) -> None:
-        self._luck = rng.random(self._pool_size)
+        """Draw a uniform number for each image."""
+        self._draws = rng.random(self._pool_size)
 
     def answer(self, rows: np.ndarray, true_labels: np.ndarray) -> np.ndarray:
+        """Look up each image's number in the cumulative distribution of its true class."""
         answers = np.empty_like(true_labels)
         for label in np.unique(true_labels):
             members = true_labels == label
-            answers[members] = np.searchsorted(self._cumulative[label], self._luck[rows[members]], side="right")
+            answers[members] = np.searchsorted(self._cumulative[label], self._draws[rows[members]], side="right")
         return answers
 
 
+class Oracle:
+    """Answers queries by pool id: with the true labels, or through an annotator.
+
+    Args:
+        labels_by_id: The true label of each pool id, shape `(N,)`.
+        annotator: Who answers, if the answers may be wrong.
+        rows: The bank row of each pool id, shape `(N,)`.
+        n_classes: K.
+    """
+
+    def __init__(self, labels_by_id: np.ndarray, annotator: Annotator | None, rows: np.ndarray, n_classes: int) -> None:
+        self._labels = labels_by_id.astype(np.int64, copy=False)
+        self._annotator = annotator
+        self._rows = rows
+        self._n_classes = n_classes
+
+    def ask(self, ids: np.ndarray) -> Labelled:
+        """Label these pool ids, and refuse an annotator's answer that is not a class number for each."""
+        if self._annotator is None:
+            return Labelled(ids, self._labels[ids])
+        answers = np.asarray(self._annotator.answer(self._rows[ids], self._labels[ids]))
+        is_complete = answers.shape == ids.shape and answers.dtype.kind in "iu"
+        if not is_complete or ((answers < 0) | (answers >= self._n_classes)).any():
+            raise InputError(
+                f"The oracle must answer with {len(ids)} class numbers from 0 to {self._n_classes - 1}, "
+                f"but gave {np.array2string(answers, threshold=10)}."
+            )
+        return Labelled(ids, answers.astype(np.int64))
+
+    def count_wrong(self, answers: Labelled) -> int:
+        """Count the wrong labels, for reports only."""
+        return int((self._labels[answers.ids] != answers.labels).sum())
+
+    def share_correct(self, guesses: Labelled) -> float:
+        """Return the share of labels that are right, or 0 if there are none. For reports only."""
+        return float((self._labels[guesses.ids] == guesses.labels).mean()) if len(guesses) else 0.0
+
+
+def make_annotator(settings: EnvSettings, class_names: Sequence[str], pool_size: int) -> Annotator | None:
+    """Make the annotator that `noise` or `oracle` asks for, or return None if every answer is true."""
+    if (matrix := noise_matrix(settings, class_names)) is not None:
+        return NoisyAnnotator(matrix, pool_size)
+    return None if settings.oracle is None else make_plugin(settings.oracle, "oracle", Annotator)
+
+
 def noise_matrix(settings: EnvSettings, class_names: Sequence[str]) -> np.ndarray | None:
-    """(K, K) from `noise` and `noise_rate`, with a row for each true class; None where no answer is wrong."""
+    """Check `noise`, `noise_rate` and `oracle`, and build the confusion matrix that they describe.
+
+    Returns:
+        A matrix of shape `(K, K)` with a row for each true class, or None if no noise is asked for.
+    """
     noise, rate = settings.noise, settings.noise_rate
     if settings.oracle is not None:
         if noise is not None or rate:
             raise InputError("Give `oracle` or `noise`, not both: your own oracle decides which answers are wrong.")
-        if not callable(getattr(settings.oracle, "answer", None)):
-            raise InputError(f"The oracle {settings.oracle!r} lacks `answer`. Subclass apl_gym.Annotator.")
+        plugin_class(settings.oracle, "oracle", Annotator)
         return None
     if noise is not None and not (isinstance(noise, str) and noise in ("symmetric", "pair")):
         matrix = confusion_matrix(noise, class_names)
@@ -75,50 +142,8 @@ def noise_matrix(settings: EnvSettings, class_names: Sequence[str]) -> np.ndarra
     return (1 - rate) * right + rate * wrong
 
 
-def make_annotator(settings: EnvSettings, class_names: Sequence[str], pool_size: int) -> Annotator | None:
-    if (matrix := noise_matrix(settings, class_names)) is not None:
-        return Confused(matrix, pool_size)
-    return settings.oracle() if isinstance(settings.oracle, type) else settings.oracle
-
-
-class Oracle:
-    """Gives the true labels, unless an annotator answers for it. `rows` has the bank row of each pool id."""
-
-    def __init__(
-        self,
-        labels_by_id: np.ndarray,
-        annotator: Annotator | None = None,
-        rows: np.ndarray | None = None,
-        n_classes: int | None = None,
-    ) -> None:
-        self._labels = labels_by_id.astype(np.int64, copy=False)
-        self._annotator = annotator
-        self._rows = np.arange(len(labels_by_id)) if rows is None else rows
-        self._n_classes = n_classes or int(labels_by_id.max()) + 1
-
-    def ask(self, ids: np.ndarray) -> Labelled:
-        if self._annotator is None:
-            return Labelled(ids, self._labels[ids])
-        answers = np.asarray(self._annotator.answer(self._rows[ids], self._labels[ids]))
-        is_whole = answers.shape == ids.shape and answers.dtype.kind in "iu"
-        if not is_whole or ((answers < 0) | (answers >= self._n_classes)).any():
-            raise InputError(
-                f"The oracle must answer with {len(ids)} class numbers from 0 to {self._n_classes - 1}, "
-                f"but gave {np.array2string(answers, threshold=10)}."
-            )
-        return Labelled(ids, answers.astype(np.int64))
-
-    def count_wrong(self, answers: Labelled) -> int:
-        """For reports only."""
-        return int((self._labels[answers.ids] != answers.labels).sum())
-
-    def share_correct(self, guesses: Labelled) -> float:
-        """For reports only. It is 0 when there are no guesses."""
-        return float((self._labels[guesses.ids] == guesses.labels).mean()) if len(guesses) else 0.0
-
-
 def first_of_each_class(labels: np.ndarray, count: int) -> np.ndarray:
-    """The positions of each class's first `count` labels, or of as many as it has, ascending."""
+    """Find the positions of each class's first `count` labels, or of as many as it has, ascending."""
     order = np.argsort(labels, kind="stable")
     ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
     return np.sort(order[ranks < count])

@@ -1,82 +1,192 @@
-"""What an agent sees: the task's sizes, and the state of gradient embeddings as factors.
+"""What an agent sees: the task's sizes, the state of each round, and the space in which observations lie."""
 
-The observation space: rows whose number changes from step to step.
-
-What the wrappers ask of the environment that they wrap.
-"""
-
+import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Sequence
 
+from apl_gym.config.env_settings import EnvSettings
 from apl_gym.errors import InputError
+
+CANDIDATE_KEYS = ("indices", "features", "probabilities", "zero_shot", "residuals")
+OBSERVATION_KEYS = (*CANDIDATE_KEYS, "labelled_indices", "labelled_features", "labels", "round", "query_size")
 
 Observation = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """The fixed facts of an environment that an agent may know. It holds no data."""
+    """The fixed facts of an environment that an agent may know. It holds no data.
 
-    pool_size: int  # N, also the length of an action by pool id
-    n_classes: int  # K
-    dim: int  # D
+    Attributes:
+        pool_size: N, the number of images that can be labelled. It is also the length of an action by pool id.
+        n_classes: K, the number of classes.
+        dim: D, the length of an embedding.
+        query_size: The number of images labelled in a round.
+        rounds: The number of steps in an episode.
+        preset: "default" or "paper".
+        device: The torch device of the environment, such as "cpu".
+        sampling: How an action becomes a query: "multinomial" or "top_k".
+        reward_has_indicator: Whether the reward is a multiple of the MS indicator (eq. 3).
+    """
+
+    pool_size: int
+    n_classes: int
+    dim: int
     query_size: int
     rounds: int
-    preset: str  # "default" or "paper"
+    preset: str
     device: str
-    sampling: str  # "multinomial" or "top_k"
-    reward_has_indicator: bool  # whether the reward is a multiple of the MS indicator
+    sampling: str
+    reward_has_indicator: bool
+
+    @classmethod
+    def from_settings(
+        cls,
+        settings: EnvSettings,
+        *,
+        pool_size: int,
+        n_classes: int,
+        dim: int,
+        device: object,
+        reward_has_indicator: bool,
+    ) -> Self:
+        """Make the task of an environment with these settings, on data of these sizes.
+
+        Args:
+            settings: The environment's settings.
+            pool_size: N.
+            n_classes: K.
+            dim: D.
+            device: The torch device in use, or its name.
+            reward_has_indicator: The reward's `has_indicator`.
+
+        Returns:
+            The task. Its query size is K unless the settings give one, and at most N.
+        """
+        return cls(
+            pool_size=pool_size,
+            n_classes=n_classes,
+            dim=dim,
+            query_size=min(settings.query_size or n_classes, pool_size),
+            rounds=settings.rounds,
+            preset=settings.preset,
+            device=str(device),
+            sampling=settings.sampling,
+            reward_has_indicator=reward_has_indicator,
+        )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class State:
-    """An observation with attributes for keys: n unlabelled rows and m labelled ones."""
+    """An observation with attributes in place of keys. It has n unlabelled candidates and m labelled images.
 
-    indices: np.ndarray  # (n,) pool ids, ascending
-    features: np.ndarray  # (n, D)
-    probabilities: np.ndarray  # (n, K)
-    zero_shot: np.ndarray  # (n, K)
-    residuals: np.ndarray  # (n, K)
-    labelled_indices: np.ndarray  # (m,)
-    labelled_features: np.ndarray  # (m, D)
-    labels: np.ndarray  # (m,)
+    Attributes:
+        indices: The candidates' pool ids, ascending, shape `(n,)`.
+        features: Their unit-length embeddings, shape `(n, D)`.
+        probabilities: The current classifier's class probabilities, shape `(n, K)`.
+        zero_shot: The zero-shot classifier's class probabilities, shape `(n, K)`.
+        residuals: The one-hot prediction minus `probabilities`, shape `(n, K)`. With `features`, these are the
+            factors of the paper's gradient embeddings.
+        labelled_indices: The labelled images' pool ids, in the order asked, shape `(m,)`.
+        labelled_features: Their embeddings, shape `(m, D)`.
+        labels: The oracle's answers for them, shape `(m,)`.
+        round: The number of rounds done.
+        query_size: The number of candidates to pick now.
+        extras: Every other key of the observation, which wrappers have added.
+    """
+
+    indices: np.ndarray
+    features: np.ndarray
+    probabilities: np.ndarray
+    zero_shot: np.ndarray
+    residuals: np.ndarray
+    labelled_indices: np.ndarray
+    labelled_features: np.ndarray
+    labels: np.ndarray
     round: np.int64
     query_size: np.int64
+    extras: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def from_observation(cls, observation: Mapping[str, Any]) -> Self:
-        return cls(**{field.name: observation[field.name] for field in fields(cls)})
+        """Make a state that shares an observation's arrays.
+
+        Args:
+            observation: The environment's dict. Keys that are not the environment's own go to `extras`.
+
+        Returns:
+            The state.
+
+        Raises:
+            KeyError: If one of the environment's keys is missing.
+        """
+        extras = {key: value for key, value in observation.items() if key not in OBSERVATION_KEYS}
+        return cls(**{key: observation[key] for key in OBSERVATION_KEYS}, extras=extras)
 
     def to_observation(self) -> Observation:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        """Return the state as the environment's dict, with `extras` among its keys."""
+        return {key: vars(self)[key] for key in OBSERVATION_KEYS} | dict(self.extras)
+
+    def subset(self, rows: np.ndarray) -> Self:
+        """Keep only some of the candidates.
+
+        An extra array is taken to have a row for each candidate, and is cut too, if its length is n and its key does
+        not start with "labelled_".
+
+        Args:
+            rows: Positions among the candidates, ascending.
+
+        Returns:
+            A state with those candidates, and all the labels.
+        """
+        shape = self.indices.shape
+        extras = {
+            key: value[rows]
+            if isinstance(value, np.ndarray) and value.shape[:1] == shape and not key.startswith("labelled_")
+            else value
+            for key, value in self.extras.items()
+        }
+        return dataclasses.replace(self, **{key: vars(self)[key][rows] for key in CANDIDATE_KEYS}, extras=extras)
 
 
 def residuals(probabilities: np.ndarray) -> np.ndarray:
-    """Eq. 2's class factor: the one-hot of the prediction, minus the probabilities."""
+    """Compute the class factor of eq. 2: the one-hot prediction minus the probabilities, shape `(n, K)`."""
     result = -probabilities
     result[np.arange(len(result)), probabilities.argmax(axis=1)] += 1
     return result
 
 
 def gradient_embeddings(state: State | Mapping[str, Any]) -> np.ndarray:
-    """Eq. 2 in its dense form, (n, K·D): row i is `outer(residuals[i], features[i])`, flattened."""
+    """Compute the paper's state (eq. 2) in its dense form.
+
+    Args:
+        state: An observation or a `State`.
+
+    Returns:
+        An array of shape `(n, K·D)`, whose row i is `outer(residuals[i], features[i])`, flattened.
+    """
     factors = state if isinstance(state, State) else State.from_observation(state)
     (rows, n_classes), dim = factors.residuals.shape, factors.features.shape[1]
     return (factors.residuals[:, :, None] * factors.features[:, None, :]).reshape(rows, n_classes * dim)
 
 
 class Rows(Sequence):
-    """An array with any number of rows. Gymnasium's own `contains` checks them one by one, in Python."""
+    """The space of arrays with any number of rows, such as one for each candidate.
+
+    Args:
+        row: The space of one row. `Box(0, 1, ())` makes it one number.
+    """
 
     def __init__(self, row: Box | Discrete) -> None:
         super().__init__(row, stack=True)
 
     def contains(self, x: Any) -> bool:
+        """Check all the rows at once. Gymnasium's own `Sequence` loops over them in Python."""
         row: Any = self.feature_space
         if not isinstance(x, np.ndarray) or x.ndim == 0 or x.shape[1:] != row.shape:
             return False
@@ -85,6 +195,8 @@ class Rows(Sequence):
 
 
 def observation_space(task: Task) -> Dict:
+    """Build the space of a task's observations."""
+
     def floats(low: int, width: int) -> Rows:
         return Rows(Box(low, 1, (width,), np.float32))
 
@@ -102,9 +214,10 @@ def observation_space(task: Task) -> Dict:
     )
 
 
-def check_inner(env: object, wrapper: str) -> None:
-    space = getattr(env, "observation_space", None)
-    if not isinstance(env, gym.Env) or not isinstance(space, gym.spaces.Dict) or "residuals" not in space.spaces:
+def check_wrappable(env: object, wrapper: str) -> None:
+    """Refuse to put the wrapper of this name around anything but one environment that has its own observation keys."""
+    space = env.observation_space if isinstance(env, gym.Env) else None
+    if not isinstance(space, Dict) or "residuals" not in space.spaces:
         raise InputError(
             f"{wrapper} needs one apl-gym environment with its own observations, not {type(env).__name__}. "
             "Apply it before other wrappers that change them, and to each env of a vector env."

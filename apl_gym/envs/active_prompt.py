@@ -1,175 +1,329 @@
-"""Settings that cannot work with the data are refused before any image is embedded.
-
-The environment.
-"""
+"""The Gymnasium environment, in which an agent chooses the images that get labelled."""
 
 import copy
-from typing import Any, ClassVar, Self
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal, Never, Self, Unpack
 
 import gymnasium
 import numpy as np
 from gymnasium.error import ResetNeeded
 from numpy.typing import ArrayLike
 
-from apl_gym.bank.bank import PARTS, Bank
+from apl_gym.bank.bank import Bank
 from apl_gym.bank.build import embed_data, usable_data
 from apl_gym.bank.scan import Screened
-from apl_gym.config.env_settings import EnvSettings, env_settings
-from apl_gym.core import rewards
+from apl_gym.config.env_settings import (
+    DistilledSettings,
+    EnvSettings,
+    HybridSettings,
+    Precision,
+    PromptSettings,
+    SelfTrainingSettings,
+    UPLSettings,
+    ViewSettings,
+)
+from apl_gym.config.learner_settings import ResidualSettings, RobustSettings, Training, TransductiveSettings
 from apl_gym.core.classes import Classes, chosen_descriptions
 from apl_gym.core.episode import Episode
 from apl_gym.core.learner import Learner
-from apl_gym.core.oracle import Oracle, first_of_each_class, make_annotator, noise_matrix
+from apl_gym.core.oracle import Annotator, Oracle, first_of_each_class, make_annotator, noise_matrix
 from apl_gym.core.pool import Pool
-from apl_gym.core.query import check_initial_labels, draw_query, row_weights
-from apl_gym.core.rewards import HeldOut, rows_unlike_test
+from apl_gym.core.query import check_initial_labels
+from apl_gym.core.rewards import HeldOut, Outcome, Reward, Scores, checked_score, make_reward, validation_rows
 from apl_gym.core.self_training import NOTHING, Labelled
 from apl_gym.core.state import Observation, Task, observation_space
+from apl_gym.envs.keywords import NOT_GIVEN, Changes, EnvKeywords, PathLike, WrapperChoice, resolve_settings
+from apl_gym.envs.plugin_wrappers import apply_wrappers, load_wrapper
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.learners.registry import check_learner, check_training, make_learner
+from apl_gym.learners.registry import check_learner_choice, check_training, make_learner
 from apl_gym.utils.devices import choose_device
 
-
-def check_against_data(settings: EnvSettings, found: Bank | Screened) -> None:
-    check_training(settings)
-    if isinstance(found, Bank):
-        name, class_names = found.name, found.class_names
-        sizes = {part: len(labels) for part in PARTS if (labels := getattr(found, f"{part}_labels")) is not None}
-    else:
-        name, class_names = found.source.name, found.source.class_names
-        sizes = {part: len(images) for part, images in found.parts.items()}
-    needs = {"The oracle": "pool", "Measuring accuracy": settings.evaluate_on}
-    if settings.reward != "hybrid":
-        needs[f"The {settings.reward} reward"] = "val"
-    for purpose, part in needs.items():
-        if not sizes.get(part):
-            raise InputError(f"{purpose} needs `{part}` with `{part}_labels`, which the data {name!r} lacks.")
-    query_size = min(settings.query_size or len(class_names), sizes["pool"])
-    if settings.max_candidates is not None and settings.max_candidates < query_size:
-        raise InputError(f"max_candidates={settings.max_candidates} is below the query size, {query_size}.")
-    check_initial_labels(settings.initial_labels, sizes["pool"], settings.shots)
-    noise_matrix(settings, class_names)
-    chosen_descriptions(settings, class_names)
-
+RESET_OPTIONS = ("initial_labels", "fit_cache")
 
 Info = dict[str, Any]
 
 
 class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
-    """Choose which images get labelled; a learner is trained on the answers. docs/environment.md has the keywords.
+    """Active prompt learning: an agent chooses which images get labelled, and a learner is trained on the answers.
 
-    Observation: the fields of `State`, with a row for each of the n candidates. Pool ids are positions in an order
-    shuffled by the episode's seed, so they say nothing about labels.
+    A step is one round: draw a query from the action, ask the oracle, make pseudo-labels, fit the learner, and compute
+    the reward. Below, the pool has N images, of which n are candidates and m are labelled. There are K classes, and an
+    embedding has D dimensions.
 
-    Action: non-negative weights, n by row or N by pool id. `query_size` rows are drawn by multinomial sampling, so
-    exactly that many positive weights select exactly those. A wrong action raises `InputError` and changes nothing.
+    **Observation.** A dict of new NumPy arrays, with the fields of `State`: for the candidates, `indices` `(n,)`,
+    `features` `(n, D)`, and `probabilities`, `zero_shot` and `residuals` `(n, K)`; for the labelled images,
+    `labelled_indices` `(m,)`, `labelled_features` `(m, D)` and `labels` `(m,)`; and the numbers `round` and
+    `query_size`. Indices are pool ids: positions in an order that the episode's seed shuffles, so they say nothing
+    about labels. Nothing in an observation depends on test data, or on a label that was not paid for.
 
-    Reward: the MS indicator times the real-pseudo hybrid gap (eq. 4), or the gain on validation data.
+    **Action.** Non-negative weights, one for each candidate `(n,)` or for each pool id `(N,)`. The query is
+    `query_size` multinomial draws, with each duplicate replaced by the heaviest candidate not yet picked. Exactly
+    `query_size` positive weights therefore select exactly those images.
 
-    The episode terminates after `rounds` steps or when the pool is empty. It is never truncated.
+    **Reward.** By default the paper's (eq. 4): the MS indicator times the learner's gap on the new labels and the
+    pseudo-labels. It does not measure accuracy, so do not rank agents by its return.
 
-    info, which is for reports and not for agents: `accuracy`, `labels_used`, `queried` (bank rows, padded with −1),
-    `wrong_labels`, `ms_indicator`, `real_gap`, `pseudo_gap`, `pseudo_labels` and `pseudo_accuracy`.
+    **Episode end.** It terminates after `rounds` steps or when the pool is empty, and is never truncated.
+
+    **Info.** It is for reports, and must not be given to an agent. The keys are the same at `reset` and at each step.
+
+    | key | meaning |
+    |---|---|
+    | `accuracy` | on the `evaluate_on` split, from 0 to 1 |
+    | `labels_used`, `wrong_labels` | the labels so far, initial ones included, and how many of them are wrong |
+    | `queried` | the last query as rows of the bank, padded with −1 |
+    | `ms_indicator`, `real_gap`, `pseudo_gap` | the parts of the paper's reward |
+    | `pseudo_labels`, `pseudo_accuracy` | how many pseudo-labels there are, and the share that is right |
+
+    **Keywords.** One that is not given takes the learner's own default, or else the preset's, or else the one stated
+    here. For a group of settings, a dict such as `ust={"per_class": 5}` changes the keys that it names, and a settings
+    object replaces the whole group. A plug-in can be given as `"module:Class"`, where the module lies in the current
+    folder or is installed.
+
+    Args:
+        data: A data set's name, a folder of images, a label table, an embedding file (`.npz`) or a `Bank`. The
+            default is "demo", or the set in the environment's id.
+        data_root: The folder of the named sets. By default `$APL_DATA`, or else `data/` in the cache.
+        backbone: An open_clip `name:tag`, a transformers id or a folder. By default OpenAI's CLIP ViT-B/32, or the
+            one that a ready bank names.
+        template: The zero-shot prompt. By default the data's own, or else "a photo of a {}.".
+        views: Augmented views of each pool image, for self-training. Five are made by default, and a ready bank
+            keeps at most this many.
+        train_views: Cropped and flipped views of each pool image, to train on. By default there are none, or as
+            many as `views` if the learner is on the `paper` schedule.
+        view_recipe: How an augmented view is made.
+        pool_size: Keep a seeded subset of this many pool images, and embed only those. By default all are kept.
+        val_size: The same for the validation images.
+        test_size: The same for the test images.
+        skip_unreadable: Leave out missing and damaged images instead of stopping. False by default.
+        device: "auto" (the default, which is CUDA where there is one), "cpu", "cuda" or "cuda:N".
+        precision: Of the backbone: "auto" (the default, which is bf16 where the hardware has it), "fp32" or "bf16".
+        learner: "coop" (the default), "residual", "transductive", "distilled", "cocoop", "upl", or your own
+            `Learner` as `"module:Class"`, a class or an object.
+        training: "plain" (the default), or "gce", "joapr" or "joapr_star", which withstand wrong labels.
+        descriptions: Sentences about each class: "builtin", a JSON file or a mapping. By default there are none.
+        rounds: Steps in an episode, 8 by default. It may be 0 with `shots`.
+        query_size: Labels in a round, K by default.
+        initial_labels: Labels given before the first round: a count of random ones, or rows of the bank. 0 by default.
+        shots: In place of `initial_labels`, this many random labels of each true class, or "all".
+        max_candidates: Offer only a seeded subset of the unlabelled pool, drawn anew each round. Pseudo-labels come
+            from it too. By default there is no limit, or 50,000 for ImageNet.
+        sampling: "multinomial" (the default), or "top_k" to take the heaviest candidates.
+        self_training: Whether to train on UST's pseudo-labels too. True by default. A learner that makes its own
+            use of the unlabelled pool skips it.
+        reward: "hybrid" (the default, the paper's); "accuracy" or "likelihood", which are the round's gain on the
+            validation set; or your own `Reward` as `"module:Class"`, a class or an object.
+        noise: How the oracle errs: "symmetric" (any other class), "pair" (the next class), or a `(K, K)` confusion
+            matrix as an array, a data frame or a file. By default it is always right.
+        noise_rate: The share of wrong answers. On its own it means symmetric noise.
+        oracle: In place of `noise`, your own `Annotator` as `"module:Class"`, a class or an object.
+        wrappers: Gymnasium wrappers that add keys to the observation, as `"module:Class"` or classes, the first
+            innermost. Agents find the keys in `State.extras`. Only `gym.make` and `make_env` can apply them.
+        evaluate_on: Where `info["accuracy"]` is measured: "test" (the default), or "val" for choosing settings.
+        preset: "default", or "paper" for the published protocol.
+        prompt: The prompts of the "coop", "cocoop", "upl" and "distilled" learners, and their training.
+        residual: The settings of the "residual" learner.
+        transductive: The settings of the "transductive" learner.
+        distilled: The settings of the "distilled" learner.
+        upl: The settings of the "upl" learner.
+        robust: The settings of GCE and JoAPR.
+        ust: The settings of self-training.
+        hybrid: The settings of the paper's reward.
+        render_mode: "rgb_array" makes `render` draw the pool.
+        **unknown: Any other keyword is refused, with the nearest known one as a hint.
+
+    Attributes:
+        settings: All the settings in force.
+        task: The sizes that an agent may know.
+        bank: The embeddings, with their true labels. It is for reports, and not for agents.
+        learner: The learner.
+        reward: The `Reward` object.
+
+    Raises:
+        InputError: If a keyword is unknown or wrong, or does not suit the data. This is checked before any image is
+            embedded.
     """
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 1}  # type: ignore[misc]
 
-    def __init__(self, *, render_mode: str | None = None, **keywords: Any) -> None:
+    def __init__(
+        self,
+        *,
+        data: PathLike | Bank = NOT_GIVEN,
+        data_root: PathLike | None = NOT_GIVEN,
+        backbone: str | None = NOT_GIVEN,
+        template: str | None = NOT_GIVEN,
+        views: int | None = NOT_GIVEN,
+        train_views: int | None = NOT_GIVEN,
+        view_recipe: ViewSettings | Changes = NOT_GIVEN,
+        pool_size: int | None = NOT_GIVEN,
+        val_size: int | None = NOT_GIVEN,
+        test_size: int | None = NOT_GIVEN,
+        skip_unreadable: bool = NOT_GIVEN,
+        device: str = NOT_GIVEN,
+        precision: Precision = NOT_GIVEN,
+        learner: str | type[Learner] | Learner = NOT_GIVEN,
+        training: Training = NOT_GIVEN,
+        descriptions: PathLike | Mapping[str, Any] | None = NOT_GIVEN,
+        rounds: int = NOT_GIVEN,
+        query_size: int | None = NOT_GIVEN,
+        initial_labels: int | ArrayLike = NOT_GIVEN,
+        shots: int | Literal["all"] | None = NOT_GIVEN,
+        max_candidates: int | None = NOT_GIVEN,
+        sampling: Literal["multinomial", "top_k"] = NOT_GIVEN,
+        self_training: bool = NOT_GIVEN,
+        reward: str | type[Reward] | Reward = NOT_GIVEN,
+        noise: PathLike | ArrayLike | None = NOT_GIVEN,
+        noise_rate: float | None = NOT_GIVEN,
+        oracle: str | type[Annotator] | Annotator | None = NOT_GIVEN,
+        wrappers: WrapperChoice | Sequence[WrapperChoice] = NOT_GIVEN,
+        evaluate_on: Literal["test", "val"] = NOT_GIVEN,
+        preset: Literal["default", "paper"] = NOT_GIVEN,
+        prompt: PromptSettings | Changes = NOT_GIVEN,
+        residual: ResidualSettings | Changes = NOT_GIVEN,
+        transductive: TransductiveSettings | Changes = NOT_GIVEN,
+        distilled: DistilledSettings | Changes = NOT_GIVEN,
+        upl: UPLSettings | Changes = NOT_GIVEN,
+        robust: RobustSettings | Changes = NOT_GIVEN,
+        ust: SelfTrainingSettings | Changes = NOT_GIVEN,
+        hybrid: HybridSettings | Changes = NOT_GIVEN,
+        render_mode: str | None = None,
+        **unknown: Never,
+    ) -> None:
+        keywords = {
+            "data": data,
+            "data_root": data_root,
+            "backbone": backbone,
+            "template": template,
+            "views": views,
+            "train_views": train_views,
+            "view_recipe": view_recipe,
+            "pool_size": pool_size,
+            "val_size": val_size,
+            "test_size": test_size,
+            "skip_unreadable": skip_unreadable,
+            "device": device,
+            "precision": precision,
+            "learner": learner,
+            "training": training,
+            "descriptions": descriptions,
+            "rounds": rounds,
+            "query_size": query_size,
+            "initial_labels": initial_labels,
+            "shots": shots,
+            "max_candidates": max_candidates,
+            "sampling": sampling,
+            "self_training": self_training,
+            "reward": reward,
+            "noise": noise,
+            "noise_rate": noise_rate,
+            "oracle": oracle,
+            "wrappers": wrappers,
+            "evaluate_on": evaluate_on,
+            "preset": preset,
+            "prompt": prompt,
+            "residual": residual,
+            "transductive": transductive,
+            "distilled": distilled,
+            "upl": upl,
+            "robust": robust,
+            "ust": ust,
+            "hybrid": hybrid,
+        }
+        given = {name: value for name, value in keywords.items() if value is not NOT_GIVEN}
         if render_mode not in (None, *self.metadata["render_modes"]):
             raise unknown_name("render_mode", str(render_mode), self.metadata["render_modes"])
         self.render_mode = render_mode
-        self.settings = settings = env_settings(**keywords)
-        check_learner(settings.learner)
-        device = choose_device(settings.device)
-        found = usable_data(settings)
-        check_against_data(settings, found)
-        self.bank = bank = embed_data(found, settings)
-        self._true_labels = np.asarray(bank.pool_labels)
-        self._annotator = make_annotator(settings, bank.class_names, len(bank.pool))
-        classes = Classes.of(bank, settings, device)
-        self._evaluation = HeldOut(bank, settings.evaluate_on, classes)
-        is_hybrid = settings.reward == "hybrid"
-        self._validation = None if is_hybrid else HeldOut(bank, "val", classes, rows_unlike_test(bank))
-        self._pool = Pool(bank, classes)
-        self.task = Task(
-            pool_size=self._pool.size,
-            n_classes=len(bank.class_names),
-            dim=self._pool.dim,
-            query_size=min(settings.query_size or len(bank.class_names), self._pool.size),
-            rounds=settings.rounds,
-            preset=settings.preset,
-            device=str(device),
-            sampling=settings.sampling,
-            reward_has_indicator=is_hybrid and settings.hybrid.indicator != "drop",
-        )
-        self.learner: Learner = make_learner(classes, settings)
-        self.observation_space = observation_space(self.task)
-        self.action_space = gymnasium.spaces.Box(0, 1, (self._pool.size,), np.float32)
-        self._is_running = False
+        self.settings = resolve_settings(**given, **unknown)
+        if self.settings.wrappers:
+            raise InputError("An env cannot wrap itself. Give `wrappers` to gym.make or apl_gym.make_env instead.")
+        self._load(self.settings)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, Info]:
-        """`options` may hold `initial_labels`: a count, or rows of the bank."""
-        for name in (options or {}).keys() - {"initial_labels"}:
-            raise unknown_name("option", name, ["initial_labels"])
-        choice = (options or {}).get("initial_labels", self.settings.initial_labels)
-        initial = check_initial_labels(choice, self._pool.size, self.settings.shots)
+        """Begin an episode: shuffle the pool, and train the learner on any initial labels.
+
+        Args:
+            seed: It fixes the whole episode, given the actions.
+            options: For this episode only. `initial_labels` replaces the keyword of that name. `fit_cache` is a
+                `FitCache`, through which the learner is then trained.
+
+        Returns:
+            The first observation, and the info.
+
+        Raises:
+            InputError: If an option is unknown or wrong.
+        """
+        options, settings = options or {}, self.settings
+        for name in options.keys() - RESET_OPTIONS:
+            raise unknown_name("option", name, RESET_OPTIONS)
+        choice = options.get("initial_labels", settings.initial_labels)
+        initial = check_initial_labels(choice, self._pool.size, settings.shots)
         super().reset(seed=seed)
-        self._is_running = False  # until the reset is whole
+        self._is_running = False  # until the reset is complete
         # Seeded by draws, not spawned, so that a generator whose state was restored repeats the episode.
         root = np.random.default_rng(self.np_random.integers(1 << 63, size=2))
-        episode_rng, self._query_rng, order_rng, annotator_rng = root.spawn(4)
+        episode_rng, self._query_rng, order_rng, annotator_rng, reward_rng = root.spawn(5)
         self._rows, ids = self._shuffle(initial, order_rng)
-        if self._annotator is not None and hasattr(self._annotator, "reset"):
+        if self._annotator is not None:
             self._annotator.reset(annotator_rng)
         self._oracle = Oracle(self._true_labels[self._rows], self._annotator, self._rows, self.task.n_classes)
-        self._episode = episode = Episode(self._pool.reordered(self._rows), self.learner, self.settings, episode_rng)
-        self._last_query = NOTHING
+        pool = self._pool.reordered(self._rows)
+        self._episode = episode = Episode(pool, self.learner, settings, episode_rng, options.get("fit_cache"))
         if len(ids):
             episode.tell(self._oracle.ask(ids))
-        if len(ids) or (self.settings.shots == 0 and not getattr(self.learner, "needs_labels", True)):
+        if len(ids) or (settings.shots == 0 and not self.learner.needs_labels):
             episode.fit()
-            episode.show_candidates()
-        self._score = 0.0
-        self._validation_gain()
-        self._is_running = self._can_go_on()
-        return episode.state().to_observation(), self._info(NOTHING, 0.0, 0.0, 0.0)
+            episode.next_round(0)
+        self._last_query, self._scores = NOTHING, None
+        start = self._outcome(NOTHING, 0.0)
+        self.reward.reset(start, reward_rng)
+        self._is_running = self._has_next_round()
+        return episode.state().to_observation(), self._info(start)
 
     def step(self, action: ArrayLike) -> tuple[Observation, float, bool, bool, Info]:
-        episode, settings = self._running_episode(), self.settings
-        weights = row_weights(action, episode.candidates, self._pool.size)
-        self._is_running = False  # until the round is whole: an interrupted one cannot be continued
+        """Play one round, as in the paper's Figure 2.
 
-        query = draw_query(weights, episode.query_size, self._query_rng, settings.sampling)
-        self._last_query = answers = self._oracle.ask(episode.candidates[query.positions])
-        episode.tell(answers)
-        if settings.self_training:
-            episode.self_train()
-        episode.fit()
+        Args:
+            action: Non-negative weights, shape `(n,)` by candidate or `(N,)` by pool id.
 
-        gaps = [rewards.student_gap(episode, some, settings.hybrid) for some in (answers, episode.pseudo_labelled)]
-        if settings.reward == "hybrid":
-            reward = rewards.hybrid_reward(query.ms_indicator, gaps[0], gaps[1], settings.hybrid)
-        else:
-            reward = self._validation_gain()
+        Returns:
+            The next observation, the reward, whether the episode has terminated, False, and the info.
 
-        episode.round += 1
-        episode.show_candidates()
-        observation, info = episode.state().to_observation(), self._info(answers, query.ms_indicator, *gaps)
-        self._is_running = self._can_go_on()
+        Raises:
+            InputError: If the action has the wrong length, or a negative, NaN or infinite weight. The environment is
+                then unchanged.
+            ResetNeeded: If no episode is running.
+        """
+        episode = self._running_episode()
+        query = episode.select(action, self._query_rng)  # multinomial sampling
+        self._is_running = False  # until the round is complete: an interrupted one cannot be continued
+        self._last_query = answers = self._oracle.ask(query.ids)
+        episode.update(answers)  # pseudo-labels from the teacher, then the student's training
+        episode.next_round()
+        outcome = self._outcome(answers, query.ms_indicator)
+        reward = checked_score(self.reward, outcome)
+
+        observation, info = episode.state().to_observation(), self._info(outcome)
+        self._is_running = self._has_next_round()
         return observation, reward, not self._is_running, False, info
 
     def render(self) -> Any:
-        """With `render_mode="rgb_array"`: the pool in two dimensions, as (height, width, 3) bytes."""
+        """Draw the pool in two dimensions, with its labels, its pseudo-labels and the last query.
+
+        Returns:
+            RGB bytes of shape `(720, 960, 3)`, or None without a `render_mode`.
+        """
         if self.render_mode is None:
             return None
-        from apl_gym.envs.rendering import draw
+        from apl_gym.envs.rendering import draw  # matplotlib and scikit-learn are slow to import
 
         return draw(self.episode, self._last_query)
 
     @property
     def episode(self) -> Episode:
         """The latest episode: its pool, its learner and the answers so far. It holds no unpaid label."""
-        if not hasattr(self, "_episode"):
+        if self._episode is None:
             raise ResetNeeded("No episode has begun. Call reset().")
         return self._episode
 
@@ -180,30 +334,61 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
 
     @property
     def labelled_rows(self) -> np.ndarray:
-        """For reports: the bank's row for each label so far, in the order asked, initial labels included."""
+        """The bank's row for each label so far, in the order asked, initial labels included. It is for reports."""
         ids = self.episode.labelled.ids
         return self._rows[ids]
 
     def clone(self) -> Self:
-        """A copy that goes on independently, for looking ahead. It shares the bank and the backbone."""
+        """Copy the environment at this point of its episode, for looking ahead.
+
+        Returns:
+            An environment that goes on independently. It shares the bank and the backbone, and has no `fit_cache`.
+        """
         shared = (self.settings, self.observation_space, self.action_space, self.spec, self._true_labels)
-        return copy.deepcopy(self, {id(part): part for part in (*shared, self._evaluation, self._validation)})
+        dropped = {} if self._episode is None else {id(self._episode.fit_cache): None}
+        return copy.deepcopy(self, {id(part): part for part in shared} | dropped)
+
+    def _load(self, settings: EnvSettings) -> None:
+        """Open or embed the data, and make the parts that all episodes share."""
+        check_learner_choice(settings.learner)
+        self.reward = make_reward(settings)
+        device = choose_device(settings.device)
+        found = usable_data(settings)
+        check_against_data(settings, found)
+        self.bank = bank = embed_data(found, settings)
+        classes = Classes.of(bank, settings, device)
+        self.learner = make_learner(classes, settings)
+        self._pool = Pool(bank, classes)
+        self._true_labels = np.asarray(bank.pool_labels)
+        self._annotator = make_annotator(settings, bank.class_names, len(bank.pool))
+        self._evaluation = HeldOut(bank, settings.evaluate_on, classes)
+        self._validation = HeldOut(bank, "val", classes, validation_rows(bank)) if self.reward.uses_validation else None
+        self.task = Task.from_settings(
+            settings,
+            pool_size=self._pool.size,
+            n_classes=len(bank.class_names),
+            dim=self._pool.dim,
+            device=device,
+            reward_has_indicator=self.reward.has_indicator,
+        )
+        self.observation_space = observation_space(self.task)
+        self.action_space = gymnasium.spaces.Box(0, 1, (self._pool.size,), np.float32)
+        self._episode: Episode | None = None
+        self._scores: Scores | None = None  # on the validation set, after the latest round
+        self._is_running = False
 
     def _running_episode(self) -> Episode:
         if not self._is_running:
             raise ResetNeeded("No episode is running: it has ended, or has not begun. Call reset().")
-        if (
-            isinstance(self.learner, Learner)
-            and getattr(self.learner, "pool", self._episode.pool) is not self._episode.pool
-        ):
+        if self.learner.pool not in (None, self.episode.pool):
             raise InputError("Another env has reset this env's learner. Give each its own object, or pass the class.")
-        return self._episode
+        return self.episode
 
-    def _can_go_on(self) -> bool:
-        return self._episode.round < self.settings.rounds and len(self._episode.candidates) > 0
+    def _has_next_round(self) -> bool:
+        return self.episode.round < self.settings.rounds and len(self.episode.candidates) > 0
 
     def _shuffle(self, initial: int | np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The bank row of each pool id, and the ids that are labelled before the first round."""
+        """Draw the bank row of each pool id, and the ids that are labelled before the first round."""
         size, shots = self._pool.size, self.settings.shots
         rows = rng.permutation(size)
         if shots is not None:
@@ -216,24 +401,80 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
             given = initial
         return rows, np.argsort(rows)[given]
 
-    def _validation_gain(self) -> float:
-        before = self._score
+    def _outcome(self, answers: Labelled, ms_indicator: float) -> Outcome:
+        """Sum up the round for the reward, with validation scores only if it has asked for them."""
+        validation = None
         if self._validation is not None:
-            self._score = rewards.validation_score(self._episode, self._validation, self.settings.reward)
-        return self._score - before
+            after = self._validation.scores(self.episode.logits)
+            validation, self._scores = (self._scores or after, after), after
+        return Outcome(self.episode, answers, ms_indicator, self.settings.hybrid, validation)
 
-    def _info(self, answers: Labelled, ms_indicator: float, real_gap: float, pseudo_gap: float) -> Info:
-        episode = self._episode
+    def _info(self, outcome: Outcome) -> Info:
+        episode = outcome.episode
         queried = np.full(self.task.query_size, -1)
-        queried[: len(answers)] = self._rows[answers.ids]
+        queried[: len(outcome.answers)] = self._rows[outcome.answers.ids]
         return {
             "accuracy": self._evaluation.accuracy(episode.logits),
             "labels_used": len(episode.labelled),
             "queried": queried,
             "wrong_labels": self._oracle.count_wrong(episode.labelled),
-            "ms_indicator": ms_indicator,
-            "real_gap": real_gap,
-            "pseudo_gap": pseudo_gap,
+            "ms_indicator": outcome.ms_indicator,
+            "real_gap": outcome.real_gap,
+            "pseudo_gap": outcome.pseudo_gap,
             "pseudo_labels": len(episode.pseudo_labelled),
             "pseudo_accuracy": self._oracle.share_correct(episode.pseudo_labelled),
         }
+
+
+def make_env(
+    *, data: PathLike | Bank = NOT_GIVEN, render_mode: str | None = None, **keywords: Unpack[EnvKeywords]
+) -> gymnasium.Env:
+    """Make an `ActivePromptEnv` inside its `wrappers`. This is what `gym.make` calls.
+
+    Args:
+        data: As for `ActivePromptEnv`.
+        render_mode: As for `ActivePromptEnv`.
+        **keywords: The other keywords of `ActivePromptEnv`.
+
+    Returns:
+        The environment itself if there are no `wrappers`, or else the outermost one. `unwrapped` is the environment.
+
+    Raises:
+        InputError: If a keyword or a wrapper is wrong.
+    """
+    if "wrappers" not in keywords:
+        return ActivePromptEnv(data=data, render_mode=render_mode, **keywords)
+    choices = resolve_settings(**keywords).wrappers
+    classes = [load_wrapper(choice) for choice in choices]  # before any image is embedded
+    keywords["wrappers"] = ()
+    env = ActivePromptEnv(data=data, render_mode=render_mode, **keywords)
+    env.settings = dataclasses.replace(env.settings, wrappers=choices)
+    return apply_wrappers(env, classes)
+
+
+# `gym.make` reads the render modes from its entry point, to offer "human" and "rgb_array_list".
+make_env.metadata = ActivePromptEnv.metadata  # type: ignore[attr-defined]
+
+
+def check_against_data(settings: EnvSettings, found: Bank | Screened) -> None:
+    """Refuse settings that cannot work with the data, before any image is embedded."""
+    check_training(settings)
+    if isinstance(found, Bank):
+        name, class_names = found.name, found.class_names
+        labels = {"pool": found.pool_labels, "val": found.val_labels, "test": found.test_labels}
+        sizes = {part: len(each) for part, each in labels.items() if each is not None}
+    else:
+        name, class_names = found.source.name, found.source.class_names
+        sizes = {part: len(images) for part, images in found.parts.items()}
+    needs = {"The oracle": "pool", "Measuring accuracy": settings.evaluate_on}
+    if (reward := make_reward(settings)).uses_validation:
+        needs[f"The {settings.reward if isinstance(settings.reward, str) else type(reward).__name__} reward"] = "val"
+    for purpose, part in needs.items():
+        if not sizes.get(part):
+            raise InputError(f"{purpose} needs `{part}` with `{part}_labels`, which the data {name!r} lacks.")
+    query_size = min(settings.query_size or len(class_names), sizes["pool"])
+    if settings.max_candidates is not None and settings.max_candidates < query_size:
+        raise InputError(f"max_candidates={settings.max_candidates} is below the query size, {query_size}.")
+    check_initial_labels(settings.initial_labels, sizes["pool"], settings.shots)
+    noise_matrix(settings, class_names)
+    chosen_descriptions(settings, class_names)

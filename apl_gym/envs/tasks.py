@@ -10,7 +10,7 @@ from pydantic.dataclasses import dataclass
 from apl_gym.bank.bank import VIEWS, Bank
 from apl_gym.config.env_settings import Share
 from apl_gym.config.overrides import CHECKED
-from apl_gym.core.rewards import rows_unlike_test
+from apl_gym.core.rewards import validation_rows
 from apl_gym.errors import InputError
 
 
@@ -130,6 +130,6 @@ def _rows_by_class(bank: Bank, part: str) -> list[np.ndarray]:
     labels = getattr(bank, f"{part}_labels")
     if labels is None:
         raise InputError(f"Drawing tasks needs `{part}` with `{part}_labels`, which the data {bank.name!r} lacks.")
-    rows = rows_unlike_test(bank) if part == "val" else np.arange(len(labels))
+    rows = validation_rows(bank) if part == "val" else np.arange(len(labels))
     rows = rows[np.argsort(labels[rows], kind="stable")]
     return np.split(rows, np.searchsorted(labels[rows], np.arange(1, len(bank.class_names))))

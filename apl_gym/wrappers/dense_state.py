@@ -6,7 +6,7 @@ from pydantic import PositiveFloat
 from pydantic.dataclasses import dataclass
 
 from apl_gym.config.overrides import CHECKED, override
-from apl_gym.core.state import Observation, Rows, check_inner, gradient_embeddings
+from apl_gym.core.state import Observation, Rows, check_wrappable, gradient_embeddings
 from apl_gym.errors import InputError
 
 MAX_BYTES = 10**9
@@ -27,7 +27,7 @@ class DenseState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
     """
 
     def __init__(self, env: gym.Env, padded: bool = False, max_bytes: float = MAX_BYTES) -> None:
-        check_inner(env, "DenseState")
+        check_wrappable(env, "DenseState")
         settings = override(DenseSettings(), {"padded": padded, "max_bytes": max_bytes})
         padded, max_bytes = settings.padded, settings.max_bytes
         gym.utils.RecordConstructorArgs.__init__(self, padded=padded, max_bytes=max_bytes)

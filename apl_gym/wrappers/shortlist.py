@@ -17,7 +17,7 @@ from pydantic.dataclasses import dataclass
 from scipy.special import entr
 
 from apl_gym.config.overrides import CHECKED, override
-from apl_gym.core.state import State, check_inner
+from apl_gym.core.state import State, check_wrappable
 from apl_gym.errors import InputError, unknown_name
 
 _REFERENCES = 128
@@ -116,7 +116,7 @@ class Shortlist(gym.Wrapper, gym.utils.RecordConstructorArgs):
     def __init__(
         self, env: gym.Env, size: int = ShortlistSettings().size, rules: Sequence[str] = ShortlistSettings().rules
     ) -> None:
-        check_inner(env, "Shortlist")
+        check_wrappable(env, "Shortlist")
         changes = {"size": size, "rules": [rules] if isinstance(rules, str) else rules}
         settings = override(ShortlistSettings(), changes)
         for name in set(settings.rules) - RULES.keys():

@@ -1,0 +1,83 @@
+"""The environment's keywords as a type, and how they become its settings."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+import gymnasium
+from numpy.typing import ArrayLike
+
+from apl_gym.config.env_settings import (
+    DistilledSettings,
+    EnvSettings,
+    HybridSettings,
+    Precision,
+    PromptSettings,
+    SelfTrainingSettings,
+    UPLSettings,
+    ViewSettings,
+    env_settings,
+)
+from apl_gym.config.learner_settings import ResidualSettings, RobustSettings, Training, TransductiveSettings
+from apl_gym.core.learner import Learner
+from apl_gym.core.oracle import Annotator
+from apl_gym.core.rewards import Reward
+
+PathLike = str | os.PathLike[str]
+Changes = Mapping[str, Any]
+WrapperChoice = str | type[gymnasium.Wrapper]
+
+
+class _NotGiven:
+    def __repr__(self) -> str:
+        return "NOT_GIVEN"
+
+
+NOT_GIVEN: Any = _NotGiven()
+"""The default of every keyword. It differs from any value, so that a preset fills in only what the user left out."""
+
+
+class EnvKeywords(TypedDict, total=False):
+    """The keywords of `ActivePromptEnv` other than `data` and `render_mode`, for code that passes them on."""
+
+    data_root: PathLike | None
+    backbone: str | None
+    template: str | None
+    views: int | None
+    train_views: int | None
+    view_recipe: ViewSettings | Changes
+    pool_size: int | None
+    val_size: int | None
+    test_size: int | None
+    skip_unreadable: bool
+    device: str
+    precision: Precision
+    learner: str | type[Learner] | Learner
+    training: Training
+    descriptions: PathLike | Mapping[str, Any] | None
+    rounds: int
+    query_size: int | None
+    initial_labels: int | ArrayLike
+    shots: int | Literal["all"] | None
+    max_candidates: int | None
+    sampling: Literal["multinomial", "top_k"]
+    self_training: bool
+    reward: str | type[Reward] | Reward
+    noise: PathLike | ArrayLike | None
+    noise_rate: float | None
+    oracle: str | type[Annotator] | Annotator | None
+    wrappers: WrapperChoice | Sequence[WrapperChoice]
+    evaluate_on: Literal["test", "val"]
+    preset: Literal["default", "paper"]
+    prompt: PromptSettings | Changes
+    residual: ResidualSettings | Changes
+    transductive: TransductiveSettings | Changes
+    distilled: DistilledSettings | Changes
+    upl: UPLSettings | Changes
+    robust: RobustSettings | Changes
+    ust: SelfTrainingSettings | Changes
+    hybrid: HybridSettings | Changes
+
+
+def resolve_settings(**keywords: Any) -> EnvSettings:
+    return env_settings(**keywords)
