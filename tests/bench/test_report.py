@@ -16,7 +16,6 @@ from markdown_it import MarkdownIt
 from apl_bench.analysis.stats import studies
 from apl_bench.experiment import Quote
 from apl_bench.report import published, tables
-from apl_bench.report import tables as markup
 from apl_bench.results.csv_io import csv_bytes, read_results
 from apl_gym.errors import InputError
 
@@ -102,14 +101,14 @@ def test_names_stay_text_and_a_failure_is_shown():
 def test_a_table_marks_findings_and_counts_uneven_seeds():
     luck = [0.50, 0.52, 0.54, 0.56, 0.58]
     finals = {"random": luck, "poor": [0.3, 0.31, 0.3, 0.32, 0.3], "good": [0.8, 0.81, 0.8, 0.82, 0.8], "slow": [0.9]}
-    [study] = studies(made_up_results(finals))
-    assert markup.markdown(tables.accuracy(study, "final")).splitlines()[4:8] == [
+    [comparison] = studies(made_up_results(finals))
+    assert tables.to_markdown(tables.accuracy(comparison, "final")).splitlines()[4:8] == [
         "| slow | 90.0 | 1 |",
         "| good | **80.6 ± 1.1 ▲** | 5 |",
         "| random | 54.0 ± 3.9 | 5 |",
         "| poor | 30.6 ± 1.1 ▼ | 5 |",
     ]
-    assert dict(texts(tables.labels_needed(study)))["poor"] == ">10"
+    assert dict(texts(tables.labels_needed(comparison)))["poor"] == ">10"
 
 
 @pytest.mark.parametrize(
@@ -124,14 +123,14 @@ def test_a_table_marks_findings_and_counts_uneven_seeds():
 )
 def test_a_published_figure_is_marked_where_ours_is_made_otherwise(ours, marks):
     as_published = {"data": "dtd", "backbone": "ViT-B-32:openai", "split": "published", "schedule": "paper"}
-    [study] = studies(made_up_results({"PSP": [0.6]}, **as_published | ours))
+    [comparison] = studies(made_up_results({"PSP": [0.6]}, **as_published | ours))
     origin = {"backbone": "ViT-B/32", "split": "published", "schedule": "paper"}
     quotes = [
         Quote(name="PSP", accuracy={"dtd": 65.66}, spread={"dtd": 0.88}, by_round={"dtd": {"accuracy": [9]}}, **origin),
         Quote(name="XPL", accuracy={"dtd": 62.29}, **origin),
         Quote(name="PSP", accuracy={"dtd": 1}, when={"backbone": "RN50"}),
     ]
-    final, by_round = published.tables(study, published.quotes_for(quotes, {"backbone": "ViT-B/32"}))
+    final, by_round = published.tables(comparison, published.quotes_for(quotes, {"backbone": "ViT-B/32"}))
     assert texts(final) == [["PSP", "60.0", f"65.66 ± 0.88{marks}"], ["XPL (quoted only)", "–", f"62.29{marks}"]]
     assert [row[1] for row in texts(by_round)] == ["60.0", "9.0"]
 

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from commands import made_up_results
 
-from apl_bench.analysis import significance as contests
-from apl_bench.analysis import stats
+from apl_bench.analysis import significance, stats
 from apl_bench.analysis.significance import doubts, verdict
 from apl_bench.analysis.stats import studies
 
@@ -17,17 +16,20 @@ SECOND = np.array([1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4])
 NOISE = np.array([0.01, -0.01, 0.02, -0.02, 0.0])
 
 
-def study_of(finals, **more):
-    [study] = studies(made_up_results(finals, **more))
-    return study
+def comparison_of(finals, **more):
+    [comparison] = studies(made_up_results(finals, **more))
+    return comparison
 
 
-def test_a_contest_is_students_paired_test():
-    study = study_of({"random": 0.5 + FIRST / 100, "new": 0.5 + SECOND / 100})
-    contest = contests.against_baseline(study, "a")["new"]
-    assert contest.p == pytest.approx(0.002833, abs=1e-6)
-    assert contest.difference == pytest.approx((0.0158, 0.007001142, 0.024598858))
-    assert verdict(study, "a") == ["Better than random: new (+1.6).", "The winner is new, which beats every other row."]
+def test_the_comparison_is_students_paired_test():
+    comparison = comparison_of({"random": 0.5 + FIRST / 100, "new": 0.5 + SECOND / 100})
+    test = significance.compare_with_baseline(comparison, "a")["new"]
+    assert test.p == pytest.approx(0.002833, abs=1e-6)
+    assert test.difference == pytest.approx((0.0158, 0.007001142, 0.024598858))
+    assert verdict(comparison, "a") == [
+        "Better than random: new (+1.6).",
+        "The winner is new, which beats every other row.",
+    ]
 
 
 def test_holm_steps_down_and_never_reorders():
@@ -38,8 +40,8 @@ def test_holm_steps_down_and_never_reorders():
 
 def test_more_rivals_make_a_finding_harder():
     finals = {"random": np.full(5, 0.5), "new": 0.522 + NOISE}  # t = 3.11, so p = 0.036
-    assert contests.against_baseline(study_of(finals), "a")["new"].sign == 1
-    crowded = contests.against_baseline(study_of(finals | {"other": 0.5 + NOISE}), "a")["new"]
+    assert significance.compare_with_baseline(comparison_of(finals), "a")["new"].sign == 1
+    crowded = significance.compare_with_baseline(comparison_of(finals | {"other": 0.5 + NOISE}), "a")["new"]
     assert (crowded.sign, crowded.p) == (0, pytest.approx(2 * 0.0358, abs=1e-3))
 
 
@@ -47,7 +49,9 @@ def test_agents_that_do_not_differ_are_seldom_told_apart():
     rng, found = np.random.default_rng(0), 0
     for _ in range(100):
         luck = rng.normal(0.6, 0.03, 6)
-        found += bool(contests.wins(study_of({name: luck + rng.normal(0, 0.01, 6) for name in "abcd"}), "a"))
+        found += bool(
+            significance.pairwise_wins(comparison_of({name: luck + rng.normal(0, 0.01, 6) for name in "abcd"}), "a")
+        )
     assert found <= 9  # 5% are allowed; without the correction, about 20 would be
 
 
@@ -66,54 +70,56 @@ def test_labels_to_reach_a_goal():
 
 
 def test_too_few_seeds_name_no_winner_however_large_the_gap():
-    study = study_of({"random": 0.2 + NOISE[:4], "new": 0.9 - NOISE[:4]})
-    assert verdict(study, "a") == ["Too few seeds to tell: a test needs 5. No winner is named."]
-    assert not contests.wins(study, "a")
+    comparison = comparison_of({"random": 0.2 + NOISE[:4], "new": 0.9 - NOISE[:4]})
+    assert verdict(comparison, "a") == ["Too few seeds to tell: a test needs 5. No winner is named."]
+    assert not significance.pairwise_wins(comparison, "a")
 
 
 def test_rows_with_other_seeds_are_paired_on_those_they_share():
     luck = np.linspace(0.3, 0.7, 9)
-    study = study_of({"random": luck, "new": luck[:5] + 0.1 + NOISE, "slow": [0.99]})
-    contest = contests.against_baseline(study, "a")["new"]
-    assert (contest.seeds, contest.difference.value) == (5, pytest.approx(0.1))
-    assert "Too few seeds to test: slow." in verdict(study, "a")
-    assert "winner is" not in " ".join(verdict(study, "a"))
+    comparison = comparison_of({"random": luck, "new": luck[:5] + 0.1 + NOISE, "slow": [0.99]})
+    test = significance.compare_with_baseline(comparison, "a")["new"]
+    assert (test.seeds, test.difference.value) == (5, pytest.approx(0.1))
+    assert "Too few seeds to test: slow." in verdict(comparison, "a")
+    assert "winner is" not in " ".join(verdict(comparison, "a"))
 
 
 def test_seeds_that_agree_exactly_are_no_certainty():
-    assert stats.paired_p(np.zeros(5)) == 1
-    assert stats.paired_p(np.full(5, 0.3) - 0.1) == 2 / 2**5
+    assert stats.paired_p_value(np.zeros(5)) == 1
+    assert stats.paired_p_value(np.full(5, 0.3) - 0.1) == 2 / 2**5
     assert stats.interval(np.full(5, 0.5)) == (0.5, 0.5, 0.5)
 
 
 def test_copies_of_one_run_make_no_winner_however_many():
-    study = study_of({"random": np.full(20, 0.5), "new": np.full(20, 0.501)})
-    assert not contests.wins(study, "a")
-    assert verdict(study, "a") == [
+    comparison = comparison_of({"random": np.full(20, 0.5), "new": np.full(20, 0.501)})
+    assert not significance.pairwise_wins(comparison, "a")
+    assert verdict(comparison, "a") == [
         "Not tested against random, since neither varies with the seed: new (+0.1).",
         "No winner.",
     ]
-    assert contests.wins(study_of({"random": 0.5 + NOISE, "new": np.full(5, 0.6)}), "a") == {("new", "random")}
+    assert significance.pairwise_wins(comparison_of({"random": 0.5 + NOISE, "new": np.full(5, 0.6)}), "a") == {
+        ("new", "random")
+    }
 
 
 def test_rows_that_are_scored_on_other_images_are_named():
-    [study] = studies(made_up_results({"random": [0.5]}) + made_up_results({"new": [0.6]}, evaluated_on="val"))
-    assert "scored on the validation set (new)" in " ".join(doubts(study))
+    [comparison] = studies(made_up_results({"random": [0.5]}) + made_up_results({"new": [0.6]}, evaluated_on="val"))
+    assert "scored on the validation set (new)" in " ".join(doubts(comparison))
 
 
 def test_a_failed_run_takes_its_row_out_of_every_mean_test_and_rank():
-    study = study_of({"random": 0.5 + NOISE, "fair": 0.6 - NOISE, "lucky": [0.9, 0.91, None, 0.9, 0.92, 0.9]})
-    assert set(contests.against_baseline(study, "a")) == {"fair"}
-    assert contests.mean_ranks(study) == {"fair": 1, "random": 2}
-    assert "Left out, for failed runs: lucky." in verdict(study, "a")
+    comparison = comparison_of({"random": 0.5 + NOISE, "fair": 0.6 - NOISE, "lucky": [0.9, 0.91, None, 0.9, 0.92, 0.9]})
+    assert set(significance.compare_with_baseline(comparison, "a")) == {"fair"}
+    assert significance.mean_ranks(comparison) == {"fair": 1, "random": 2}
+    assert "Left out, for failed runs: lucky." in verdict(comparison, "a")
 
 
 def test_an_episode_that_lacks_rounds_counts_as_failed():
-    [study] = studies(made_up_results({"random": [0.5, 0.6]})[:-1])
-    assert list(study.runs["random", "a"].failures) == [1]
+    [comparison] = studies(made_up_results({"random": [0.5, 0.6]})[:-1])
+    assert list(comparison.runs["random", "a"].failures) == [1]
 
 
 def test_mean_ranks_share_ties():
     first = made_up_results({"x": [0.9], "y": [0.5], "z": [0.5]})
-    [study] = studies(first + made_up_results({"x": [0.1], "y": [0.3], "z": [0.2]}, data="b"))
-    assert contests.mean_ranks(study) == {"x": 2, "y": 1.75, "z": 2.25}
+    [comparison] = studies(first + made_up_results({"x": [0.1], "y": [0.3], "z": [0.2]}, data="b"))
+    assert significance.mean_ranks(comparison) == {"x": 2, "y": 1.75, "z": 2.25}

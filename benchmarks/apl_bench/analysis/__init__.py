@@ -1,1 +1,1 @@
-"""From results to conclusions. Nothing here needs torch."""
+"""Statistics on the results of an experiment: confidence intervals, paired tests and ranks. It needs no torch."""

@@ -1,1 +1,1 @@
-"""`apl report`: a page, figures and tables from a folder of results."""
+"""`apl report`: an HTML page, PDF figures, and LaTeX and Markdown tables from a folder of results."""

@@ -1,7 +1,4 @@
-"""What a folder holds to report on, and how it was made.
-
-Puts a report together, and writes its files.
-"""
+"""Assemble a report from a folder of results, and write its HTML page, figures and tables."""
 
 import base64
 import io
@@ -16,31 +13,104 @@ from typing import Any
 import jinja2
 import matplotlib
 
-from apl_bench.analysis import significance as verdicts
-from apl_bench.analysis.stats import Study, studies
+from apl_bench.analysis import significance
+from apl_bench.analysis.stats import Comparison, studies
 from apl_bench.report import figures, published, tables
-from apl_bench.report import figures as diagnostics
-from apl_bench.report import tables as markup
-from apl_bench.report import tables as run_tables
-from apl_bench.report.figures import RC, Picture
+from apl_bench.report.figures import Plot
 from apl_bench.report.tables import Cell, Table
 from apl_bench.results.csv_io import read_results
-from apl_bench.results.records import Manifest, Record, Result, record_path, results_files, write_whole, writing
+from apl_bench.results.records import Manifest, Record, Result, record_path, results_files, writing
 from apl_gym.errors import InputError, unknown_name
+from apl_gym.utils.files import atomic_write
+
+PAGE = "index.html"
+_CAPTION_FILES = re.compile(r"<code>([^<]*)</code></figcaption>")
+_REPORT_FILE = re.compile(r"[a-z\d-]+\.(md|tex|pdf)")
+_MISSING_GLYPHS = (
+    "Some letters of a name are not in the figures' font. Add one that has them to font.family in matplotlibrc."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """One results file. A file of version 1, or one that was copied alone, has no manifest."""
+    """One results file that the report shows.
+
+    Attributes:
+        path: The CSV file.
+        results: Its lines, for the rows that were asked for.
+        manifest: The JSON file beside it. None for version 1, or for a file that was copied alone.
+        left_out: The number of its rows that were not asked for.
+    """
 
     path: Path
     results: list[Result]
     manifest: Manifest | None
-    left_out: int = 0  # rows
+    left_out: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chapter:
+    """The part of the page that shows one comparison.
+
+    Attributes:
+        heading: The results file and the grid's values; empty if the page has only one part.
+        notes: The experiment's own notes.
+        cautions: Warnings of what makes the rows hard to compare.
+        verdicts: What the significance tests found, in sentences, by data set.
+        sections: The tables and figures under their headings, as the page's template takes them.
+    """
+
+    heading: str
+    notes: str
+    cautions: list[str]
+    verdicts: dict[str, list[str]]
+    sections: list[dict[str, Any]]
+
+
+def write_report(
+    place: Path, out: Path, baseline: str | None = None, only: Sequence[str] | None = None
+) -> list[Chapter]:
+    """Write the page `out / PAGE`, and beside it each figure as a PDF and each table as LaTeX and Markdown.
+
+    Args:
+        place: A folder of results, or one results file.
+        out: The folder to write in. An earlier report there is replaced.
+        baseline: The row that the others are tested against; by default the experiment's, or else `random`.
+        only: The rows to show; by default all.
+
+    Returns:
+        A chapter for each results file and each combination of its grid.
+
+    Raises:
+        InputError: If there are no results, a row's name is unknown, or a file cannot be read or written.
+    """
+    sources = read_sources(place, only)
+    parts = [
+        (source, comparison)
+        for source in sources
+        for comparison in studies(source.results, baseline or (source.manifest.baseline if source.manifest else None))
+    ]
+    names = {name for _, comparison in parts for name in comparison.names}
+    if baseline is not None and baseline not in names:
+        raise unknown_name("baseline", baseline, names)
+    with matplotlib.rc_context(figures.RC_PARAMS), warnings.catch_warnings(record=True) as caught:
+        chapters = [
+            _write_chapter(*part, out, prefix=f"{number}-" if len(parts) > 1 else "", name_the_file=len(sources) > 1)
+            for number, part in enumerate(parts, 1)
+        ]
+    messages = (str(each.message) for each in caught)
+    for message in dict.fromkeys(_MISSING_GLYPHS if "Glyph" in text else text for text in messages):
+        warnings.warn(message, stacklevel=2)
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__ or "", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    title = (sources[0].manifest.title if sources[0].manifest else "") or "A comparison of sampling agents"
+    _replace_page(out / PAGE, templates.get_template("page.html").render(title=title, chapters=chapters))
+    return chapters
 
 
 def read_sources(place: Path, only: Sequence[str] | None = None) -> list[Source]:
-    """The latest first. An earlier file is skipped if a later one has all its runs."""
+    """Read a results file, or those of a folder, latest first. One is skipped if a later one has all its runs."""
     paths = [place] if place.is_file() else results_files(place, ".csv")
     if not paths:
         raise InputError(f"There is no results.csv in {place}. Give the folder that `apl compare --out` wrote.")
@@ -67,14 +137,79 @@ def read_sources(place: Path, only: Sequence[str] | None = None) -> list[Source]
     return sources
 
 
-def unplayed(source: Source, study: Study) -> Iterator[str]:
-    cells = [cell for cell in source.manifest.cells if cell.place[0] == study.condition] if source.manifest else []
+def _sections(source: Source, comparison: Comparison) -> Iterator[tuple[str, Iterable[Table | Plot], str]]:
+    """Yield each section's heading, its content, and what to say if it is empty ("" leaves it out)."""
+    manifest = source.manifest
+    conditions = manifest.conditions.get(comparison.condition, {}) if manifest else {}
+    quotes = published.quotes_for(manifest.quotes, conditions) if manifest else []
+    unrecorded = "It was not recorded for these runs."
+    yield "Failed runs", tables.failures(comparison), ""
+    yield "Final accuracy", [tables.accuracy(comparison, "final"), *tables.differences(comparison)], ""
+    yield "Published figures", published.tables(comparison, quotes), "None is for these data sets." if quotes else ""
+    if comparison.agents:
+        curves = [*figures.curves(comparison), *figures.gains(comparison)]
+        yield "Learning curves", curves, "No agent has a whole set of runs."
+        yield "Area and labels needed", [tables.accuracy(comparison, "area"), tables.labels_needed(comparison)], ""
+    yield "Pairwise wins", figures.wins(comparison), "No two rows have seeds enough to tell."
+    if comparison.agents:
+        yield "Class balance", figures.balance(comparison), unrecorded
+        yield "Overlap with the heuristics", tables.overlap(comparison), unrecorded
+        yield "Pseudo-labels", figures.pseudo_labels(comparison), "No run has any."
+        yield "Wrong answers", figures.wrong_labels(comparison), ""
+        yield "Rewards and SAC's losses", [*figures.rewards(comparison), *figures.losses(comparison)], unrecorded
+    yield "Time", [tables.episode_times(comparison)], ""
+    yield "Provenance", [_provenance(source, comparison)], ""
+
+
+def _write_chapter(source: Source, comparison: Comparison, out: Path, *, prefix: str, name_the_file: bool) -> Chapter:
+    sections = []
+    for heading, content, otherwise in _sections(source, comparison):
+        items = [
+            _write_table(item, out, prefix) if isinstance(item, Table) else _write_plot(item, out, prefix)
+            for item in content
+        ]
+        if items or otherwise:
+            sections.append({"heading": heading, "content": items, "otherwise": otherwise})
+    verdicts = {data: significance.verdict(comparison, data) for data in comparison.sets}
+    return Chapter(
+        heading=": ".join(filter(None, [source.path.name if name_the_file else "", comparison.condition])),
+        notes=source.manifest.notes if source.manifest else "",
+        cautions=[*significance.cautions(comparison), *_missing_run_cautions(source, comparison)],
+        verdicts={data: sentences for data, sentences in verdicts.items() if sentences},
+        sections=sections,
+    )
+
+
+def _write_table(table: Table, out: Path, prefix: str) -> dict[str, Any]:
+    """Write a table's files, and return what the page's template needs of it."""
+    name = prefix + table.name
+    files = {f"{name}.md": tables.to_markdown(table)}
+    if not table.is_prose:
+        files[f"{name}.tex"] = tables.to_latex(table, name)
+    for file, text in files.items():
+        atomic_write(out / file, text.encode())
+    return {"table": table, "files": ", ".join(files)}
+
+
+def _write_plot(plot: Plot, out: Path, prefix: str) -> dict[str, Any]:
+    """Write a figure's PDF, and return what the page's template needs of it, with the figure as inline SVG."""
+    file = f"{prefix}{plot.name}.pdf"
+    plot.figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+    atomic_write(out / file, pdf.getvalue())
+    plot.figure.set_layout_engine("none")  # it is laid out already
+    plot.figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    image = base64.b64encode(svg.getvalue()).decode()
+    return {"image": image, "inches": plot.figure.get_figwidth(), "caption": plot.caption, "files": file}
+
+
+def _missing_run_cautions(source: Source, comparison: Comparison) -> Iterator[str]:
+    """Yield warnings of runs that are not played yet, and of rows that were left out."""
     missing: Counter[str] = Counter()
-    for cell in cells:
-        _, data, name = cell.place
-        if not source.left_out or name in study.names:
-            runs = study.runs.get((name, data))
-            missing[name] += max(0, cell.seeds - (len(runs.seeds) + len(runs.failures) if runs else 0))
+    for cell in source.manifest.cells if source.manifest else ():
+        condition, data, name = cell.place
+        if condition == comparison.condition and (not source.left_out or name in comparison.names):
+            runs = comparison.runs.get((name, data))
+            missing[name] += max(0, cell.seeds - (runs.n_played if runs else 0))
     if missing.total():
         counts = ", ".join(f"{name} {count:,}" for name, count in missing.items() if count)
         yield f"Runs that were asked for and are not played yet: {counts}."
@@ -82,25 +217,24 @@ def unplayed(source: Source, study: Study) -> Iterator[str]:
         yield f"--agents left out {source.left_out} of the rows, and Holm's correction does not count those."
 
 
-def provenance(source: Source, study: Study) -> Table:
-    facts = [runs.facts for runs in study.runs.values()]
-    found: dict[str, dict[str, None]] = {
-        name: dict.fromkeys(str(getattr(each, name)) for each in facts)
+def _provenance(source: Source, comparison: Comparison) -> Table:
+    """Tabulate the settings, data fingerprints, machines and library versions behind the runs."""
+    all_runs = comparison.runs.values()
+    values: dict[str, dict[str, None]] = {  # ordered sets, by the name of the line
+        name: dict.fromkeys(str(getattr(runs.facts, name)) for runs in all_runs)
         for name in ("learner", "backbone", "preset", "schedule", "evaluated_on", "settings")
     }
     if source.manifest:
-        found["revision of the methods"] = {str(source.manifest.revision): None}
+        values["revision of the methods"] = {str(source.manifest.revision): None}
     banks = {cell.setup: cell.bank for cell in source.manifest.cells} if source.manifest else {}
-    for runs in study.runs.values():
+    for runs in all_runs:
         bank = f", fingerprint {banks[runs.facts.setup]}" if runs.facts.setup in banks else ""
-        found.setdefault(f"set {runs.facts.data}", {})[f"split {runs.facts.split}{bank}"] = None
-    paths = (
-        record_path(source.path.parent, runs.facts.setup, seed) for runs in study.runs.values() for seed in runs.seeds
-    )
+        values.setdefault(f"set {runs.facts.data}", {})[f"split {runs.facts.split}{bank}"] = None
+    paths = (record_path(source.path.parent, runs.facts.setup, seed) for runs in all_runs for seed in runs.seeds)
     for record in filter(None, map(Record.read, paths if banks else ())):
         for name, value in (record.machine | record.versions).items():
-            found.setdefault(name, {})[str(value)] = None
-    rows = [[Cell(name), Cell("; ".join(values))] for name, values in found.items() if any(values)]
+            values.setdefault(name, {})[str(value)] = None
+    rows = [[Cell(name), Cell("; ".join(seen))] for name, seen in values.items() if any(seen)]
     notes = [f"From {source.path.name}."]
     notes += ["Where a line has several values, the runs differ in it." if banks else "It has no record of its runs."]
     return Table(
@@ -108,112 +242,15 @@ def provenance(source: Source, study: Study) -> Table:
     )
 
 
-PAGE = "index.html"
-_CAPTION_FILES = re.compile(r"<code>([^<]*)</code></figcaption>")
-_OWN_FILE = re.compile(r"[a-z\d-]+\.(md|tex|pdf)")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Chapter:
-    """One study on the page."""
-
-    heading: str
-    notes: str
-    cautions: list[str]
-    verdicts: dict[str, list[str]]  # by data set
-    sections: list[dict[str, Any]]
-
-
-def write_report(
-    place: Path, out: Path, baseline: str | None = None, only: Sequence[str] | None = None
-) -> list[Chapter]:
-    """`place` is a folder of results, or one results file. The page is `out / PAGE`."""
-    sources = read_sources(place, only)
-    found = [
-        (source, study)
-        for source in sources
-        for study in studies(source.results, baseline or (source.manifest.baseline if source.manifest else None))
-    ]
-    if baseline is not None and baseline not in (names := {name for _, study in found for name in study.names}):
-        raise unknown_name("baseline", baseline, names)
-    with matplotlib.rc_context(RC), warnings.catch_warnings(record=True) as heard:
-        chapters = [
-            _chapter(source, study, out, f"{number}-" * (len(found) > 1), len(sources) > 1)
-            for number, (source, study) in enumerate(found, 1)
-        ]
-    glyphs = (
-        "Some letters of a name are not in the figures' font. Add one that has them to font.family in matplotlibrc."
-    )
-    for message in dict.fromkeys(glyphs if "Glyph" in str(each.message) else str(each.message) for each in heard):
-        warnings.warn(message, stacklevel=2)
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__ or "", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    title = (sources[0].manifest.title if sources[0].manifest else "") or "A comparison of sampling agents"
-    _replace_page(out / PAGE, pages.get_template("page.html").render(title=title, chapters=chapters))
-    return chapters
-
-
 def _replace_page(path: Path, page: str) -> None:
-    """The files that only the earlier page lists go with it: a paper that inputs one would keep its old figures."""
+    """Write the page, and delete the files that only the earlier page lists, so that no paper inputs a stale one."""
     with writing(path):
         earlier = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
-        for name in _files_of(earlier) - _files_of(page):
+        for name in _listed_files(earlier) - _listed_files(page):
             path.with_name(name).unlink(missing_ok=True)
-    write_whole(path, page.encode())
+    atomic_write(path, page.encode())
 
 
-def _files_of(page: str) -> set[str]:
-    return {name for names in _CAPTION_FILES.findall(page) for name in names.split(", ") if _OWN_FILE.fullmatch(name)}
-
-
-def _sections(source: Source, study: Study) -> Iterator[tuple[str, Iterable[Table | Picture], str]]:
-    """A heading, its content, and what to say where there is none."""
-    manifest = source.manifest
-    quotes = published.quotes_for(manifest.quotes, manifest.conditions.get(study.condition, {})) if manifest else []
-    unrecorded = "It was not recorded for these runs."
-    yield "Failed runs", run_tables.failures(study), ""
-    yield "Final accuracy", [tables.accuracy(study, "final"), *tables.differences(study)], ""
-    yield "Published figures", published.tables(study, quotes), "None is for these data sets." * bool(quotes)
-    if study.agents:
-        yield "Learning curves", [*figures.curves(study), *figures.gains(study)], "No agent has a whole set of runs."
-        yield "Area and labels needed", [tables.accuracy(study, "area"), tables.labels_needed(study)], ""
-    yield "Pairwise wins", figures.wins(study), "No two rows have seeds enough to tell."
-    if study.agents:
-        yield "Class balance", diagnostics.balance(study), unrecorded
-        yield "Overlap with the heuristics", run_tables.overlap(study), unrecorded
-        yield "Pseudo-labels", diagnostics.pseudo_labels(study), "No run has any."
-        yield "Wrong answers", diagnostics.wrong_labels(study), ""
-        yield "Rewards and SAC's losses", [*diagnostics.rewards(study), *diagnostics.losses(study)], unrecorded
-    yield "Time", [run_tables.time(study)], ""
-    yield "Provenance", [provenance(source, study)], ""
-
-
-def _chapter(source: Source, study: Study, out: Path, prefix: str, name_the_file: bool) -> Chapter:
-    sections = []
-    for heading, content, otherwise in _sections(source, study):
-        items = [_write(item, out, prefix + item.name) for item in content]
-        if items or otherwise:
-            sections.append({"heading": heading, "content": items, "otherwise": otherwise})
-    return Chapter(
-        heading=": ".join(filter(None, [source.path.name * name_the_file, study.condition])),
-        notes=source.manifest.notes if source.manifest else "",
-        cautions=[*verdicts.cautions(study), *unplayed(source, study)],
-        verdicts={data: sentences for data in study.sets if (sentences := verdicts.verdict(study, data))},
-        sections=sections,
-    )
-
-
-def _write(item: Table | Picture, out: Path, name: str) -> dict[str, Any]:
-    """Write its files, and give what the page needs."""
-    if isinstance(item, Table):
-        if not item.is_prose:
-            write_whole(out / f"{name}.tex", markup.latex(item, name).encode())
-        write_whole(out / f"{name}.md", markup.markdown(item).encode())
-        return {"table": item, "files": f"{name}.md" + f", {name}.tex" * (not item.is_prose)}
-    item.figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
-    write_whole(out / f"{name}.pdf", pdf.getvalue())
-    item.figure.set_layout_engine("none")  # it is laid out already
-    item.figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-    image, inches = base64.b64encode(svg.getvalue()).decode(), item.figure.get_figwidth()
-    return {"image": image, "inches": inches, "caption": item.caption, "files": f"{name}.pdf"}
+def _listed_files(page: str) -> set[str]:
+    names = (name for caption in _CAPTION_FILES.findall(page) for name in caption.split(", "))
+    return {name for name in names if _REPORT_FILE.fullmatch(name)}

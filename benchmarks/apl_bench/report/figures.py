@@ -1,8 +1,6 @@
-"""What the figures share: a paper's sizes, and a look for each row that is the same in all of them.
+"""The report's figures, sized for a paper. Each row has the same colour and marker in all of them.
 
-The figures of accuracy.
-
-The figures of what went on in the episodes.
+Each public function yields its figure, or nothing if the comparison has nothing to show in it.
 """
 
 import itertools
@@ -19,13 +17,15 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from apl_bench.analysis import significance as contests
-from apl_bench.analysis import stats
-from apl_bench.analysis.stats import Runs, Study
-from apl_bench.report.tables import label, ranked, recorded_mean
+from apl_bench.analysis import significance, stats
+from apl_bench.analysis.significance import ranked_agents
+from apl_bench.analysis.stats import Comparison, Runs, recorded_mean
+from apl_bench.report.tables import printable_line, row_label
 
-WIDTH = 7.0  # inches: the text of a two-column page
-RC: dict[Any, Any] = {
+Style = dict[str, Any]
+Measure = Callable[[Runs], np.ndarray]
+
+RC_PARAMS: dict[Any, Any] = {
     **{"font.size": 7.5, "axes.titlesize": 8.5, "xtick.labelsize": 7, "ytick.labelsize": 7, "legend.frameon": False},
     **{"axes.spines.top": False, "axes.spines.right": False, "axes.linewidth": 0.6, "axes.axisbelow": True},
     **{"axes.grid": True, "grid.color": "#e8e8e8", "grid.linewidth": 0.5, "lines.linewidth": 1.1},
@@ -35,149 +35,104 @@ RC: dict[Any, Any] = {
     "pdf.fonttype": 42,  # publishers refuse Type 3
     "svg.hashsalt": "apl-gym",
 }
+"""The matplotlib settings under which the figures must be drawn and saved."""
+_PAGE_WIDTH = 7.0  # inches: the text of a two-column page
 # Okabe and Ito's colours, which the colour-blind can tell apart, and then some of Paul Tol's.
-COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#999933", "#332288", "#44AA99")
-THIN: dict[str, Any] = {"linewidth": 0.8, "markersize": 2.2}  # for many lines
+_COLOURS = (
+    *("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"),
+    *("#882255", "#999933", "#332288", "#44AA99"),
+)
+_THIN_LINES: Style = {"linewidth": 0.8, "markersize": 2.2}
 _MARKERS = "os^Dv<>pPXh"
 _BOUND_DASHES = ((0, (1, 1.5)), (0, (5, 1.5, 1, 1.5)), (0, (7, 2.5)), (0, (3, 1.5, 1, 1.5, 1, 1.5)))
-_BALANCED = "_pcb"
-_LONGEST_NAME = 34
+_PCB_SUFFIX = "_pcb"
+_MAX_NAME_LENGTH = 34
+_MAX_BOLD_BANDS = 7  # with more agents, the confidence bands would hide the lines
 
 
 @dataclass(frozen=True, kw_only=True)
-class Picture:
-    name: str  # of its file
+class Plot:
+    """A figure with its caption, and the stem of its file's name."""
+
+    name: str
     figure: Figure
     caption: str
 
 
-def looks(study: Study) -> dict[str, dict[str, Any]]:
-    """The baseline is black. An agent's `_pcb` form has its colour and marker, dashed and hollow."""
-    bases = dict.fromkeys(name.removesuffix(_BALANCED) for name in study.agents)
-    others = [base for base in bases if base != study.baseline.removesuffix(_BALANCED)]
-    styles: dict[str, dict[str, Any]] = {}
-    for name in study.agents:
-        base = name.removesuffix(_BALANCED)
-        colour = COLOURS[others.index(base) % len(COLOURS)] if base in others else "#111111"
-        styles[name] = {"color": colour, "marker": _MARKERS[list(bases).index(base) % len(_MARKERS)]}
-        if name != base:
-            styles[name] |= {"linestyle": (0, (3, 1.2)), "markerfacecolor": "white"}
-    for number, name in enumerate(study.bounds):
-        styles[name] = {"color": "#777777", "linewidth": 0.8, "linestyle": _BOUND_DASHES[number % len(_BOUND_DASHES)]}
-    return styles
-
-
-def short(name: str, most: int = _LONGEST_NAME) -> str:
-    name = " ".join("".join(sign if sign.isprintable() else " " for sign in name).split())
-    return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
-
-
-def panels(titles: list[str], columns: int, height: float, shared: bool = False) -> tuple[Figure, list[Axes]]:
-    """`height` is a panel's."""
-    rows = math.ceil(len(titles) / columns)
-    width = WIDTH if columns > 1 else 0.6 * WIDTH
-    figure = Figure(figsize=(width, rows * height + 0.25), layout="constrained")
-    grid = list(figure.subplots(rows, columns, squeeze=False, sharex=shared, sharey=shared).flat)
-    for spare in range(len(titles), len(grid)):
-        grid[spare - columns].tick_params(labelbottom=True)
-        grid[spare].remove()
-    for axes, title in zip(grid, titles, strict=False):
-        axes.set_title(textwrap.fill(short(title, 2 * _LONGEST_NAME), int(11 * width / columns)))
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-    return figure, grid[: len(titles)]
-
-
-def columns_for(count: int, most: int = 4) -> int:
-    return math.ceil(count / math.ceil(count / most))
-
-
-def add_legend(figure: Figure, entries: dict[str, dict[str, Any]]) -> None:
-    """Below the panels, which keep their size."""
-    names = [short(name) for name in entries]
-    width, height = figure.get_size_inches()
-    columns = columns_for(len(names), max(1, int(width / (0.55 + 0.06 * max(map(len, names))))))
-    handles = [Line2D([], [], **style) for style in entries.values()]
-    legend = figure.legend(handles, ["."] * len(names), loc="outside lower center", ncols=columns, handlelength=2.6)
-    for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set_text(name)  # given as a label, a name that begins with an underscore would be dropped
-    figure.set_size_inches(width, height + 0.16 * math.ceil(len(names) / columns))
-
-
-def row_legend(figure: Figure, study: Study, names: list[str]) -> None:
-    styles = looks(study)
-    add_legend(figure, {label(study, name): styles[name] for name in names})
-
-
-_CROWD = 7  # with more agents, the bands would hide the lines
-
-
-def curves(study: Study) -> Iterator[Picture]:
-    names = [name for name in ranked(study) if any(study.sound(name, data) for data in study.sets)]
+def curves(comparison: Comparison) -> Iterator[Plot]:
+    """Plot the learning curves with confidence bands, a panel for each data set, with the bounds as level lines."""
+    datasets, baseline = comparison.sets, comparison.baseline
+    names = [name for name in ranked_agents(comparison) if any(comparison.finished(name, data) for data in datasets)]
     if not names:
         return
-    figure, grid = panels(study.sets, columns := columns_for(len(study.sets)), 2.4)
-    styles, is_crowded = looks(study), len(names) > _CROWD
-    for place, (axes, data) in enumerate(zip(grid, study.sets, strict=True)):
+    figure, grid = _panels(datasets, columns := _column_count(len(datasets)), 2.4)
+    styles, is_crowded = _row_styles(comparison), len(names) > _MAX_BOLD_BANDS
+    for index, (axes, data) in enumerate(zip(grid, datasets, strict=True)):
         for name in reversed(names):
-            if runs := study.sound(name, data):
+            if runs := comparison.finished(name, data):
                 mean, half = stats.band(100 * runs["accuracy"])
-                faint = 0.07 if is_crowded and name != study.baseline else 0.17
-                axes.fill_between(runs.labels, mean - half, mean + half, color=styles[name]["color"], alpha=faint, lw=0)
-                style: dict[str, Any] = {**styles[name], **(THIN if is_crowded else {})}
-                every = max(1, len(mean) // 10)
-                axes.plot(runs.labels, mean, **style, markevery=every, zorder=2 + (name == study.baseline))
-        for name in study.bounds:
-            if runs := study.sound(name, data):
+                alpha = 0.07 if is_crowded and name != baseline else 0.17
+                axes.fill_between(runs.labels, mean - half, mean + half, color=styles[name]["color"], alpha=alpha, lw=0)
+                style: Style = {**styles[name], **(_THIN_LINES if is_crowded else {})}
+                axes.plot(runs.labels, mean, **style, markevery=max(1, len(mean) // 10), zorder=2 + (name == baseline))
+        for name in comparison.bounds:
+            if runs := comparison.finished(name, data):
                 axes.axhline(100 * runs["final"].mean(), **styles[name], zorder=1)
         low, high = axes.get_ylim()
-        axes.set(xlabel="labels", ylabel="" if place % columns else "accuracy, %", ylim=(max(low, 0), min(high, 100.5)))
-    row_legend(figure, study, [*names, *study.bounds])
-    caption = "The mean over seeds, with its 95% confidence band." + " Grey lines have no queries." * bool(study.bounds)
-    yield Picture(name="curves", figure=figure, caption=caption)
+        axes.set(xlabel="labels", ylabel="" if index % columns else "accuracy, %", ylim=(max(low, 0), min(high, 100.5)))
+    _add_row_legend(figure, comparison, [*names, *comparison.bounds])
+    caption = "The mean over seeds, with its 95% confidence band."
+    if comparison.bounds:
+        caption += " Grey lines have no queries."
+    yield Plot(name="curves", figure=figure, caption=caption)
 
 
-def gains(study: Study) -> Iterator[Picture]:
-    """A panel for each agent, which stays legible however many there are."""
+def gains(comparison: Comparison) -> Iterator[Plot]:
+    """Plot each agent's paired lead over the baseline in a panel of its own, which stays legible for many agents."""
     leads: dict[str, dict[str, np.ndarray]] = {}
-    for name, data in itertools.product(ranked(study), study.sets):
-        runs, baseline = study.sound(name, data), study.sound(study.baseline, data)
-        is_comparable = runs and baseline and name != study.baseline and np.array_equal(runs.labels, baseline.labels)
-        if runs and baseline and is_comparable and len(lead := runs.minus(baseline, "accuracy")):
+    for name, data in itertools.product(ranked_agents(comparison), comparison.sets):
+        runs, baseline = comparison.finished(name, data), comparison.finished(comparison.baseline, data)
+        if not runs or not baseline or runs is baseline or not np.array_equal(runs.labels, baseline.labels):
+            continue
+        if len(lead := runs.paired_differences(baseline, "accuracy")):
             leads.setdefault(name, {})[data] = 100 * lead
     if not leads:
         return
-    columns = columns_for(len(leads), 6 if len(leads) > 8 else 4)
+    columns = _column_count(len(leads), 6 if len(leads) > 8 else 4)
     height = 1.25 if len(leads) > 4 else 1.9
-    figure, grid = panels([label(study, name) for name in leads], columns, height, shared=True)
-    styles: dict[str, dict[str, Any]] = {
-        data: {"color": colour} for data, colour in zip(study.sets, itertools.cycle(COLOURS))
+    figure, grid = _panels([row_label(comparison, name) for name in leads], columns, height, share_axes=True)
+    styles: dict[str, Style] = {
+        data: {"color": colour} for data, colour in zip(comparison.sets, itertools.cycle(_COLOURS))
     }
-    for place, (axes, by_data) in enumerate(zip(grid, leads.values(), strict=True)):
+    for index, (axes, by_data) in enumerate(zip(grid, leads.values(), strict=True)):
         axes.axhline(0, color="#111111", linewidth=0.6)
         for data, lead in by_data.items():
             mean, half = stats.band(lead)
             axes.fill_between(range(len(mean)), mean - half, mean + half, **styles[data], alpha=0.2, lw=0)
             axes.plot(mean, **styles[data])
-        axes.set_xlabel("round" if place >= len(leads) - columns else "")
-    figure.supylabel(f"points over {short(study.baseline, 18)}", fontsize="medium")
-    add_legend(figure, styles)
-    caption = f"Each agent's lead over {study.baseline}, paired by seed, with its 95% confidence band."
-    yield Picture(name="gains", figure=figure, caption=caption)
+        axes.set_xlabel("round" if index >= len(leads) - columns else "")
+    figure.supylabel(f"points over {_shorten(comparison.baseline, 18)}", fontsize="medium")
+    _add_legend(figure, styles)
+    caption = f"Each agent's lead over {comparison.baseline}, paired by seed, with its 95% confidence band."
+    yield Plot(name="gains", figure=figure, caption=caption)
 
 
-def wins(study: Study) -> Iterator[Picture]:
-    tested = {data: contests.testable(study, data) for data in study.sets}
-    names = [name for name in (*ranked(study), *study.bounds) if any(name in some for some in tested.values())]
+def wins(comparison: Comparison) -> Iterator[Plot]:
+    """Plot the matrix of pairwise wins in final accuracy."""
+    runs = comparison.runs
+    tested = {data: significance.testable_rows(comparison, data) for data in comparison.sets}
+    order = (*ranked_agents(comparison), *comparison.bounds)
+    names = [name for name in order if any(name in some for some in tested.values())]
     if len(names) < 2:
         return
-    won = [contests.wins(study, data) for data in study.sets]
-    titles = [short(label(study, name), 24) for name in names]
+    won = [significance.pairwise_wins(comparison, data) for data in comparison.sets]
+    titles = [_shorten(row_label(comparison, name), 24) for name in names]
     side = 1.0 + 0.24 * len(names) + 0.055 * max(map(len, titles))
     figure = Figure(figsize=(side + 0.9, side), layout="constrained")
     axes, shares = figure.subplots(), np.full((len(names), len(names)), np.nan)
     for (row, one), (column, other) in itertools.permutations(enumerate(names), 2):
         shared = [data for data, some in tested.items() if one in some and other in some]
-        leads = [lead for data in shared for lead in study.runs[one, data].minus(study.runs[other, data], "final")]
+        leads = [lead for data in shared for lead in runs[one, data].paired_differences(runs[other, data], "final")]
         if leads:
             shares[row, column] = share = 50 * (1 + np.sign(np.round(leads, 10)).mean())
             if count := sum((one, other) in pairs for pairs in won):
@@ -193,23 +148,23 @@ def wins(study: Study) -> Iterator[Picture]:
     axes.spines[:].set_visible(False)
     figure.colorbar(mesh, label="paired runs that the row wins, %", shrink=0.6)
     caption = (
-        f"A number counts the sets, of {len(study.sets)}, on which the row beats the column in final accuracy, by "
+        f"A number counts the sets, of {len(tested)}, on which the row beats the column in final accuracy, by "
         "paired t-tests with Holm's correction over all the pairs of a set. In the colour, a tie counts as half a win."
     )
-    yield Picture(name="wins", figure=figure, caption=caption)
+    yield Plot(name="wins", figure=figure, caption=caption)
 
 
-Measure = Callable[[Runs], np.ndarray]
-
-
-def balance(study: Study) -> Iterator[Picture]:
+def balance(comparison: Comparison) -> Iterator[Plot]:
+    """Plot the class balance of the labelled images, by round."""
     caption = (
         "The entropy of the true classes of all the labels so far: 1 is as many of each class, and 0 is one class."
     )
-    return _by_round(study, "balance", {"class balance": lambda runs: runs["class_balance"]}, caption)
+    return _plot_by_round(comparison, "balance", {"class balance": lambda runs: runs["class_balance"]}, caption)
 
 
-def pseudo_labels(study: Study) -> Iterator[Picture]:
+def pseudo_labels(comparison: Comparison) -> Iterator[Plot]:
+    """Plot the accuracy and the number of pseudo-labels, in the rounds that have any."""
+
     def where_any(runs: Runs, values: np.ndarray) -> np.ndarray:
         return np.where(runs["pseudo_labels"] > 0, values, np.nan)
 
@@ -217,60 +172,121 @@ def pseudo_labels(study: Study) -> Iterator[Picture]:
         "pseudo-labels right, %": lambda runs: where_any(runs, 100 * runs["pseudo_accuracy"]),
         "pseudo-labels": lambda runs: where_any(runs, runs["pseudo_labels"]),
     }
-    return _by_round(
-        study, "pseudo-labels", measures, "Self-training's pseudo-labels in each round (the paper's Table 5)."
-    )
+    caption = "Self-training's pseudo-labels in each round (the paper's Table 5)."
+    return _plot_by_round(comparison, "pseudo-labels", measures, caption)
 
 
-def wrong_labels(study: Study) -> Iterator[Picture]:
-    if any((runs["wrong_labels"] > 0).any() for runs in study.runs.values()):
+def wrong_labels(comparison: Comparison) -> Iterator[Plot]:
+    """Plot the share of wrong answers by round, if the oracle gave any."""
+    if any((runs["wrong_labels"] > 0).any() for runs in comparison.runs.values()):
         measures: dict[str, Measure] = {
             "wrong answers, %": lambda runs: 100 * runs["wrong_labels"] / runs["labels"].clip(1)
         }
-        yield from _by_round(
-            study, "wrong-labels", measures, "The share of the oracle's answers so far that are wrong."
-        )
+        caption = "The share of the oracle's answers so far that are wrong."
+        yield from _plot_by_round(comparison, "wrong-labels", measures, caption)
 
 
-def rewards(study: Study) -> Iterator[Picture]:
+def rewards(comparison: Comparison) -> Iterator[Plot]:
+    """Plot the mean reward by round."""
     caption = "The mean reward. The paper's reward depends on how spread out an action is, so it does not rank agents."
-    return _by_round(study, "rewards", {"reward": lambda runs: runs["reward"]}, caption)
+    return _plot_by_round(comparison, "rewards", {"reward": lambda runs: runs["reward"]}, caption)
 
 
-def losses(study: Study) -> Iterator[Picture]:
+def losses(comparison: Comparison) -> Iterator[Plot]:
+    """Plot SAC's three losses by round."""
     measures: dict[str, Measure] = {
         "V's loss": lambda runs: runs["value_loss"],
         "Q's loss": lambda runs: runs["q_loss"],
         "actor's loss": lambda runs: runs["actor_loss"],
     }
-    return _by_round(
-        study, "losses", measures, "SAC's losses (eq. 6, 8 and 12), as means over a round's gradient steps."
-    )
+    caption = "SAC's losses (eq. 6, 8 and 12), as means over a round's gradient steps."
+    return _plot_by_round(comparison, "losses", measures, caption)
 
 
-def _by_round(study: Study, name: str, measures: Mapping[str, Measure], caption: str) -> Iterator[Picture]:
-    """A panel for each measure and set, if any agent has the measure."""
+def _plot_by_round(comparison: Comparison, name: str, measures: Mapping[str, Measure], caption: str) -> Iterator[Plot]:
+    """Plot means over seeds in a panel for each measure and data set, if any agent has one of the measures."""
+    datasets = comparison.sets
     lines = {
         (title, agent, data): line
         for title, measure in measures.items()
-        for agent in ranked(study)
-        for data in study.sets
-        if (runs := study.sound(agent, data)) and np.isfinite(line := recorded_mean(measure(runs))[1:]).any()
+        for agent in ranked_agents(comparison)
+        for data in datasets
+        if (runs := comparison.finished(agent, data)) and np.isfinite(line := recorded_mean(measure(runs))[1:]).any()
     }
     if not lines:
         return
     agents = list(dict.fromkeys(agent for _, agent, _ in lines))
-    places = [(title, data) for title in measures for data in study.sets]
-    columns = len(study.sets) if 1 < len(study.sets) <= 4 else columns_for(len(places))
-    figure, grid = panels([data for _, data in places], columns, 1.9 if len(places) <= columns else 1.6)
-    styles = looks(study)
-    for index, (axes, (title, data)) in enumerate(zip(grid, places, strict=True)):
+    panels = [(title, data) for title in measures for data in datasets]
+    columns = len(datasets) if 1 < len(datasets) <= 4 else _column_count(len(panels))
+    figure, grid = _panels([data for _, data in panels], columns, 1.9 if len(panels) <= columns else 1.6)
+    styles = _row_styles(comparison)
+    for index, (axes, (title, data)) in enumerate(zip(grid, panels, strict=True)):
         for agent in reversed(agents):
             if (title, agent, data) in lines:
                 line = lines[title, agent, data]
-                axes.plot(range(1, len(line) + 1), line, **styles[agent], **THIN, markevery=max(1, len(line) // 10))
-        is_first = index % columns == 0 or data == study.sets[0]
-        axes.set(xlabel="round" if index >= len(places) - columns else "", ylabel=title if is_first else "")
+                rounds = range(1, len(line) + 1)
+                axes.plot(rounds, line, **styles[agent], **_THIN_LINES, markevery=max(1, len(line) // 10))
+        is_first = index % columns == 0 or data == datasets[0]
+        axes.set(xlabel="round" if index >= len(panels) - columns else "", ylabel=title if is_first else "")
         axes.ticklabel_format(axis="y", useOffset=False)
-    row_legend(figure, study, agents)
-    yield Picture(name=name, figure=figure, caption=caption)
+    _add_row_legend(figure, comparison, agents)
+    yield Plot(name=name, figure=figure, caption=caption)
+
+
+def _row_styles(comparison: Comparison) -> dict[str, Style]:
+    """Give each row a line style. The baseline is black, and an agent's `_pcb` form is the agent dashed and hollow."""
+    bases = list(dict.fromkeys(name.removesuffix(_PCB_SUFFIX) for name in comparison.agents))
+    others = [base for base in bases if base != comparison.baseline.removesuffix(_PCB_SUFFIX)]
+    styles: dict[str, Style] = {}
+    for name in comparison.agents:
+        base = name.removesuffix(_PCB_SUFFIX)
+        colour = _COLOURS[others.index(base) % len(_COLOURS)] if base in others else "#111111"
+        styles[name] = {"color": colour, "marker": _MARKERS[bases.index(base) % len(_MARKERS)]}
+        if name != base:
+            styles[name] |= {"linestyle": (0, (3, 1.2)), "markerfacecolor": "white"}
+    for name, dashes in zip(comparison.bounds, itertools.cycle(_BOUND_DASHES)):
+        styles[name] = {"color": "#777777", "linewidth": 0.8, "linestyle": dashes}
+    return styles
+
+
+def _panels(titles: list[str], columns: int, height: float, *, share_axes: bool = False) -> tuple[Figure, list[Axes]]:
+    """Make a grid with a panel for each title, each `height` inches high."""
+    rows = math.ceil(len(titles) / columns)
+    width = _PAGE_WIDTH if columns > 1 else 0.6 * _PAGE_WIDTH
+    figure = Figure(figsize=(width, rows * height + 0.25), layout="constrained")
+    grid = list(figure.subplots(rows, columns, squeeze=False, sharex=share_axes, sharey=share_axes).flat)
+    for spare in range(len(titles), len(grid)):
+        grid[spare - columns].tick_params(labelbottom=True)
+        grid[spare].remove()
+    for axes, title in zip(grid, titles, strict=False):
+        axes.set_title(textwrap.fill(_shorten(title, 2 * _MAX_NAME_LENGTH), int(11 * width / columns)))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    return figure, grid[: len(titles)]
+
+
+def _column_count(count: int, limit: int = 4) -> int:
+    """Find how many columns, up to `limit`, spread `count` items evenly over the fewest rows."""
+    return math.ceil(count / math.ceil(count / limit))
+
+
+def _add_legend(figure: Figure, entries: dict[str, Style]) -> None:
+    """Add a legend below the panels, growing the figure so that they keep their size."""
+    names = [_shorten(name) for name in entries]
+    width, height = figure.get_size_inches()
+    columns = _column_count(len(names), max(1, int(width / (0.55 + 0.06 * max(map(len, names))))))
+    handles = [Line2D([], [], **style) for style in entries.values()]
+    legend = figure.legend(handles, ["."] * len(names), loc="outside lower center", ncols=columns, handlelength=2.6)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set_text(name)  # given as a label, a name that begins with an underscore would be dropped
+    figure.set_size_inches(width, height + 0.16 * math.ceil(len(names) / columns))
+
+
+def _add_row_legend(figure: Figure, comparison: Comparison, names: list[str]) -> None:
+    styles = _row_styles(comparison)
+    _add_legend(figure, {row_label(comparison, name): styles[name] for name in names})
+
+
+def _shorten(name: str, limit: int = _MAX_NAME_LENGTH) -> str:
+    """Cut out the middle of a long name."""
+    name = printable_line(name)
+    return name if len(name) <= limit else f"{name[: limit // 2]}…{name[1 - limit // 2 :]}"

@@ -1,35 +1,136 @@
-"""Published figures beside ours, with a mark wherever the two were not made alike."""
+"""Tables of a paper's published figures beside ours, marked wherever the two were not measured alike."""
 
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from apl_bench.analysis.stats import Study
+from apl_bench.analysis.stats import Comparison, recorded_mean
 from apl_bench.experiment import Quote
-from apl_bench.report.tables import NOTHING, Cell, Table, figure_for, label, number, percent, recorded_mean
+from apl_bench.report.tables import MISSING, Cell, Table, format_number, format_percent, result_cell, row_label
 from apl_bench.results.records import Result
 from apl_gym.backbones.loading import canonical_name
-from apl_gym.config.overrides import dotted
+from apl_gym.config.overrides import flatten_keys
 from apl_gym.data.source import PUBLISHED
 
 _MARKS = {"backbone": "B", "split": "S", "schedule": "T"}
-_IN_UNITS = ("pseudo_labels", "seconds")  # the other measures are shares
+_NOT_SHARES = ("pseudo_labels", "seconds")  # the other measures are shown in percent
 
 
 def quotes_for(quotes: Sequence[Quote], values: Mapping[str, Any]) -> list[Quote]:
-    """`values` are the grid's. Where a flag has taken a list's place, every quote stands, and the marks tell."""
+    """Select the published rows that apply to one combination of a grid, given as dotted settings.
+
+    A setting that is not among `values`, because a flag replaced its list, excludes no row: the marks show the rest.
+    """
     return [
-        quote for quote in quotes if all(values.get(name, value) == value for name, value in dotted(quote.when).items())
+        quote
+        for quote in quotes
+        if all(values.get(name, value) == value for name, value in flatten_keys(quote.when).items())
     ]
 
 
-def differences(quote: Quote, ours: Result, data: str) -> dict[str, str]:
-    """What ours has instead, for each of backbone, split and schedule that is not the published one."""
+def tables(comparison: Comparison, quotes: Sequence[Quote]) -> Iterator[Table]:
+    """Yield the table of final accuracy and that of figures by round, each if any is published for our data sets."""
+    datasets = comparison.sets
+    if final := [quote for quote in quotes if any(_published_name(quote.accuracy, data) for data in datasets)]:
+        yield _final_table(comparison, final)
+    if by_round := [quote for quote in quotes if any(_published_name(quote.by_round, data) for data in datasets)]:
+        yield _by_round_table(comparison, by_round)
+
+
+def _final_table(comparison: Comparison, quotes: Sequence[Quote]) -> Table:
+    footnotes, rows = _Footnotes(comparison, quotes), []
+    for quote in quotes:
+        row = [Cell(footnotes.row_name(quote))]
+        for data in comparison.sets:
+            theirs = MISSING
+            if key := _published_name(quote.accuracy, data):
+                spread = f" ± {quote.spread[key]:.2f}" if key in quote.spread else ""
+                theirs = f"{quote.accuracy[key]:.2f}{spread}{footnotes.mark(quote, data, key)}"
+            row += [result_cell(comparison, quote.name, data, lambda runs: format_percent(runs["final"])), Cell(theirs)]
+        rows.append(row)
+    return Table(
+        name="published",
+        title="Final accuracy beside the published, in %",
+        header=["", *(f"{data}: {whose}" for data in comparison.sets for whose in ("ours", "published"))],
+        groups=[rows],
+        notes=["Our ± is half the 95% interval; the published one is as printed.", *footnotes.notes()],
+    )
+
+
+def _by_round_table(comparison: Comparison, quotes: Sequence[Quote]) -> Table:
+    footnotes, pairs = _Footnotes(comparison, quotes), []
+    for quote in quotes:
+        for data in comparison.sets:
+            key = _published_name(quote.by_round, data) or ""
+            for measure, theirs in quote.by_round.get(key, {}).items():
+                runs, scale = comparison.finished(quote.name, data), 1 if measure in _NOT_SHARES else 100
+                ours = (scale * recorded_mean(runs[measure])[1:]).tolist() if runs else []
+                name = f"{footnotes.row_name(quote)}, {data}: {measure}"
+                pairs.append({f"{name}, ours": ours, f"published{footnotes.mark(quote, data, key)}": theirs})
+    rounds = max(len(values) for pair in pairs for values in pair.values())
+    groups = [
+        [
+            [Cell(name), *(Cell(format_number(value)) for value in [*values, *[math.nan] * (rounds - len(values))])]
+            for name, values in pair.items()
+        ]
+        for pair in pairs
+    ]
+    return Table(
+        name="published-by-round",
+        title="Each round beside the published, with shares in %",
+        header=["round", *map(str, range(1, rounds + 1))],
+        groups=groups,
+        notes=footnotes.notes(),
+    )
+
+
+class _Footnotes:
+    """Collects one table's footnotes while its cells are marked."""
+
+    def __init__(self, comparison: Comparison, quotes: Sequence[Quote]) -> None:
+        self._comparison, self._quotes = comparison, quotes
+        # For each of `_MARKS` that differs: the published values and ours, as ordered sets.
+        self._differing: dict[str, tuple[dict[str, None], dict[str, None]]] = {}
+
+    def mark(self, quote: Quote, data: str, published_name: str) -> str:
+        """Return the letters to put after a published figure, such as " [BS]", and keep their footnotes."""
+        runs = self._comparison.runs.get((quote.name, data)) or next(
+            runs for (_, own), runs in self._comparison.runs.items() if own == data
+        )
+        differences = _protocol_differences(quote, runs.facts, published_name)
+        for name, instead in differences.items():
+            theirs, ours = self._differing.setdefault(name, ({}, {}))
+            stated = getattr(quote, name) or "unstated"
+            theirs["the published one" if stated == PUBLISHED else stated] = ours[instead] = None
+        return f" [{''.join(_MARKS[name] for name in differences)}]" if differences else ""
+
+    def row_name(self, quote: Quote) -> str:
+        """Name a published row, with its settings if another has the same name."""
+        is_ours = quote.name in self._comparison.names
+        label = row_label(self._comparison, quote.name) if is_ours else f"{quote.name} (quoted only)"
+        settings = ", ".join(f"{name}={value}" for name, value in flatten_keys(quote.when).items())
+        has_namesake = sum(each.name == quote.name for each in self._quotes) > 1
+        return f"{label} ({settings})" if has_namesake and settings else label
+
+    def notes(self) -> list[str]:
+        """Return the sources, the meaning of each mark that was used, and the published rows' own notes."""
+        sources = "; ".join(dict.fromkeys(quote.source for quote in self._quotes if quote.source))
+        notes = [f"Source: {sources}."] if sources else []
+        for name in (name for name in _MARKS if name in self._differing):
+            theirs, ours = ("; ".join(each) for each in self._differing[name])
+            notes.append(f"{_MARKS[name]}: the {name} differs (Theirs: {theirs}. Ours: {ours}).")
+        agree = "Backbone, split and schedule agree."
+        notes.append("A marked pair is not the same task." if self._differing else agree)
+        return notes + list(dict.fromkeys(f"{quote.name}: {quote.note}" for quote in self._quotes if quote.note))
+
+
+def _protocol_differences(quote: Quote, ours: Result, published_name: str) -> dict[str, str]:
+    """Describe our backbone, split and schedule, each only if it is not the published one."""
     is_trained = not (ours.is_bound and ours.labels == 0)
     same = {
         "backbone": canonical_name(quote.backbone) == canonical_name(ours.backbone),
-        "split": quote.split == ours.split == PUBLISHED and ours.data == data and ours.evaluated_on == "test",
+        "split": quote.split == ours.split == PUBLISHED and ours.data == published_name and ours.evaluated_on == "test",
         "schedule": quote.schedule == ours.schedule or not is_trained,
     }
     instead = {
@@ -40,88 +141,9 @@ def differences(quote: Quote, ours: Result, data: str) -> dict[str, str]:
     return {name: instead[name] for name in same if not same[name]}
 
 
-def tables(study: Study, quotes: Sequence[Quote]) -> Iterator[Table]:
-    if final := [quote for quote in quotes if any(_key(quote.accuracy, data) for data in study.sets)]:
-        yield _final(study, final)
-    if by_round := [quote for quote in quotes if any(_key(quote.by_round, data) for data in study.sets)]:
-        yield _by_round(study, by_round)
-
-
-def _key(figures: Mapping[str, Any], data: str) -> str | None:
-    """The published name for our set. A file such as dtd-72px counts as dtd with another split."""
-    return (
-        data if data in figures else next((key for key in figures if re.split(r"[-_ .]", data.lower())[0] == key), None)
-    )
-
-
-class _Marker:
-    """Gathers the footnotes while the cells are written."""
-
-    def __init__(self, study: Study, quotes: Sequence[Quote]) -> None:
-        self._study, self._quotes = study, quotes
-        self._found: dict[str, tuple[dict[str, None], dict[str, None]]] = {}
-
-    def marks(self, quote: Quote, data: str, key: str) -> str:
-        runs = self._study.runs.get((quote.name, data)) or next(
-            runs for (_, own), runs in self._study.runs.items() if own == data
-        )
-        found = differences(quote, runs.facts, key)
-        for name, instead in found.items():
-            theirs, ours = self._found.setdefault(name, ({}, {}))
-            stated = getattr(quote, name) or "unstated"
-            theirs["the published one" if stated == PUBLISHED else stated] = ours[instead] = None
-        return f" [{''.join(_MARKS[name] for name in found)}]" if found else ""
-
-    def name(self, quote: Quote) -> str:
-        has_twin = sum(each.name == quote.name for each in self._quotes) > 1
-        which = ", ".join(f"{name}={value}" for name, value in dotted(quote.when).items()) * has_twin
-        own = label(self._study, quote.name) if quote.name in self._study.names else f"{quote.name} (quoted only)"
-        return own + f" ({which})" * bool(which)
-
-    def notes(self) -> list[str]:
-        sources = "; ".join(dict.fromkeys(quote.source for quote in self._quotes if quote.source))
-        notes = [f"Source: {sources}."] * bool(sources)
-        for name in (name for name in _MARKS if name in self._found):
-            theirs, ours = ("; ".join(each) for each in self._found[name])
-            notes.append(f"{_MARKS[name]}: the {name} differs (Theirs: {theirs}. Ours: {ours}).")
-        notes.append("A marked pair is not the same task." if self._found else "Backbone, split and schedule agree.")
-        return notes + list(dict.fromkeys(f"{quote.name}: {quote.note}" for quote in self._quotes if quote.note))
-
-
-def _final(study: Study, quotes: Sequence[Quote]) -> Table:
-    marker, rows = _Marker(study, quotes), []
-    for quote in quotes:
-        row = [Cell(marker.name(quote))]
-        for data in study.sets:
-            theirs = NOTHING
-            if key := _key(quote.accuracy, data):
-                spread = f" ± {quote.spread[key]:.2f}" if key in quote.spread else ""
-                theirs = f"{quote.accuracy[key]:.2f}{spread}{marker.marks(quote, data, key)}"
-            row += [figure_for(study, quote.name, data, lambda runs: percent(runs["final"])), Cell(theirs)]
-        rows.append(row)
-    header = ["", *(f"{data}: {whose}" for data in study.sets for whose in ("ours", "published"))]
-    notes = ["Our ± is half the 95% interval; the published one is as printed.", *marker.notes()]
-    return Table(
-        name="published", title="Final accuracy beside the published, in %", header=header, groups=[rows], notes=notes
-    )
-
-
-def _by_round(study: Study, quotes: Sequence[Quote]) -> Table:
-    marker, pairs = _Marker(study, quotes), []
-    for quote in quotes:
-        for data in study.sets:
-            for measure, theirs in quote.by_round.get(key := _key(quote.by_round, data) or "", {}).items():
-                runs, scale = study.sound(quote.name, data), 1 if measure in _IN_UNITS else 100
-                ours = (scale * recorded_mean(runs[measure])[1:]).tolist() if runs else []
-                name = f"{marker.name(quote)}, {data}: {measure}"
-                pairs.append({f"{name}, ours": ours, f"published{marker.marks(quote, data, key)}": theirs})
-    rounds = max(len(values) for pair in pairs for values in pair.values())
-    groups = [
-        [
-            [Cell(name), *(Cell(number(value)) for value in [*values, *[math.nan] * (rounds - len(values))])]
-            for name, values in pair.items()
-        ]
-        for pair in pairs
-    ]
-    header, title = ["round", *map(str, range(1, rounds + 1))], "Each round beside the published, with shares in %"
-    return Table(name="published-by-round", title=title, header=header, groups=groups, notes=marker.notes())
+def _published_name(figures: Mapping[str, Any], data: str) -> str | None:
+    """Find our data set among the published ones. A file such as dtd-72px counts as dtd with another split."""
+    if data in figures:
+        return data
+    first_word = re.split(r"[-_ .]", data.lower())[0]
+    return first_word if first_word in figures else None

@@ -1,10 +1,6 @@
-"""A table of text, and that table in LaTeX and in Markdown. A user's names stay text in both.
+"""The report's tables: how each is built from a comparison, and how it is written as LaTeX and as Markdown.
 
-How names and figures are written in every table.
-
-The tables of accuracy.
-
-The tables of what went on in the runs.
+Names come from users, so both writers escape whatever would be read as markup.
 """
 
 import math
@@ -15,281 +11,189 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from apl_bench.analysis import significance as contests
-from apl_bench.analysis import stats
-from apl_bench.analysis.stats import Runs, Study
+from apl_bench.analysis import significance, stats
+from apl_bench.analysis.significance import ranked_agents
+from apl_bench.analysis.stats import Comparison, Runs, recorded_mean
 from apl_bench.results.records import HEURISTICS, OVERLAPS
 
-BETTER, WORSE = "▲", "▼"
-_LATEX = {
+BETTER, WORSE, MISSING = "▲", "▼", "–"
+_INTERVAL_NOTE = "± is half the 95% confidence interval over seeds."
+_LATEX_ESCAPES = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     **{sign: f"{{{sign}}}" for sign in "[]*"},  # after the end of a row, these would be its arguments
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "`": r"\textasciigrave{}", "–": "--", "…": r"\dots{}"},
     **{"±": r"$\pm$", "−": "$-$", "×": r"$\times$", BETTER: r"$\uparrow$", WORSE: r"$\downarrow$"},
 }
-_GREEK = re.compile(r"GREEK SMALL LETTER (?!OMICRON)(\w+)")
+_GREEK_LETTER = re.compile(r"GREEK SMALL LETTER (?!OMICRON)(\w+)")
 # An underscore between two letters is plain text already, and the tables are read as source too.
-_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 
 
 @dataclass(frozen=True)
 class Cell:
+    """The plain text of one cell, and whether it is set in bold."""
+
     text: str
     bold: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Table:
-    """The first cell of a row is its name."""
+    """A table of plain text, in no markup yet.
 
-    name: str  # of its files
+    Attributes:
+        name: The stem of its files.
+        title: The caption's first sentence.
+        header: The column headings.
+        groups: Groups of rows, with a rule between groups. A row's first cell is its name.
+        notes: The caption's other sentences.
+        is_prose: Whether the cells hold sentences rather than numbers.
+    """
+
+    name: str
     title: str
     header: list[str]
-    groups: list[list[list[Cell]]]  # of rows, with a rule between them
+    groups: list[list[list[Cell]]]
     notes: list[str] = field(default_factory=list)
-    is_prose: bool = False  # rather than numbers
+    is_prose: bool = False
 
 
-def latex_text(text: str) -> str:
-    return "".join(_LATEX.get(sign) or _greek(sign) or sign for sign in _one_line(text))
+Formatter = Callable[[Runs], str | Cell]
 
 
-def _greek(sign: str) -> str | None:
-    found = _GREEK.fullmatch(unicodedata.name(sign, ""))
-    return found and f"$\\{found[1].lower().replace('lamda', 'lambda')}$"
-
-
-def markdown_text(text: str) -> str:
-    return _MARKDOWN.sub(r"\\\g<0>", _one_line(text))
-
-
-def _one_line(text: str) -> str:
-    return " ".join("".join(sign if sign.isprintable() else " " for sign in text).split())
-
-
-def latex(table: Table, label: str) -> str:
-    def line(cells: list[Cell]) -> str:
-        texts = (f"\\textbf{{{latex_text(cell.text)}}}" if cell.bold else latex_text(cell.text) for cell in cells)
-        return "    " + " & ".join(texts) + r" \\"
-
-    rows = [text for group in table.groups if group for text in (r"    \midrule", *map(line, group))]
-    tabular = [
-        f"  \\begin{{tabular}}{{l{('l' if table.is_prose else 'c') * (len(table.header) - 1)}}}",
-        r"    \toprule",
-        line([Cell(heading) for heading in table.header]),
-        *rows,
-        r"    \bottomrule",
-        r"  \end{tabular}}",
-    ]
-    lines = [
-        r"% Needs \usepackage{booktabs,graphicx}",
-        r"\begin{table}",
-        r"  \centering\small",
-        f"  \\caption{{{latex_text(' '.join([f'{table.title}.', *table.notes]))}}}",
-        f"  \\label{{tab:{label}}}",
-        r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        *tabular,
-        r"\end{table}",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def markdown(table: Table) -> str:
-    def line(cells: list[Cell]) -> str:
-        texts = (f"**{markdown_text(cell.text)}**" if cell.bold else markdown_text(cell.text) for cell in cells)
-        return f"| {' | '.join(texts)} |"
-
-    lines = [
-        f"{markdown_text(table.title)}:",
-        "",
-        line([Cell(heading) for heading in table.header]),
-        "|---" * len(table.header) + "|",
-        *(line(row) for group in table.groups for row in group),
-    ]
-    return "\n".join([*lines, "", markdown_text(" ".join(table.notes))]).rstrip() + "\n"
-
-
-NOTHING = "–"
-
-
-def label(study: Study, name: str) -> str:
-    """The row's name with its marks. Self-training is marked only where the agents differ in it."""
-    facts = study.of_row(name)[0].facts
-    differ = len({study.of_row(agent)[0].facts.self_training for agent in study.agents}) > 1
-    return name + "*" * facts.learned_from_validation + " +UST" * (differ and facts.self_training)
-
-
-def mark_notes(study: Study) -> list[str]:
-    notes = []
-    if any(runs.facts.learned_from_validation for runs in study.runs.values()):
-        notes.append("*: learned from validation labels, which are outside the budget.")
-    if any(label(study, name).endswith(" +UST") for name in study.agents):
-        notes.append("+UST: with self-training.")
-    if any(runs.failures for runs in study.runs.values()):
-        notes.append("A row with a failed run has no mean.")
-    return notes
-
-
-def number(value: float, digits: int = 1, sign: str = "") -> str:
-    return NOTHING if math.isnan(value) else f"{value:{sign}z,.{digits}f}".replace("-", "−")
-
-
-def percent(values: np.ndarray, sign: str = "") -> str:
-    """The mean of shares, with the half width of its interval."""
-    mean, half = stats.band(100 * values)
-    return number(float(mean), sign=sign) + ("" if math.isnan(half) else f" ± {half:.1f}")
-
-
-def figure_for(study: Study, name: str, data: str, write: Callable[[Runs], str | Cell]) -> Cell:
-    """`write` is asked only about a row whose runs all finished."""
-    if (runs := study.runs.get((name, data))) is None:
-        return Cell(NOTHING)
-    if runs.failures:
-        return Cell(f"{len(runs.failures)} of {len(runs.failures) + len(runs.seeds)} failed")
-    return cell if isinstance(cell := write(runs), Cell) else Cell(cell)
-
-
-def by_set(study: Study, names: Sequence[str], write: Callable[[Runs], str | Cell]) -> list[list[Cell]]:
-    return [
-        [Cell(label(study, name)), *(figure_for(study, name, data, write) for data in study.sets)] for name in names
-    ]
-
-
-def seed_counts(study: Study, name: str) -> str:
-    by_data = (study.runs.get((name, data)) for data in study.sets)
-    counts = [len(runs.seeds) + len(runs.failures) if runs else 0 for runs in by_data]
-    return str(counts[0]) if len(set(counts)) == 1 else ", ".join(map(str, counts))
-
-
-def recorded_mean(values: np.ndarray) -> np.ndarray:
-    """Over the seeds that have the measure, for each round; NaN where none has."""
-    return np.ma.masked_invalid(values).mean(axis=0).filled(np.nan)
-
-
-_INTERVAL = "± is half the 95% confidence interval over seeds."
-
-
-def ranked(study: Study) -> list[str]:
-    """The agents, best first where there are seeds enough to speak of that."""
-    if not any(len(contests.testable(study, data)) > 1 for data in study.sets):
-        return study.agents
-    ranks = contests.mean_ranks(study)
-    return sorted(study.agents, key=lambda name: ranks.get(name, math.inf))
-
-
-def accuracy(study: Study, measure: str) -> Table:
-    found = {data: contests.against_baseline(study, data, measure) for data in study.sets}
-    tested = {data: contests.testable(study, data) for data in study.sets}
+def accuracy(comparison: Comparison, measure: str) -> Table:
+    """Tabulate the "final" accuracy or the "area" under the curve, marking significant differences to the baseline."""
+    datasets, is_final = comparison.sets, measure == "final"
+    tests = {data: significance.compare_with_baseline(comparison, data, measure) for data in datasets}
+    tested = {data: significance.testable_rows(comparison, data) for data in datasets}
     best = {
-        data: max(study.runs[name, data][measure].mean() for name in names)
+        data: max(comparison.runs[name, data][measure].mean() for name in names)
         for data, names in tested.items()
         if len(names) > 1
     }
 
-    def write(runs: Runs) -> Cell:
+    def format_runs(runs: Runs) -> Cell:
         name, data = runs.facts.agent, runs.facts.data
-        sign = found[data][name].sign if name in found[data] else 0
+        sign = tests[data][name].sign if name in tests[data] else 0
         is_best = name in tested[data] and runs[measure].mean() == best.get(data)
-        return Cell(percent(runs[measure]) + {1: f" {BETTER}", 0: "", -1: f" {WORSE}"}[sign], bold=is_best)
+        return Cell(format_percent(runs[measure]) + {1: f" {BETTER}", 0: "", -1: f" {WORSE}"}[sign], bold=is_best)
 
-    names = [ranked(study), study.bounds if measure == "final" else []]
-    header, groups = ["", *study.sets], [by_set(study, some, write) for some in names]
-    ranks = contests.mean_ranks(study, measure) if len(study.sets) > 1 else {}
-    counts = {name: seed_counts(study, name) for name in study.names}
-    extras = {"mean rank": {name: number(rank) for name, rank in ranks.items()}} if ranks else {}
-    extras |= {"seeds": counts} if len(set(counts.values())) > 1 else {}
-    for some, rows in zip(names, groups, strict=True):
-        for name, row in zip(some, rows, strict=True):
-            row += [Cell(column.get(name, NOTHING)) for column in extras.values()]
+    extra_columns: dict[str, dict[str, str]] = {}
+    if len(datasets) > 1 and (ranks := significance.mean_ranks(comparison, measure)):
+        extra_columns["mean rank"] = {name: format_number(rank) for name, rank in ranks.items()}
+    counts = {name: _seed_counts(comparison, name) for name in comparison.names}
+    if len(set(counts.values())) > 1:
+        extra_columns["seeds"] = counts
+    groups = [
+        [
+            row + [Cell(column.get(name, MISSING)) for column in extra_columns.values()]
+            for name, row in zip(names, _rows(comparison, names, format_runs), strict=True)
+        ]
+        for names in (ranked_agents(comparison), comparison.bounds if is_final else [])
+    ]
 
-    part = "Validation" if next(iter(study.runs.values())).facts.evaluated_on == "val" else "Test"
-    title = f"{part} accuracy at the end" if measure == "final" else "Area under the learning curve, as its mean height"
-    seeds = "" if "seeds" in extras else f", {counts[study.baseline]} seed{'s' * (counts[study.baseline] != '1')}"
-    notes = [_INTERVAL] * any(len(runs.seeds) > 1 for runs in study.runs.values())
-    if best:
-        notes.append(
-            f"{BETTER} and {WORSE}: better and worse than {study.baseline}, by a paired t-test with Holm's correction "
-            "within the set, at 5%. Bold is the highest mean, which need not be a winner."
-        )
-    if len(study.contenders) > 1 and any(len(runs.seeds) < stats.LEAST_SEEDS for runs in study.runs.values()):
-        notes.append(f"Fewer than {stats.LEAST_SEEDS} seeds are too few to tell, and are not tested.")
-    name = "accuracy" if measure == "final" else "area"
+    part = "Validation" if comparison.row_facts(comparison.names[0]).evaluated_on == "val" else "Test"
+    title = f"{part} accuracy at the end" if is_final else "Area under the learning curve, as its mean height"
+    count = counts[comparison.baseline]
+    seeds = "" if "seeds" in extra_columns else f", {count} {'seed' if count == '1' else 'seeds'}"
     return Table(
-        name=name,
+        name="accuracy" if is_final else "area",
         title=f"{title}, in %{seeds}",
-        header=[*header, *extras],
+        header=["", *datasets, *extra_columns],
         groups=groups,
-        notes=notes + mark_notes(study),
+        notes=[*_accuracy_notes(comparison, has_tests=bool(best)), *_label_notes(comparison)],
     )
 
 
-def differences(study: Study) -> Iterator[Table]:
-    found = {data: contests.against_baseline(study, data) for data in study.sets}
+def differences(comparison: Comparison) -> Iterator[Table]:
+    """Yield the table of each contender's paired lead over the baseline, with p-values, if there is any other."""
+    baseline = comparison.baseline
+    tests = {data: significance.compare_with_baseline(comparison, data) for data in comparison.sets}
 
-    def write(runs: Runs) -> Cell:
-        if (contest := found[runs.facts.data].get(runs.facts.agent)) is None:
-            return Cell(NOTHING)
-        lead = percent(runs.minus(study.runs[study.baseline, runs.facts.data], "final"), sign="+")
-        untested = "no spread to test" if contest.is_fixed else "too few seeds"
-        p = untested if contest.p is None else "p < 0.001" if contest.p < 0.001 else f"p = {contest.p:.3f}"
-        return Cell(f"{lead} ({p})", bold=contest.sign != 0)
+    def format_runs(runs: Runs) -> Cell:
+        if (test := tests[runs.facts.data].get(runs.facts.agent)) is None:
+            return Cell(MISSING)
+        lead = format_percent(runs.paired_differences(comparison.runs[baseline, runs.facts.data], "final"), sign="+")
+        untested = "no spread to test" if test.is_deterministic else "too few seeds"
+        p = untested if test.p is None else "p < 0.001" if test.p < 0.001 else f"p = {test.p:.3f}"
+        return Cell(f"{lead} ({p})", bold=test.sign != 0)
 
-    order = [*ranked(study), *study.bounds]
-    if names := [name for name in order if name in study.contenders and name != study.baseline]:
-        notes = [
+    order = [*ranked_agents(comparison), *comparison.bounds]
+    if names := [name for name in order if name in comparison.contenders and name != baseline]:
+        note = (
             "Paired by seed. ± is half the 95% interval of one difference alone. The p-values have Holm's correction "
             "within the set, and those under 0.05 are bold."
-        ]
-        title = f"Points of final accuracy over {study.baseline}"
-        groups = [by_set(study, names, write)]
-        yield Table(name="tests", title=title, header=["", *study.sets], groups=groups, notes=notes + mark_notes(study))
+        )
+        yield Table(
+            name="tests",
+            title=f"Points of final accuracy over {baseline}",
+            header=["", *comparison.sets],
+            groups=[_rows(comparison, names, format_runs)],
+            notes=[note, *_label_notes(comparison)],
+        )
 
 
-def labels_needed(study: Study) -> Table:
-    def write(runs: Runs) -> str:
-        baseline = study.sound(study.baseline, runs.facts.data)
-        if baseline is None or not len((shared := runs.paired(baseline))[0]):
-            return NOTHING
-        reach = stats.labels_to_reach(runs.labels, runs["accuracy"][shared[0]], baseline["final"][shared[1]])
-        value, low, high = (f">{runs.labels[-1]:,.0f}" if each == math.inf else number(each, 0) for each in reach)
+def labels_needed(comparison: Comparison) -> Table:
+    """Tabulate how many labels each agent needs to reach the baseline's final accuracy."""
+
+    def format_runs(runs: Runs) -> str:
+        if (baseline := comparison.finished(comparison.baseline, runs.facts.data)) is None:
+            return MISSING
+        own, baselines = runs.shared_seed_indices(baseline)
+        if not len(own):
+            return MISSING
+        reach = stats.labels_to_reach(runs.labels, runs["accuracy"][own], baseline["final"][baselines])
+        never = f">{runs.labels[-1]:,.0f}"
+        value, low, high = (never if each == math.inf else format_number(each, 0) for each in reach)
         return value if math.isnan(reach.low) or reach.low == math.inf else f"{value} ({low} to {high})"
 
-    notes = [
+    note = (
         "Where the mean curve first gets there, between rounds along a straight line. In brackets, where the edges of "
         "its paired 95% band do. >N: not within the budget."
-    ]
-    title = f"Labels needed to reach the final accuracy of {study.baseline}"
-    groups = [by_set(study, ranked(study), write)]
-    return Table(name="labels", title=title, header=["", *study.sets], groups=groups, notes=notes + mark_notes(study))
+    )
+    return Table(
+        name="labels",
+        title=f"Labels needed to reach the final accuracy of {comparison.baseline}",
+        header=["", *comparison.sets],
+        groups=[_rows(comparison, ranked_agents(comparison), format_runs)],
+        notes=[note, *_label_notes(comparison)],
+    )
 
 
-def overlap(study: Study) -> Iterator[Table]:
-    """Table 7: over all rounds for every agent, and by round for those that learn in the episode."""
+def overlap(comparison: Comparison) -> Iterator[Table]:
+    """Yield the paper's Table 7, the overlap of the queries with the heuristics' picks, if it was recorded.
 
-    def shares(runs: Runs) -> np.ndarray:
+    The first table is over all rounds, for every agent. A second is by round, for agents that learn in the episode.
+    """
+
+    def shares(runs: Runs) -> np.ndarray:  # (heuristics, rounds)
         return 100 * np.array([recorded_mean(runs[measure]) for measure in OVERLAPS])
 
-    def write(runs: Runs) -> str:
-        return " / ".join(number(share) for share in recorded_mean(shares(runs).T))
+    def format_runs(runs: Runs) -> str:
+        return " / ".join(format_number(share) for share in recorded_mean(shares(runs).T))
 
-    sound = [runs for runs in study.runs.values() if not runs.failures]
-    if not (counts := {count for runs in sound if (count := np.isfinite(runs[OVERLAPS[0]][:, -1]).sum())}):
+    finished = [runs for runs in comparison.runs.values() if not runs.failures]
+    if not (counts := {count for runs in finished if (count := np.isfinite(runs[OVERLAPS[0]][:, -1]).sum())}):
         return
-    notes = [
+    note = (
         "The share of a query that the heuristic would have picked too, from the same state. A first query, made "
         "without any label, is left out. Uniform queries show the level of chance. "
         f"Seeds: {' or '.join(map(str, sorted(counts)))}; --overlap-seeds records more."
-    ]
-    title = f"Overlap with the picks of {' / '.join(HEURISTICS)}, in %"
-    groups = [by_set(study, ranked(study), write)]
-    yield Table(name="overlap", title=title, header=["", *study.sets], groups=groups, notes=notes)
-    if learning := [runs for runs in sound if np.isfinite(runs["q_loss"]).any()]:
+    )
+    yield Table(
+        name="overlap",
+        title=f"Overlap with the picks of {' / '.join(HEURISTICS)}, in %",
+        header=["", *comparison.sets],
+        groups=[_rows(comparison, ranked_agents(comparison), format_runs)],
+        notes=[note],
+    )
+    if learning := [runs for runs in finished if np.isfinite(runs["q_loss"]).any()]:
         rounds = max(len(runs.labels) for runs in learning)
         groups = [
             [
-                [Cell(f"{label(study, runs.facts.agent)}, {runs.facts.data}: {heuristic}")]
-                + [Cell(number(row[index] if index < len(row) else math.nan)) for index in range(1, rounds)]
+                [Cell(f"{row_label(comparison, runs.facts.agent)}, {runs.facts.data}: {heuristic}")]
+                + [Cell(format_number(row[index] if index < len(row) else math.nan)) for index in range(1, rounds)]
                 for heuristic, row in zip(HEURISTICS, shares(runs), strict=True)
             ]
             for runs in learning
@@ -298,21 +202,26 @@ def overlap(study: Study) -> Iterator[Table]:
         yield Table(name="overlap-by-round", title="PSP's overlap in each round, in %", header=header, groups=groups)
 
 
-def time(study: Study) -> Table:
-    def write(runs: Runs) -> str:
-        seconds = float(np.median(runs["seconds"].sum(axis=1)))
-        return number(seconds, 2 if seconds < 10 else 0)
+def episode_times(comparison: Comparison) -> Table:
+    """Tabulate the median wall-clock seconds of an episode."""
 
-    notes = ["By the clock, the agent's time included, so it depends on what else the machine was doing."]
-    groups = [by_set(study, names, write) for names in (ranked(study), study.bounds)]
+    def format_runs(runs: Runs) -> str:
+        seconds = float(np.median(runs["seconds"].sum(axis=1)))
+        return format_number(seconds, 2 if seconds < 10 else 0)
+
     return Table(
-        name="time", title="Seconds for an episode, the median", header=["", *study.sets], groups=groups, notes=notes
+        name="time",
+        title="Seconds for an episode, the median",
+        header=["", *comparison.sets],
+        groups=[_rows(comparison, names, format_runs) for names in (ranked_agents(comparison), comparison.bounds)],
+        notes=["By the clock, the agent's time included, so it depends on what else the machine was doing."],
     )
 
 
-def failures(study: Study) -> Iterator[Table]:
+def failures(comparison: Comparison) -> Iterator[Table]:
+    """Yield the table of failed runs and their causes, if any run failed."""
     rows = []
-    for (name, data), runs in study.runs.items():
+    for (name, data), runs in comparison.runs.items():
         for error in dict.fromkeys(runs.failures.values()):
             seeds = ", ".join(str(seed) for seed, each in sorted(runs.failures.items()) if each == error)
             rows.append([Cell(name), Cell(data), Cell(seeds), Cell(error)])
@@ -320,3 +229,128 @@ def failures(study: Study) -> Iterator[Table]:
         yield Table(
             name="failures", title="Failed runs", header=["", "set", "seeds", "cause"], groups=[rows], is_prose=True
         )
+
+
+def row_label(comparison: Comparison, name: str) -> str:
+    """Return a row's name, with * if it learned from validation labels and +UST if only some agents self-train."""
+    facts = comparison.row_facts(name)
+    agents_differ = len({comparison.row_facts(agent).self_training for agent in comparison.agents}) > 1
+    return name + "*" * facts.learned_from_validation + " +UST" * (agents_differ and facts.self_training)
+
+
+def result_cell(comparison: Comparison, name: str, data: str, format_runs: Formatter) -> Cell:
+    """Make the cell of one row and data set. `format_runs` is called only if it has runs and all of them finished."""
+    if (runs := comparison.runs.get((name, data))) is None:
+        return Cell(MISSING)
+    if runs.failures:
+        return Cell(f"{len(runs.failures)} of {runs.n_played} failed")
+    return cell if isinstance(cell := format_runs(runs), Cell) else Cell(cell)
+
+
+def format_number(value: float, digits: int = 1, sign: str = "") -> str:
+    """Format a number with a true minus sign, or NaN as a dash. `sign="+"` marks positive numbers too."""
+    return MISSING if math.isnan(value) else f"{value:{sign}z,.{digits}f}".replace("-", "−")
+
+
+def format_percent(values: np.ndarray, sign: str = "") -> str:
+    """Format shares, shape (seeds,), as their mean in percent ± half its 95% confidence interval."""
+    mean, half = stats.band(100 * values)
+    return format_number(float(mean), sign=sign) + ("" if math.isnan(half) else f" ± {half:.1f}")
+
+
+def printable_line(text: str) -> str:
+    """Replace each run of white space and unprintable characters by one space."""
+    return " ".join("".join(sign if sign.isprintable() else " " for sign in text).split())
+
+
+def to_latex(table: Table, label: str) -> str:
+    """Write a table as a booktabs float, which a paper can refer to as `tab:<label>`."""
+
+    def line(cells: list[Cell]) -> str:
+        texts = (f"\\textbf{{{_escape_latex(cell.text)}}}" if cell.bold else _escape_latex(cell.text) for cell in cells)
+        return "    " + " & ".join(texts) + r" \\"
+
+    lines = [
+        r"% Needs \usepackage{booktabs,graphicx}",
+        r"\begin{table}",
+        r"  \centering\small",
+        f"  \\caption{{{_escape_latex(' '.join([f'{table.title}.', *table.notes]))}}}",
+        f"  \\label{{tab:{label}}}",
+        r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        f"  \\begin{{tabular}}{{l{('l' if table.is_prose else 'c') * (len(table.header) - 1)}}}",
+        r"    \toprule",
+        line([Cell(heading) for heading in table.header]),
+        *(text for group in table.groups if group for text in (r"    \midrule", *map(line, group))),
+        r"    \bottomrule",
+        r"  \end{tabular}}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def to_markdown(table: Table) -> str:
+    """Write a table as GitHub Markdown, with its title above and its notes below."""
+
+    def line(cells: list[Cell]) -> str:
+        texts = (f"**{_escape_markdown(cell.text)}**" if cell.bold else _escape_markdown(cell.text) for cell in cells)
+        return f"| {' | '.join(texts)} |"
+
+    lines = [
+        f"{_escape_markdown(table.title)}:",
+        "",
+        line([Cell(heading) for heading in table.header]),
+        "|---" * len(table.header) + "|",
+        *(line(row) for group in table.groups for row in group),
+    ]
+    return "\n".join([*lines, "", _escape_markdown(" ".join(table.notes))]).rstrip() + "\n"
+
+
+def _rows(comparison: Comparison, names: Sequence[str], format_runs: Formatter) -> list[list[Cell]]:
+    """Make a table row for each name, with a cell for each data set."""
+    return [
+        [Cell(row_label(comparison, name))]
+        + [result_cell(comparison, name, data, format_runs) for data in comparison.sets]
+        for name in names
+    ]
+
+
+def _seed_counts(comparison: Comparison, name: str) -> str:
+    """Give a row's number of seeds: one number, or one for each data set if they differ."""
+    counts = [runs.n_played if (runs := comparison.runs.get((name, data))) else 0 for data in comparison.sets]
+    return str(counts[0]) if len(set(counts)) == 1 else ", ".join(map(str, counts))
+
+
+def _accuracy_notes(comparison: Comparison, *, has_tests: bool) -> Iterator[str]:
+    seed_counts = [len(runs.seeds) for runs in comparison.runs.values()]
+    if max(seed_counts) > 1:
+        yield _INTERVAL_NOTE
+    if has_tests:
+        yield (
+            f"{BETTER} and {WORSE}: better and worse than {comparison.baseline}, by a paired t-test with Holm's "
+            "correction within the set, at 5%. Bold is the highest mean, which need not be a winner."
+        )
+    if len(comparison.contenders) > 1 and min(seed_counts) < stats.MIN_SEEDS:
+        yield f"Fewer than {stats.MIN_SEEDS} seeds are too few to tell, and are not tested."
+
+
+def _label_notes(comparison: Comparison) -> Iterator[str]:
+    """Explain the marks of `row_label`, and the cells of failed runs."""
+    if any(runs.facts.learned_from_validation for runs in comparison.runs.values()):
+        yield "*: learned from validation labels, which are outside the budget."
+    if any(row_label(comparison, name).endswith(" +UST") for name in comparison.agents):
+        yield "+UST: with self-training."
+    if any(runs.failures for runs in comparison.runs.values()):
+        yield "A row with a failed run has no mean."
+
+
+def _escape_latex(text: str) -> str:
+    return "".join(_LATEX_ESCAPES.get(sign) or _greek_macro(sign) or sign for sign in printable_line(text))
+
+
+def _greek_macro(sign: str) -> str | None:
+    found = _GREEK_LETTER.fullmatch(unicodedata.name(sign, ""))
+    return found and f"$\\{found[1].lower().replace('lamda', 'lambda')}$"
+
+
+def _escape_markdown(text: str) -> str:
+    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable_line(text))
