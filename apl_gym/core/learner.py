@@ -1,7 +1,4 @@
-"""Trained classifiers as plain tensors: what is left of a learner when its pool is taken away.
-
-What the environment asks of a learner.
-"""
+"""The interface of learners, and the heads in which a trained classifier is exported."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -10,77 +7,15 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from torch import Tensor
-from torch.nn.functional import normalize
+from typing_extensions import override
 
 from apl_gym.backbones.base import Backbone
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.config.learner_settings import RobustSettings, Training
 from apl_gym.core.classes import TextClassifier, text_logits
-from apl_gym.core.pool import Pool
+from apl_gym.core.pool import Pool, centre
 from apl_gym.errors import InputError
 from apl_gym.utils.devices import dot_rows
-
-SHORTEST = 1e-2  # a feature this near the pool's mean has no reliable direction
-
-
-class Head(ABC):
-    """A new kind is a subclass, and a line in `apl_gym.learners.HEADS`."""
-
-    kind: ClassVar[str]
-
-    @abstractmethod
-    def logits(self, features: Tensor) -> Tensor:
-        """(n, K) for unit embeddings (n, D)."""
-
-    def stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Its tensors, and facts that JSON can hold. By default, a dataclass's fields."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
-        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-        return tensors, {name: value for name, value in values.items() if name not in tensors}
-
-    @classmethod
-    def restored(
-        cls, tensors: Mapping[str, Tensor], facts: Mapping[str, Any], backbone: Callable[[], Backbone]
-    ) -> Self:
-        """From what `stored` gave. `backbone` loads the model, for a head that needs the text tower."""
-        return cls(**tensors, **facts)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class TextHead(Head):
-    """Class embeddings, from the template or from learned prompts."""
-
-    kind = "text"
-    weights: Tensor
-    log_shares: Tensor | None = None
-
-    @classmethod
-    def of(cls, classifier: TextClassifier) -> Self:
-        return cls(weights=classifier.weights.detach(), log_shares=classifier.log_shares)
-
-    def logits(self, features: Tensor) -> Tensor:
-        return text_logits(features, self.weights, self.log_shares)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class LinearHead(Head):
-    """With x = unit(f − mean) and zero-shot logits z: x·coefficients + bias + a·softmax(z − favour) + c·z."""
-
-    kind = "linear"
-    weights: Tensor  # of the zero-shot classifier, as in `TextHead`
-    log_shares: Tensor | None = None
-    mean: Tensor  # (D,)
-    coefficients: Tensor  # (K, D)
-    bias: Tensor  # (K,)
-    probability_weight: float = 0.0  # a
-    logit_weight: float = 0.0  # c
-    favour: Tensor | None = None  # (K,); only in classifiers that were exported with one
-
-    def logits(self, features: Tensor) -> Tensor:
-        zero_shot = text_logits(features, self.weights, self.log_shares)
-        guess = (zero_shot if self.favour is None else zero_shot - self.favour).softmax(dim=-1)
-        linear = dot_rows(normalize(features - self.mean, dim=-1, eps=SHORTEST), self.coefficients)
-        return linear + self.bias + self.probability_weight * guess + self.logit_weight * zero_shot
 
 
 class Learner(ABC):
@@ -164,7 +99,7 @@ class Learner(ABC):
         """
         return self.logits(features)
 
-    def head(self) -> Head:
+    def head(self) -> "Head":
         """Return the trained classifier without the pool, which `apl_gym.Classifier` exports.
 
         Returns:
@@ -238,3 +173,118 @@ class Learner(ABC):
             Seconds for each of `fit_sizes`. None, the default, means that a trial round is timed.
         """
         return None
+
+
+def is_oracle_label(weights: Tensor) -> Tensor:
+    """Tell the oracle's labels from pseudo-labels by their weights `(m,)`, as `Learner.fit` describes."""
+    return weights == 1
+
+
+class Head(ABC):
+    """A trained classifier as plain tensors, without the pool. `Learner.head` returns one.
+
+    `TextHead` and `LinearHead` cover linear classifiers. For any other, write a dataclass that extends this class,
+    and add it to `apl_gym.learners.HEADS` so that `Classifier.load` can read it.
+
+    Attributes:
+        kind: The name under which it is saved.
+    """
+
+    kind: ClassVar[str]
+
+    @abstractmethod
+    def logits(self, features: Tensor) -> Tensor:
+        """Classify embeddings.
+
+        Args:
+            features: Unit-length image embeddings, shape `(n, D)`.
+
+        Returns:
+            Logits, shape `(n, K)`.
+        """
+
+    def to_tensors(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Split the head into what a safetensors file can hold. By default these are the dataclass's fields.
+
+        Returns:
+            The tensors, and the other values, which JSON must be able to hold.
+        """
+        values = {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
+        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        return tensors, {name: value for name, value in values.items() if name not in tensors}
+
+    @classmethod
+    def from_tensors(
+        cls, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any], backbone: Callable[[], Backbone]
+    ) -> Self:
+        """Rebuild a head from what `to_tensors` returned.
+
+        Args:
+            tensors: The tensors, on the device to run on.
+            metadata: The other values.
+            backbone: Loads the model, for a head that needs the text encoder.
+
+        Returns:
+            The head.
+        """
+        return cls(**tensors, **metadata)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TextHead(Head):
+    """A head whose logits are `features @ weights.T`, as with class embeddings from a template or from prompts.
+
+    Attributes:
+        weights: The class embeddings times the logit scale, shape `(K, D)`.
+        log_shares: Only for `prompt.combine="log_mean_exp"`, where `weights` has T rows for each class: the log of
+            each row's share in its class, shape `(K, T)`.
+    """
+
+    kind = "text"
+    weights: Tensor
+    log_shares: Tensor | None = None
+
+    @classmethod
+    def of(cls, classifier: TextClassifier) -> Self:
+        """Take the class embeddings of a text classifier, such as `pool.classes.zero_shot`."""
+        return cls(weights=classifier.weights.detach(), log_shares=classifier.log_shares)
+
+    @override
+    def logits(self, features: Tensor) -> Tensor:
+        return text_logits(features, self.weights, self.log_shares)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LinearHead(Head):
+    """A linear classifier of centred embeddings, added to the zero-shot classifier.
+
+    With x = unit(f − mean) and zero-shot logits z, its logits are
+    x·coefficientsᵀ + bias + probability_weight·softmax(z − favour) + logit_weight·z.
+
+    Attributes:
+        weights: The zero-shot classifier's, as in `TextHead`.
+        log_shares: The zero-shot classifier's, as in `TextHead`.
+        mean: The pool's mean embedding, shape `(D,)`.
+        coefficients: Shape `(K, D)`.
+        bias: Shape `(K,)`.
+        probability_weight: The weight of the zero-shot probabilities.
+        logit_weight: The weight of the zero-shot logits.
+        favour: An offset of shape `(K,)` that some exported files hold. None stands for zeros.
+    """
+
+    kind = "linear"
+    weights: Tensor
+    log_shares: Tensor | None = None
+    mean: Tensor
+    coefficients: Tensor
+    bias: Tensor
+    probability_weight: float = 0.0
+    logit_weight: float = 0.0
+    favour: Tensor | None = None
+
+    @override
+    def logits(self, features: Tensor) -> Tensor:
+        zero_shot = text_logits(features, self.weights, self.log_shares)
+        guess = (zero_shot if self.favour is None else zero_shot - self.favour).softmax(dim=-1)
+        linear = dot_rows(centre(features, self.mean), self.coefficients)
+        return linear + self.bias + self.probability_weight * guess + self.logit_weight * zero_shot

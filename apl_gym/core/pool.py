@@ -1,7 +1,4 @@
-"""A bank's array as unit fp32 tensors on a device, without holding a large one in memory.
-
-The pool as a learner sees it: embeddings by pool id, and the classes, but no labels.
-"""
+"""The pool of images as a learner sees it: embeddings by pool id, and the classes, but no labels."""
 
 import copy
 from collections.abc import Iterator
@@ -13,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from apl_gym.bank import memmap as mapping
+from apl_gym.bank import memmap
 from apl_gym.bank.bank import Bank
 from apl_gym.core.classes import Classes
 
-_RESIDENT_BYTES = {"cpu": 512 << 20, "cuda": 4 << 30}
+MIN_NORM = 1e-2  # an embedding this near the pool's mean has no reliable direction from it
+
+_RESIDENT_BYTES = {"cpu": 512 << 20, "cuda": 4 << 30}  # larger arrays are converted a batch at a time
 _BATCH_VECTORS = {"cpu": 4096, "cuda": 65_536}
 _PIECE_VALUES = 1 << 19  # few enough to stay in the cache from being read to being scaled
 
@@ -29,8 +28,200 @@ class Samples(NamedTuple):
     zero_shot: Tensor  # (..., K)
 
 
-class _Borrowed:
-    """Stands in for an array's unit fp32 copy, bit for bit, but reads the array itself, which workers can share."""
+class Pool:
+    """The images of an episode, without their labels. A learner has it as `self.pool`.
+
+    Pool ids run from 0 to `size - 1`, in an order that the episode's seed shuffles. Embeddings are returned as new
+    fp32 tensors of unit length, on `device`.
+
+    Attributes:
+        size: The number of images, N.
+        dim: The width of the embeddings, D.
+        device: The torch device of every tensor.
+        classes: The K classes. `classes.names` are their names, `classes.text` their text embeddings `(K, D)`, and
+            `classes.zero_shot.logits(features)` gives zero-shot logits `(n, K)`.
+    """
+
+    def __init__(self, bank: Bank, classes: Classes) -> None:
+        self.classes = classes
+        self.device = classes.text.device
+        self.size, self.dim = bank.pool.shape
+        self._features = Vectors(bank, "pool", classes)
+        self._views = None if bank.pool_views is None else Vectors(bank, "pool_views", classes)
+        self._train_views = None if bank.pool_train_views is None else Vectors(bank, "pool_train_views", classes)
+        self._rows = np.arange(self.size)
+
+    def reordered(self, rows: np.ndarray) -> Self:
+        """Return the same pool with other ids.
+
+        Args:
+            rows: The bank row of each new id, shape `(n,)`. Rows may be left out.
+
+        Returns:
+            A pool that shares its embeddings with this one.
+        """
+        pool = copy.copy(self)
+        pool._rows, pool.size = rows, len(rows)
+        return pool
+
+    @property
+    def mean(self) -> Tensor:
+        """The mean of all the embeddings, shape `(D,)`."""
+        return self._features.mean
+
+    def features(self, ids: np.ndarray) -> Tensor:
+        """Look up embeddings.
+
+        Args:
+            ids: Pool ids, shape `(n,)`.
+
+        Returns:
+            Their embeddings, shape `(n, D)`.
+        """
+        return self._features.features(self._rows[ids])
+
+    def samples(self, ids: np.ndarray) -> Samples:
+        """Look up embeddings with their zero-shot probabilities, which are cached.
+
+        Args:
+            ids: Pool ids, shape `(n,)`.
+
+        Returns:
+            The pair `features`, shape `(n, D)`, and `zero_shot`, shape `(n, K)`.
+        """
+        return self._features.samples(self._rows[ids])
+
+    def views(self, ids: np.ndarray) -> Tensor:
+        """Look up the embeddings of the augmented views that self-training uses.
+
+        Args:
+            ids: Pool ids, shape `(n,)`.
+
+        Returns:
+            Shape `(n, L, D)`. If the bank has no views, the image's own embedding is the only one.
+        """
+        return self._views_or_plain(self._views, ids)
+
+    def train_views(self, ids: np.ndarray) -> Tensor:
+        """Look up the embeddings of the crops and flips to train on.
+
+        Args:
+            ids: Pool ids, shape `(n,)`.
+
+        Returns:
+            Shape `(n, L, D)`. If the bank has no training views, the image's own embedding is the only one.
+        """
+        return self._views_or_plain(self._train_views, ids)
+
+    def _views_or_plain(self, views: "Vectors | None", ids: np.ndarray) -> Tensor:
+        return self.features(ids)[:, None] if views is None else views.features(self._rows[ids])
+
+    def view_batches(self, ids: np.ndarray, *, with_plain: bool = False) -> Iterator[Samples]:
+        """Go through `views` a few thousand vectors at a time, so that a large pool fits in memory.
+
+        Args:
+            ids: Pool ids, shape `(n,)`.
+            with_plain: Whether to put each image's own embedding before its views.
+
+        Yields:
+            Embeddings `(batch, L, D)` with their zero-shot probabilities `(batch, L, K)`.
+        """
+        for rows in (self._views or self._features).split(self._rows[ids]):
+            shown = [] if self._views is None else [self._views.samples(rows)]
+            if with_plain or not shown:
+                shown.insert(0, Samples(*(part[:, None] for part in self._features.samples(rows))))
+            if len(shown) == 1:
+                yield shown[0]
+            else:
+                yield Samples(*(torch.cat(parts, dim=1) for parts in zip(*shown, strict=True)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+def centre(features: Tensor, mean: Tensor) -> Tensor:
+    """Return unit(f − mean): the direction of each embedding `(n, D)` from the pool's mean `(D,)`."""
+    return normalize(features - mean, dim=-1, eps=MIN_NORM)
+
+
+class Vectors:
+    """One of a bank's arrays, read as unit fp32 tensors on a device. A large one is never copied whole.
+
+    It holds the bank and the array's name, not the array, so that a pickled environment holds the bank once.
+    """
+
+    def __init__(self, bank: Bank, part: str, classes: Classes) -> None:
+        self._bank = bank
+        self._part = part
+        self._classes = classes
+        self.device = classes.text.device
+
+    @property
+    def _array(self) -> np.ndarray:
+        return self._bank.arrays[self._part]
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    @cached_property
+    def _in_memory(self) -> "tuple[Tensor | _NormalisedView, Tensor] | None":
+        """The embeddings and their zero-shot probabilities, if they fit. Only small arrays are copied."""
+        array = self._array
+        *leading, dim = array.shape
+        if 4 * np.prod(leading) * (dim + len(self._classes)) > _RESIDENT_BYTES.get(self.device.type, 0):
+            return None
+        if self.device.type != "cpu" or 4 * array.size <= 2 * memmap.MAP_ABOVE_BYTES:
+            return self._with_zero_shot(self._convert(array))
+        features = torch.tensor(array).float()
+        lengths = features.norm(dim=-1, keepdim=True).clamp_min(1e-12)  # as `normalize` has them
+        return _NormalisedView(array, lengths), self._with_zero_shot(features.div_(lengths)).zero_shot
+
+    def _convert(self, array: np.ndarray) -> Tensor:
+        return normalize(torch.tensor(array, device=self.device).float(), dim=-1)
+
+    def _with_zero_shot(self, features: Tensor) -> Samples:
+        return Samples(features, self._classes.zero_shot.logits(features).softmax(dim=-1))
+
+    def _index(self, rows: np.ndarray) -> Tensor:
+        return torch.tensor(rows, dtype=torch.int64, device=self.device)
+
+    def features(self, rows: np.ndarray) -> Tensor:
+        """Return a copy of these rows."""
+        if self._in_memory is None:
+            return self._convert(self._array[rows])
+        return self._in_memory[0].index_select(0, self._index(rows))
+
+    def samples(self, rows: np.ndarray) -> Samples:
+        """Return a copy of these rows, with their zero-shot probabilities."""
+        if self._in_memory is None:
+            return self._with_zero_shot(self.features(rows))
+        index = self._index(rows)
+        return Samples(*(part.index_select(0, index) for part in self._in_memory))
+
+    def batches(self, rows: np.ndarray) -> Iterator[Samples]:
+        """Yield these rows a few thousand vectors at a time, or one empty batch if there are none."""
+        return map(self.samples, self.split(rows))
+
+    def split(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Split row numbers into batches."""
+        size = max(1, _BATCH_VECTORS.get(self.device.type, 4096) // int(np.prod(self._array.shape[1:-1])))
+        return np.split(rows, range(size, len(rows), size))
+
+    @cached_property
+    def mean(self) -> Tensor:
+        """The mean of the rows."""
+        sums = [self.features(rows).sum(dim=0) for rows in self.split(np.arange(len(self)))]
+        return torch.stack(sums).sum(dim=0) / len(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_in_memory"}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+class _NormalisedView:
+    """Gives the same bits as an array's unit fp32 copy, but reads the array itself, which workers can share."""
 
     def __init__(self, array: np.ndarray, lengths: Tensor) -> None:
         self._vectors = torch.from_dlpack(array)  # unlike from_numpy, it takes a read-only array
@@ -47,132 +238,3 @@ class _Borrowed:
                 piece.copy_(self._vectors.index_select(dim, rows))
             piece.div_(lengths)
         return result
-
-
-class Vectors:
-    """Holds the bank and the part's name, not the array, so that a pickled env holds the bank once."""
-
-    def __init__(self, bank: Bank, part: str, classes: Classes) -> None:
-        self._bank = bank
-        self._part = part
-        self._classes = classes
-        self.device = classes.text.device
-
-    @property
-    def _array(self) -> np.ndarray:
-        return getattr(self._bank, self._part)
-
-    def __len__(self) -> int:
-        return len(self._array)
-
-    @cached_property
-    def _resident(self) -> tuple[Tensor | _Borrowed, Tensor] | None:
-        """The features and their zero-shot probabilities, if they fit. Only small features are kept as a copy."""
-        array = self._array
-        *leading, dim = array.shape
-        if 4 * np.prod(leading) * (dim + len(self._classes)) > _RESIDENT_BYTES.get(self.device.type, 0):
-            return None
-        if self.device.type != "cpu" or 4 * array.size <= 2 * mapping.MAP_ABOVE_BYTES:
-            return self._scored(self._convert(array))
-        features = torch.tensor(array).float()
-        lengths = features.norm(dim=-1, keepdim=True).clamp_min(1e-12)  # as `normalize` has them
-        return _Borrowed(array, lengths), self._scored(features.div_(lengths)).zero_shot
-
-    def _convert(self, array: np.ndarray) -> Tensor:
-        return normalize(torch.tensor(array, device=self.device).float(), dim=-1)
-
-    def _scored(self, features: Tensor) -> Samples:
-        return Samples(features, self._classes.zero_shot.logits(features).softmax(dim=-1))
-
-    def _index(self, rows: np.ndarray) -> Tensor:
-        return torch.tensor(rows, dtype=torch.int64, device=self.device)
-
-    def features(self, rows: np.ndarray) -> Tensor:
-        """A copy of these rows."""
-        if self._resident is None:
-            return self._convert(self._array[rows])
-        return self._resident[0].index_select(0, self._index(rows))
-
-    def samples(self, rows: np.ndarray) -> Samples:
-        """A copy of these rows."""
-        if self._resident is None:
-            return self._scored(self.features(rows))
-        index = self._index(rows)
-        return Samples(*(part.index_select(0, index) for part in self._resident))
-
-    def batches(self, rows: np.ndarray) -> Iterator[Samples]:
-        """These rows, a few thousand vectors at a time; one empty batch if there are none."""
-        return map(self.samples, self.split(rows))
-
-    def split(self, rows: np.ndarray) -> list[np.ndarray]:
-        size = max(1, _BATCH_VECTORS.get(self.device.type, 4096) // int(np.prod(self._array.shape[1:-1])))
-        return np.split(rows, range(size, len(rows), size))
-
-    @cached_property
-    def mean(self) -> Tensor:
-        sums = [self.features(rows).sum(dim=0) for rows in self.split(np.arange(len(self)))]
-        return torch.stack(sums).sum(dim=0) / len(self)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_resident"}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
-
-
-class Pool:
-    """Ids run from 0 to `size`. Tensors are unit fp32 embeddings on `device`."""
-
-    def __init__(self, bank: Bank, classes: Classes) -> None:
-        self.classes = classes
-        self.device = classes.text.device
-        self.size, self.dim = bank.pool.shape
-        self._features = Vectors(bank, "pool", classes)
-        self._views = None if bank.pool_views is None else Vectors(bank, "pool_views", classes)
-        self._train_views = None if bank.pool_train_views is None else Vectors(bank, "pool_train_views", classes)
-        self._rows = np.arange(self.size)
-
-    def reordered(self, rows: np.ndarray) -> Self:
-        """The same pool, with id i for the bank's row `rows[i]`. Rows may be left out."""
-        pool = copy.copy(self)
-        pool._rows, pool.size = rows, len(rows)
-        return pool
-
-    @property
-    def mean(self) -> Tensor:
-        """(D,)"""
-        return self._features.mean
-
-    def features(self, ids: np.ndarray) -> Tensor:
-        """(n, D)"""
-        return self._features.features(self._rows[ids])
-
-    def samples(self, ids: np.ndarray) -> Samples:
-        """The features with their zero-shot probabilities (n, K)."""
-        return self._features.samples(self._rows[ids])
-
-    def views(self, ids: np.ndarray) -> Tensor:
-        """Self-training's views, (n, L, D). Where the bank has none, the plain embedding is the only one."""
-        return self._views_or_plain(self._views, ids)
-
-    def train_views(self, ids: np.ndarray) -> Tensor:
-        """The crops and flips to train on, (n, L, D). Where the bank has none, the plain embedding is the only one."""
-        return self._views_or_plain(self._train_views, ids)
-
-    def _views_or_plain(self, views: Vectors | None, ids: np.ndarray) -> Tensor:
-        return self.features(ids)[:, None] if views is None else views.features(self._rows[ids])
-
-    def view_batches(self, ids: np.ndarray, *, with_plain: bool = False) -> Iterator[Samples]:
-        """`views` with their zero-shot probabilities, a few thousand at a time; if asked, after the plain embedding."""
-        for rows in (self._views or self._features).split(self._rows[ids]):
-            shown = [] if self._views is None else [self._views.samples(rows)]
-            if with_plain or not shown:
-                shown.insert(0, Samples(*(part[:, None] for part in self._features.samples(rows))))
-            yield (
-                shown[0]
-                if len(shown) == 1
-                else Samples(*(torch.cat(parts, dim=1) for parts in zip(*shown, strict=True)))
-            )
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self

@@ -1,17 +1,16 @@
-"""A classifier to take away: a learner's head, with its backbone and class names, in a safetensors file."""
+"""The exported classifier: a learner's head with its class names and its backbone's name, in a safetensors file."""
 
 import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
+import gymnasium
 import numpy as np
-import safetensors.torch
 import torch
 from numpy.typing import ArrayLike
-from safetensors import SafetensorError, safe_open
 from torch.nn.functional import normalize
 
 from apl_gym.backbones.loading import load_backbone
@@ -20,30 +19,40 @@ from apl_gym.bank.build import open_vectors
 from apl_gym.bank.unlabelled import Pictures, embed_pictures
 from apl_gym.config.env_settings import BankSettings
 from apl_gym.config.overrides import override
-from apl_gym.core.learner import Head
+from apl_gym.core.episode import Episode
+from apl_gym.core.learner import Head, Learner, TextHead
 from apl_gym.errors import AplError, InputError
 from apl_gym.learners.registry import HEADS
 from apl_gym.utils.devices import choose_device
-from apl_gym.utils.files import absolute, write_whole
+from apl_gym.utils.files import absolute
+from apl_gym.utils.tensor_files import TensorFormat, load_tensors, save_tensors
 
-FORMAT, VERSION = "apl-gym classifier", 1
+FORMAT = TensorFormat("apl-gym classifier", 1, "a classifier from `apl export` or `Classifier.save`")
 MODEL_NAME = "classifier.safetensors"  # in an export's folder
 _BATCH = 4096
 
 
 @dataclass(frozen=True)
 class Prediction:
-    path: str | None  # None for an image in memory
+    """The classifier's answer for one image.
+
+    Attributes:
+        path: The image's file, or None for an image in memory.
+        label: The name of the most probable class.
+        confidence: The classifier's probability for that class.
+    """
+
+    path: str | None
     label: str
-    confidence: float  # the classifier's probability for `label`
+    confidence: float
 
 
 class Classifier:
-    """Made by `of` or `load`.
+    """A trained classifier that needs neither its environment nor its pool. Make one with `of` or `load`.
 
     Attributes:
-        class_names: in the order of the probabilities.
-        backbone: the model whose embeddings it takes, or None if they came without that name.
+        class_names: The classes, in the order of the probabilities.
+        backbone: The name of the model whose embeddings it takes, or None if they came without one.
     """
 
     def __init__(self, head: Head, origin: Bank, settings: BankSettings) -> None:
@@ -56,31 +65,75 @@ class Classifier:
 
     @classmethod
     def of(cls, source: Any) -> Self:
-        """The classifier as it stands in an environment, an episode or a learner."""
-        source = source.unwrapped.episode if hasattr(source, "unwrapped") else source
-        learner = getattr(source, "learner", source)
-        if not hasattr(learner, "head"):
-            raise InputError(f"{type(learner).__name__} cannot be exported: it needs a `head` method.")
-        if not hasattr(source, "pool"):
-            raise InputError(f"{type(learner).__name__} has no classes yet. Reset its environment first.")
+        """Export a classifier as it stands. Later training does not change it.
+
+        Args:
+            source: An environment, its episode, or its learner. An episode that has not fitted its learner yet gives
+                the zero-shot classifier.
+
+        Returns:
+            The classifier.
+
+        Raises:
+            InputError: If the learner has no `head` method, or has not been reset.
+        """
+        if isinstance(source, gymnasium.Env):
+            source = cast(Any, source.unwrapped).episode
+        if not isinstance(source, Episode | Learner):
+            raise InputError(f"A classifier comes from an environment, an episode or a learner, not from {source!r}.")
+        if source.pool is None:
+            raise InputError(f"{type(source).__name__} has no classes yet. Reset its environment first.")
         classes = source.pool.classes
+        if isinstance(source, Learner):
+            head = source.head()
+        else:
+            head = source.learner.head() if source.is_fitted else TextHead.of(classes.zero_shot)
         origin = _origin(classes.text.cpu().numpy(), classes.names, classes.backbone_name, classes.template)
-        return cls(learner.head(), origin, BankSettings(device=str(source.pool.device), precision=classes.precision))
+        return cls(head, origin, BankSettings(device=str(source.pool.device), precision=classes.precision))
 
     def predict(self, images: Pictures) -> list[Prediction]:
-        """For files, PIL images and all the images in folders, in the order given."""
-        paths, features = embed_pictures(images, self._checked_backbone, self._settings)
+        """Embed images with the backbone, and classify them.
+
+        Args:
+            images: A file, a PIL image, a folder of images, or a list of these.
+
+        Returns:
+            A prediction for each image, in the order given.
+
+        Raises:
+            InputError: If an image cannot be read, or the backbone is not the one that made the embeddings.
+            BackboneError: If the backbone cannot be loaded.
+        """
+        paths, features = embed_pictures(images, self._backbone_name, self._settings)
         return self.predictions(paths, features) if paths else []
 
     def predictions(self, paths: Sequence[str | None], features: np.ndarray) -> list[Prediction]:
-        """For images that are embedded already."""
+        """Classify images that are embedded already.
+
+        Args:
+            paths: Each image's file, or None.
+            features: Their embeddings, shape `(n, D)`.
+
+        Returns:
+            A prediction for each image.
+        """
         batches = (self.probabilities(features[start : start + _BATCH]) for start in range(0, len(paths), _BATCH))
         best = ((self.class_names[row.argmax()], float(row.max())) for batch in batches for row in batch)
         return [Prediction(path, *guess) for path, guess in zip(paths, best, strict=True)]
 
     @torch.no_grad()
     def probabilities(self, features: ArrayLike) -> np.ndarray:
-        """(n, K) for embeddings (n, D) from the same backbone. This needs no image tower."""
+        """Return class probabilities for embeddings. Only a `cocoop` classifier needs the model for this.
+
+        Args:
+            features: Embeddings from the same backbone, shape `(n, D)`. They are scaled to unit length.
+
+        Returns:
+            Probabilities, shape `(n, K)`.
+
+        Raises:
+            InputError: If the shape is wrong, or a row is zero or not finite.
+        """
         vectors, dim = np.asarray(features), self._origin.text.shape[1]
         if vectors.shape[1:] != (dim,):
             raise InputError(f"The classifier takes embeddings of shape (n, {dim}), not {vectors.shape}.")
@@ -88,12 +141,17 @@ class Classifier:
         return self._head.logits(unit).softmax(dim=-1).cpu().numpy()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file. One that is already at `path` is replaced only by a complete one."""
-        tensors, facts = self._head.stored()
-        named = {f"head.{name}": tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+        """Write the classifier to a safetensors file.
+
+        Args:
+            path: The file. An existing one is replaced only by a complete one.
+
+        Raises:
+            InputError: If the file cannot be written.
+        """
+        tensors, facts = self._head.to_tensors()
+        named = {f"head.{name}": tensor for name, tensor in tensors.items()}
         metadata = {
-            "format": FORMAT,
-            "version": str(VERSION),
             "class_names": json.dumps(self.class_names),
             "backbone": self.backbone or "",
             "template": self._origin.template or "",
@@ -101,30 +159,38 @@ class Classifier:
             "head": self._head.kind,
             "facts": json.dumps(facts),
         }
-        content = safetensors.torch.save(named | {"text": torch.tensor(self._origin.text)}, metadata)
-        write_whole(absolute(path), content)
+        save_tensors(path, FORMAT, {**named, "text": self._origin.text}, metadata)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, backbone: str | None = None, device: str = "auto") -> Self:
-        """Read what `save` wrote, or an export's folder. `backbone` is for a model that has moved or has no name."""
+        """Read a classifier that `save` or `apl export` wrote.
+
+        Args:
+            path: The file, or an export's folder.
+            backbone: The model, if its folder has moved or the embeddings came without its name.
+            device: "auto", or a torch device.
+
+        Returns:
+            The classifier.
+
+        Raises:
+            InputError: If the file cannot be read, is damaged, or holds something else.
+        """
         chosen, path = choose_device(device), absolute(path)
-        try:
-            path = path / MODEL_NAME if path.is_dir() else path
-            with safe_open(path, framework="pt") as file:
-                metadata = file.metadata() or {}
-                _check_format(path, metadata)
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no dict)
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"Cannot read a classifier from {path}: {error}") from None
+        if os.path.isdir(path):  # noqa: PTH112 (unlike Path.is_dir, it never raises)
+            path /= MODEL_NAME
+        tensors, metadata = load_tensors(path, FORMAT)
+        if (kind := metadata.get("head")) not in HEADS:
+            raise InputError(f"{path} holds a classifier of the kind {kind!r}, which is not known here.")
         try:
             text, names = tensors.pop("text").numpy(), json.loads(metadata["class_names"])
             origin = _origin(text, names, metadata["backbone"] or None, metadata["template"] or None)
             given = {"backbone": backbone, "device": device, "precision": metadata["precision"]}
             settings = override(BankSettings(), given)
-            head = HEADS[metadata["head"]].restored(
+            head = HEADS[metadata["head"]].from_tensors(
                 {name.removeprefix("head."): tensor.to(chosen) for name, tensor in tensors.items()},
                 json.loads(metadata["facts"]),
-                lambda: load_backbone(_checked(origin, settings), device, settings.precision),
+                lambda: load_backbone(_verified_backbone_name(origin, settings), device, settings.precision),
             )
             classifier = cls(head, origin, settings)
             probe = classifier.probabilities(text[:1])
@@ -137,28 +203,20 @@ class Classifier:
         return classifier
 
     @cached_property
-    def _checked_backbone(self) -> str:
-        return _checked(self._origin, self._settings)
+    def _backbone_name(self) -> str:
+        return _verified_backbone_name(self._origin, self._settings)
 
 
 def _origin(text: np.ndarray, names: Sequence[str], backbone: str | None, template: str | None) -> Bank:
+    """Make a bank without images, whose class embeddings identify the backbone."""
     return Bank(pool=text[:0], text=text, class_names=tuple(names), backbone=backbone, template=template)
 
 
-def _checked(origin: Bank, settings: BankSettings) -> str:
-    """The backbone's name, once it is known to be the model that the classifier was trained on."""
+def _verified_backbone_name(origin: Bank, settings: BankSettings) -> str:
+    """Return the backbone's name, after checking that it is the model that the classifier was trained on."""
     name = backbone_name(origin, settings.backbone)
     if name is None:
         raise InputError("This classifier's embeddings came without a backbone's name. Give `backbone` (--backbone).")
     with open_vectors(name, settings) as vectors:
         check_origin(origin, name, vectors.of_classes)
     return name
-
-
-def _check_format(path: object, metadata: dict[str, str]) -> None:
-    if metadata.get("format") != FORMAT:
-        raise InputError(f"{path} is a safetensors file, but not a classifier from `apl export` or `Classifier.save`.")
-    if metadata.get("version") != str(VERSION):
-        raise InputError(f"{path} has format version {metadata.get('version')}, which needs a later apl-gym.")
-    if metadata.get("head") not in HEADS:
-        raise InputError(f"{path} holds a classifier of the kind {metadata.get('head')!r}, which is not known here.")

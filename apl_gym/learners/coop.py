@@ -1,7 +1,4 @@
-"""CoOp (Zhou et al. 2022): context vectors around each class name, trained through the frozen text tower.
-
-UPL (Huang et al. 2022): CoOp on zero-shot's most confident guesses. It uses no label.
-"""
+"""CoOp (Zhou et al. 2022) and UPL (Huang et al. 2022): context vectors trained through the frozen text encoder."""
 
 import math
 import time
@@ -13,38 +10,49 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
+from typing_extensions import override
 
 from apl_gym.config.env_settings import EnvSettings, PromptSettings
-from apl_gym.core.classes import Classes, TextClassifier, Wording
-from apl_gym.core.learner import Head, TextHead
+from apl_gym.core.classes import Classes, ClassTexts, TextClassifier
+from apl_gym.core.learner import Head, TextHead, is_oracle_label
 from apl_gym.core.pool import Pool
 from apl_gym.core.self_training import Labelled
 from apl_gym.core.trust import trust_in_names
 from apl_gym.errors import InputError
-from apl_gym.learners.gradient import GradientLearner, extent
-from apl_gym.learners.prompts import Layout, Prompts
+from apl_gym.learners.gradient import GradientLearner, schedule_length
+from apl_gym.learners.prompts import PromptLayout, Prompts
 
-FORWARD_ONLY = 0.5  # the cost of a text pass without gradients, against one with them
+FORWARD_COST = 0.5  # the cost of a text pass without gradients, against one with them
 _BIAS_WEIGHT = 6.0  # chosen on validation data; much more, and a few Adam steps cannot settle
 _RANDOM_LENGTH, _RANDOM_STD = 16, 0.02
+_BATCH = 4096
 
 _pass_seconds: dict[tuple[object, ...], float] = {}  # a pass can take a minute, and runs often share their prompts
 
 
 class CoOp(GradientLearner):
+    """Learns context vectors around each class name, by cross-entropy on the labels.
+
+    The `fast` schedule carries the context over from the last round, and the `paper` schedule starts afresh.
+
+    Attributes:
+        layout: Where the context vectors stand in each class's texts.
+        length: The number of context vectors in a prompt.
+        trains_once: Whether `fit` does nothing after an episode's first.
+    """
+
     settings: PromptSettings
+    prompts: Prompts | None
     is_slow = True
     trains_once = False
-    """True for a learner whose `fit` does nothing after an episode's first."""
 
     def __init__(self, classes: Classes, settings: PromptSettings) -> None:
         self.settings = settings
         self.schedule_name = settings.schedule
-        self.prompts: Prompts | None = None
         tower = classes.backbone.text_tower
         template = {"template": classes.template, "random": "{}."}.get(settings.start, settings.start)
-        wording = Wording(tower, template, classes.names, classes.descriptions, classes.join)
-        words = wording.before + wording.after
+        texts = ClassTexts(tower, template, classes.names, classes.descriptions, classes.join)
+        words = texts.before + texts.after
         self.length = settings.length or len(words) or _RANDOM_LENGTH
         if self.length < len(words):
             raise InputError(
@@ -52,35 +60,37 @@ class CoOp(GradientLearner):
                 "Give more, or set prompt.start to 'random'."
             )
         self._words = tower.tokens[torch.tensor(words, dtype=torch.int64, device=tower.tokens.device)]
-        places = {None: self.length - len(wording.after), "front": 0, "middle": self.length // 2, "end": self.length}
-        owners = _context_owners(settings.context, wording.counts)
+        places = {None: self.length - len(texts.after), "front": 0, "middle": self.length // 2, "end": self.length}
+        owners = _context_owners(settings.context, texts.counts)
         self._n_contexts = int(owners[-1]) + 1
         slots = ~(owners[:, None] * self.length + np.arange(self.length))
         before, after = np.hsplit(slots, [places[settings.position]])
-        self.layout = Layout(
+        self.layout = PromptLayout(
             backbone=classes.backbone,
             class_names=list(classes.names),
-            symbols=wording.prompts(list(zip(before.tolist(), after.tolist(), strict=True))),
-            counts=wording.counts,
+            symbols=texts.prompts(list(zip(before.tolist(), after.tolist(), strict=True))),
+            counts=texts.counts,
             combine=settings.combine,
             logit_scale=float(classes.logit_scale),
         )
 
     @classmethod
     def default_settings(cls, preset: str) -> dict[str, Any]:
-        """In the paper's protocol, descriptions are part of the learned prompts."""
+        """Use descriptions with the paper preset, in whose protocol they are part of the learned prompts."""
         return {"descriptions": "builtin"} if preset == "paper" else {}
 
+    @override
     def reset(self, pool: Pool, rng: np.random.Generator) -> None:
         super().reset(pool, rng)
         self.prompts = None
 
     def first_context(self, rng: np.random.Generator) -> Tensor:
-        """(contexts · length, width): random vectors, then the template's words."""
+        """Return the untrained context `(contexts · length, width)`: random vectors, then the template's words."""
         shape = (self._n_contexts, self.length - len(self._words), self._words.shape[1])
         random = self._words.new_tensor(rng.normal(scale=_RANDOM_STD, size=shape))
         return torch.cat([random, self._words.expand(self._n_contexts, -1, -1)], dim=1).flatten(0, 1)
 
+    @override
     def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
         is_fast = self.settings.schedule == "fast"
         context = self.prompts.context.clone() if self.prompts and is_fast else self.first_context(self.rng)
@@ -88,40 +98,48 @@ class CoOp(GradientLearner):
         self.prompts = Prompts(self.layout, context)
 
     def train(self, context: Tensor, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
-        """One round of the schedule, which changes `context` in place."""
+        """Train for one round, changing `context` in place."""
         model = partial(self.layout.classifier, context)
-        self.descend([context], model, ids, targets, weights, self._anchor(ids, targets, weights))
+        self.descend([context], model, ids, targets, weights, self._anchor_penalty(ids, targets, weights))
 
-    def _anchor(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> Callable[[TextClassifier], Tensor] | None:
-        """A Gaussian prior around the zero-shot classifier. It widens with the paid labels, and where they belie it."""
-        is_paid = weights == 1
-        if self.settings.schedule != "fast" or not self.settings.anchor or not is_paid.any():
+    def _anchor_penalty(
+        self, ids: np.ndarray, targets: Tensor, weights: Tensor
+    ) -> Callable[[TextClassifier], Tensor] | None:
+        """Return a Gaussian prior around zero-shot. It widens with more labels, and if they contradict the names."""
+        from_oracle = is_oracle_label(weights)
+        if self.settings.schedule != "fast" or not self.settings.anchor or not from_oracle.any():
             return None
-        pool, per_class = self.pool, float(is_paid.sum()) / len(self.pool.classes)
-        trust = trust_in_names(pool, ids[is_paid.cpu().numpy()], targets[is_paid])
+        pool, per_class = self.pool, float(from_oracle.sum()) / len(self.pool.classes)
+        trust = trust_in_names(pool, ids[from_oracle.cpu().numpy()], targets[from_oracle])
         strength = self.settings.anchor * trust / per_class / weights.sum()
         return lambda classifier: strength / 2 * drift(classifier.weights, pool.classes.zero_shot.weights, pool.mean)
 
+    @override
     def logits(self, features: Tensor) -> Tensor:
         return (self.prompts or self.pool.classes.zero_shot).logits(features)
 
+    @override
     def head(self) -> Head:
         return self.prompts.head() if self.prompts else TextHead.of(self.pool.classes.zero_shot)
 
+    @override
     def snapshot(self) -> dict[str, Tensor] | None:
-        return {"context": self.prompts.context} | self._saved_judgement() if self.prompts else None
+        return {"context": self.prompts.context} | self._snapshot_clean_probabilities() if self.prompts else None
 
+    @override
     def restore(self, snapshot: Mapping[str, Tensor]) -> None:
         self.prompts = Prompts(self.layout, snapshot["context"].to(self.pool.device))
-        self._restore_judgement(snapshot)
+        self._restore_clean_probabilities(snapshot)
 
-    def _saved_judgement(self) -> dict[str, Tensor]:
-        return {"clean_probabilities": torch.tensor(self.clean_probabilities)} if self.objective.judges_labels else {}
+    def _snapshot_clean_probabilities(self) -> dict[str, Tensor]:
+        clean = self.clean_probabilities
+        return {} if clean is None else {"clean_probabilities": torch.tensor(clean)}
 
-    def _restore_judgement(self, snapshot: Mapping[str, Tensor]) -> None:
-        if self.objective.judges_labels:
+    def _restore_clean_probabilities(self, snapshot: Mapping[str, Tensor]) -> None:
+        if "clean_probabilities" in snapshot:
             self.clean_probabilities = snapshot["clean_probabilities"].cpu().numpy()
 
+    @override
     def estimate_seconds(self, fit_sizes: Sequence[int], *, scored: int, train_views: int) -> list[float] | None:
         scoring = self.scoring_passes(scored)
         passes = [self.text_passes(size) + self.judging_passes(size, train_views) + scoring for size in fit_sizes]
@@ -145,39 +163,21 @@ class CoOp(GradientLearner):
         return _pass_seconds[key]
 
     def text_passes(self, examples: int) -> int:
-        """Training steps in a round with this many examples."""
-        return math.prod(extent(self.settings, examples))
+        """Count the text encoder's forward and backward passes in a round with this many examples."""
+        return math.prod(schedule_length(self.settings, examples))
 
     def judging_passes(self, examples: int, views: int) -> float:
-        """What JoAPR's scoring adds to them. Here it shares each step's pass."""
+        """Count the passes that JoAPR's scoring adds. Here it shares each step's pass."""
         return 0.0
 
     def scoring_passes(self, images: int) -> float:
-        """The cost, in training steps, of classifying this many embeddings after a `fit`."""
-        return FORWARD_ONLY
-
-
-def drift(weights: Tensor, zero_shot: Tensor, mean: Tensor) -> Tensor:
-    """The squared distance between two sets of class embeddings, in units of the pool's variance about its `mean`.
-
-    A move along the mean favours a class whatever the image. That is how a few labels do most harm, since a class
-    without one is only ever pushed down, so it counts more. A move that all classes share changes no prediction.
-    """
-    moves = weights - zero_shot
-    moves = moves - moves.mean(dim=0)
-    return (1 - mean @ mean) * moves.square().sum() + _BIAS_WEIGHT * (moves @ mean).square().sum()
-
-
-def _context_owners(sharing: str, counts: list[int]) -> np.ndarray:
-    """For each text, which context it uses."""
-    classes = np.repeat(np.arange(len(counts)), counts)
-    return {"shared": np.zeros_like(classes), "class": classes, "description": np.arange(len(classes))}[sharing]
-
-
-_BATCH = 4096
+        """Count the passes that it takes to classify this many embeddings after a `fit`."""
+        return FORWARD_COST
 
 
 class UPL(CoOp):
+    """CoOp trained once an episode on zero-shot's most confident predictions. It ignores every label."""
+
     takes_pseudo_labels = False
     needs_labels = False
     takes_robust_training = False
@@ -189,22 +189,40 @@ class UPL(CoOp):
 
     @classmethod
     def default_settings(cls, preset: str) -> dict[str, Any]:
-        """UPL learns one shared context, with no pull toward zero-shot."""
+        """Learn one shared context, with no pull toward zero-shot."""
         return {"prompt": {"context": "shared", "anchor": 0.0}}
 
+    @override
     def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
         if self.prompts is None:
             guessed = most_confident(self.pool, self._per_class)
             guesses = one_hot(torch.tensor(guessed.labels, device=self.pool.device), len(self.pool.classes)).float()
             super().fit(guessed.ids, guesses, guesses.new_ones(len(guessed)))
 
+    @override
     def text_passes(self, examples: int) -> int:
-        """In an episode's first round, at most; later ones need none."""
         return super().text_passes(self._per_class * len(self.layout.class_names))
 
 
+def drift(weights: Tensor, zero_shot: Tensor, mean: Tensor) -> Tensor:
+    """Return the squared distance between two sets of class embeddings `(K, D)`, in units of the pool's variance.
+
+    A move along the pool's `mean` favours a class whatever the image. That is how a few labels do most harm, since a
+    class without one is only ever pushed down, so it counts more. A move that all classes share changes no prediction.
+    """
+    moves = weights - zero_shot
+    moves = moves - moves.mean(dim=0)
+    return (1 - mean @ mean) * moves.square().sum() + _BIAS_WEIGHT * (moves @ mean).square().sum()
+
+
+def _context_owners(sharing: str, counts: list[int]) -> np.ndarray:
+    """Return the index of the context that each text uses."""
+    classes = np.repeat(np.arange(len(counts)), counts)
+    return {"shared": np.zeros_like(classes), "class": classes, "description": np.arange(len(classes))}[sharing]
+
+
 def most_confident(pool: Pool, per_class: int) -> Labelled:
-    """For each class, the surest of the images that zero-shot gives it. A class that gets none stays without."""
+    """Pick each class's most confident zero-shot predictions. A class that is never predicted gets none."""
     batches = np.split(np.arange(pool.size), range(_BATCH, pool.size, _BATCH))
     logits = (pool.classes.zero_shot.logits(pool.features(ids)).cpu().double() for ids in batches)
     best = [each.log_softmax(dim=1).max(dim=1) for each in logits]  # in fp32, many probabilities would tie at 1

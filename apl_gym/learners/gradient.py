@@ -1,7 +1,4 @@
-"""The two ways to train. Each lowers `loss(features, examples)` by changing the tensors `context` in place.
-
-What learners trained by gradient share: either schedule, with any of the objectives.
-"""
+"""The base class of learners that are trained by gradient descent, and its two schedules."""
 
 import itertools
 import math
@@ -11,91 +8,48 @@ from typing import TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from apl_gym.config.learner_settings import RobustSettings, ScheduleSettings, Training
 from apl_gym.core.learner import Learner
 from apl_gym.core.pool import Pool
 from apl_gym.training.joapr import JoAPR, JoAPRStar
-from apl_gym.training.losses import GCE, Classifier, Lesson, Objective
+from apl_gym.training.losses import GCE, LogitsFunction, Objective, TrainingSet
+from apl_gym.utils.progress import track_steps
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-Trained = Tensor | Sequence[Tensor]
-
-_WARM_UP_RATE, _MOMENTUM, _WEIGHT_DECAY = 1e-5, 0.9, 5e-4
-
-
-def train_fast(context: Trained, loss: Loss, features: Tensor, settings: ScheduleSettings) -> None:
-    """A text pass costs the same for 32 images as for all, so take a few Adam steps on all."""
-    optimiser = torch.optim.Adam(_listed(context), settings.learning_rate, settings.betas)
-    examples = torch.arange(len(features), device=features.device)
-    for step in range(settings.steps):
-        _descend(optimiser, loss(features, examples), _cosine(settings.learning_rate, step / settings.steps))
-
-
-def train_paper(
-    context: Trained, loss: Loss, views: Tensor, settings: ScheduleSettings, rng: np.random.Generator
-) -> None:
-    """CoOp's SGD, in which each example is one of its views (m, L, D)."""
-    optimiser = torch.optim.SGD(
-        _listed(context), settings.learning_rate, momentum=_MOMENTUM, weight_decay=_WEIGHT_DECAY
-    )
-    count, n_views = views.shape[:2]
-    for epoch in range(settings.epochs):
-        # CoOp's cosine waits for the warm-up, so the second epoch has the full rate.
-        rate = _cosine(settings.learning_rate, (epoch - 1) / settings.epochs) if epoch else _WARM_UP_RATE
-        order = torch.as_tensor(rng.permutation(count), device=views.device)
-        chosen = torch.as_tensor(rng.integers(n_views, size=count), device=views.device)
-        for examples in order.split(settings.batch_size)[: paper_batches(count, settings.batch_size)]:
-            _descend(optimiser, loss(views[examples, chosen[examples]], examples), rate)
-
-
-def paper_batches(count: int, batch_size: int) -> int:
-    """A short last batch is dropped, unless it is the only one."""
-    return max(1, count // batch_size)
-
-
-def extent(settings: ScheduleSettings, count: int) -> tuple[int, int]:
-    """Epochs in a round with `count` examples, and steps in an epoch."""
-    if settings.schedule == "fast":
-        return settings.steps, 1
-    return settings.epochs, paper_batches(count, settings.batch_size)
-
-
-def _listed(context: Trained) -> list[Tensor]:
-    return [context] if isinstance(context, Tensor) else list(context)
-
-
-def _cosine(peak: float, progress: float) -> float:
-    return peak * (1 + math.cos(math.pi * progress)) / 2
-
-
-def _descend(optimiser: torch.optim.Optimizer, loss: Tensor, rate: float) -> None:
-    optimiser.param_groups[0]["lr"] = rate
-    optimiser.zero_grad()
-    loss.backward()
-    optimiser.step()
-
-
-Model = TypeVar("Model", bound=Classifier)
+"""The mean loss of a batch, from its embeddings `(b, D)` and its examples' indices `(b,)`."""
+Parameters = Tensor | Sequence[Tensor]
+Model = TypeVar("Model", bound=LogitsFunction)
 
 OBJECTIVES: dict[str, type[Objective]] = {"plain": Objective, "gce": GCE, "joapr": JoAPR, "joapr_star": JoAPRStar}
+_WARM_UP_RATE, _MOMENTUM, _WEIGHT_DECAY = 1e-5, 0.9, 5e-4  # CoOp's
+_PROGRESS_TEXT = "Training the learner"
 
 
 class GradientLearner(Learner):
-    """A learner whose `fit` calls `descend`. The env's `training` and `robust` keywords then apply to it."""
+    """Base class of learners whose `fit` calls `descend`, which supplies the optimiser and the loss.
+
+    The environment's `training` and `robust` keywords then apply, so the learner can be trained with GCE or JoAPR.
+    With JoAPR, `descend` also sets `clean_probabilities`.
+
+    Attributes:
+        settings: The schedule, such as `apl_gym.PromptSettings(steps=40)`. By default, 10 full-batch Adam steps.
+    """
 
     settings: ScheduleSettings = ScheduleSettings()
     objective: type[Objective] = Objective
     robust: RobustSettings = RobustSettings()
     takes_robust_training = True
 
+    @override
     def set_training(self, training: Training, robust: RobustSettings) -> None:
         self.objective, self.robust = OBJECTIVES[training], robust
 
+    @override
     def reset(self, pool: Pool, rng: np.random.Generator) -> None:
         super().reset(pool, rng)
-        if self.objective.judges_labels:
-            self.clean_probabilities = np.zeros(0)
+        self.clean_probabilities = np.zeros(0) if self.objective.estimates_clean_labels else None
 
     @torch.enable_grad()
     def descend(
@@ -107,18 +61,27 @@ class GradientLearner(Learner):
         weights: Tensor,
         penalty: Callable[[Model], Tensor] | None = None,
     ) -> None:
-        """One round of the schedule, which changes `parameters` in place.
+        """Train for one round on the schedule in `settings`. With no examples it does nothing.
 
-        `model()` gives the classifier for their present values. It is called once a step, so work that no image
-        changes, such as a pass through the text tower, belongs there: JoAPR's scoring then shares it.
-        `penalty` of that classifier is added to the examples' mean loss.
+        Args:
+            parameters: The tensors to train, which are changed in place.
+            model: Returns the classifier for the parameters' present values, as a function from embeddings `(n, D)`
+                to logits `(n, K)`. It is called once a step. Work that does not depend on the images, such as a pass
+                through the text encoder, belongs in it: JoAPR's scoring then shares that work.
+            ids: As passed to `fit`, shape `(m,)`.
+            targets: As passed to `fit`, shape `(m, K)`.
+            weights: As passed to `fit`, shape `(m,)`.
+            penalty: Maps that classifier to a scalar, which is added to the examples' mean loss.
+
+        Raises:
+            DivergenceError: If JoAPR finds NaN or infinite logits.
         """
         if not len(ids):
             return
         features = self.pool.features(ids)
         views = None if self.settings.schedule == "fast" else self.pool.train_views(ids)
-        epochs, batches = extent(self.settings, len(ids))
-        lesson = Lesson(
+        epochs, batches = schedule_length(self.settings, len(ids))
+        examples = TrainingSet(
             features=features,
             views=views,
             targets=targets,
@@ -127,7 +90,7 @@ class GradientLearner(Learner):
             pool_mean=self.pool.mean,
             epochs=epochs,
         )
-        objective, steps = self.objective(lesson, self.robust, self.rng), itertools.count()
+        objective, steps = self.objective(examples, self.robust, self.rng), itertools.count()
 
         def loss(seen: Tensor, batch: Tensor) -> Tensor:
             classifier = model()
@@ -144,5 +107,65 @@ class GradientLearner(Learner):
             train_fast(parameters, loss, features, self.settings)
         else:
             train_paper(parameters, loss, views, self.settings, self.rng)
-        if objective.judges_labels:
+        if objective.estimates_clean_labels:
             self.clean_probabilities = objective.clean_probabilities()
+
+
+def train_fast(parameters: Parameters, loss: Loss, features: Tensor, settings: ScheduleSettings) -> None:
+    """Run the `fast` schedule: a few Adam steps on all the `features` `(m, D)`, with a cosine rate.
+
+    A pass through the text encoder costs the same for 32 images as for all, so small batches would save nothing.
+    """
+    optimiser = torch.optim.Adam(_as_list(parameters), settings.learning_rate, settings.betas)
+    batch = torch.arange(len(features), device=features.device)
+    with track_steps(_PROGRESS_TEXT, settings.steps) as advance:
+        for step in range(settings.steps):
+            _step(optimiser, loss(features, batch), _cosine(settings.learning_rate, step / settings.steps))
+            advance()
+
+
+def train_paper(
+    parameters: Parameters, loss: Loss, views: Tensor, settings: ScheduleSettings, rng: np.random.Generator
+) -> None:
+    """Run the `paper` schedule: CoOp's SGD, which sees each example as a random one of its `views` `(m, L, D)`."""
+    optimiser = torch.optim.SGD(
+        _as_list(parameters), settings.learning_rate, momentum=_MOMENTUM, weight_decay=_WEIGHT_DECAY
+    )
+    count, n_views = views.shape[:2]
+    batches = paper_batches(count, settings.batch_size)
+    with track_steps(_PROGRESS_TEXT, settings.epochs * batches) as advance:
+        for epoch in range(settings.epochs):
+            # CoOp's cosine waits for the warm-up, so the second epoch has the full rate.
+            rate = _cosine(settings.learning_rate, (epoch - 1) / settings.epochs) if epoch else _WARM_UP_RATE
+            order = torch.as_tensor(rng.permutation(count), device=views.device)
+            chosen = torch.as_tensor(rng.integers(n_views, size=count), device=views.device)
+            for batch in order.split(settings.batch_size)[:batches]:
+                _step(optimiser, loss(views[batch, chosen[batch]], batch), rate)
+                advance()
+
+
+def paper_batches(count: int, batch_size: int) -> int:
+    """Count the batches in an epoch. A short last batch is dropped, unless it is the only one."""
+    return max(1, count // batch_size)
+
+
+def schedule_length(settings: ScheduleSettings, count: int) -> tuple[int, int]:
+    """Return the epochs in a round with `count` examples, and the steps in an epoch."""
+    if settings.schedule == "fast":
+        return settings.steps, 1
+    return settings.epochs, paper_batches(count, settings.batch_size)
+
+
+def _as_list(parameters: Parameters) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+
+
+def _cosine(peak: float, progress: float) -> float:
+    return peak * (1 + math.cos(math.pi * progress)) / 2
+
+
+def _step(optimiser: torch.optim.Optimizer, loss: Tensor, rate: float) -> None:
+    optimiser.param_groups[0]["lr"] = rate
+    optimiser.zero_grad()
+    loss.backward()
+    optimiser.step()

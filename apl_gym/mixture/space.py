@@ -1,7 +1,4 @@
-"""The pool in its principal components: all that the mixture needs and no label changes.
-
-How large the classes are, which neither the paid labels nor the mixture can tell alone.
-"""
+"""The pool in its whitened principal components, and estimates of the classes' sizes in it."""
 
 from typing import Any, NamedTuple, Self
 
@@ -11,68 +8,13 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from apl_gym.config.learner_settings import TransductiveSettings
-from apl_gym.core.learner import SHORTEST
-from apl_gym.core.pool import Pool
+from apl_gym.core.pool import Pool, centre
 from apl_gym.utils.devices import dot_rows
 
 _ROWS_PER_CLASS = 20
-_MIDDLING_RANK = 128
+_TYPICAL_RANK = 128
 _LEAST_VARIANCE = 0.05  # of an even share, for a pool that is nearly all copies
 _TEXT_LENGTH, _AT_DIMENSIONS = 4.3, 320
-
-
-class Rows(NamedTuple):
-    whitened: Tensor  # (n, d)
-    zero_shot: Tensor  # (n, K) logits
-
-
-class Space:
-    """With x = unit(f − pool mean), whitened rows are x · basis / spread. Their shrunken covariance is the identity."""
-
-    def __init__(self, pool: Pool, settings: TransductiveSettings, rng: np.random.Generator) -> None:
-        self.pool, n_classes = pool, len(pool.classes)
-        most = max(settings.most_rows, _ROWS_PER_CLASS * n_classes)
-        self.ids = ids = np.arange(pool.size) if pool.size <= most else rng.choice(pool.size, most, replace=False)
-        self.places = np.full(pool.size, -1)  # of each pool id in `sample`
-        self.places[ids] = np.arange(len(ids))
-
-        features = pool.features(ids)
-        centred = self._centred(features)
-        columns = centred.T.contiguous()
-        variances, basis = torch.linalg.eigh(dot_rows(columns, columns) / len(ids))
-        kept = min(max(settings.dimensions, 2 * n_classes), pool.dim, len(ids))
-        variances, basis = variances.flip(0)[:kept].clamp(min=0), basis.flip(1)[:, :kept]
-        unit = middling(variances, _LEAST_VARIANCE / pool.dim)
-        self.prominence = variances / unit + settings.shrinkage  # (d,)
-        self.spread = (unit * self.prominence).sqrt()
-        self.whitener = (basis / self.spread).T.contiguous()  # (d, D)
-
-        self.sample = self._rows(centred, features)
-        self.columns = self.sample.whitened.T.contiguous()
-
-        text = normalize(pool.classes.zero_shot.weights.unflatten(0, (n_classes, -1)).sum(dim=1), dim=1)
-        length = _TEXT_LENGTH * min(1, kept / _AT_DIMENSIONS) ** 0.5
-        self.text = length * normalize(dot_rows(text - text.mean(dim=0), self.whitener), dim=1)  # (K, d)
-
-    def rows(self, ids: np.ndarray) -> Rows:
-        features = self.pool.features(ids)
-        return self._rows(self._centred(features), features)
-
-    def _centred(self, features: Tensor) -> Tensor:
-        return normalize(features - self.pool.mean, dim=-1, eps=SHORTEST)
-
-    def _rows(self, centred: Tensor, features: Tensor) -> Rows:
-        return Rows(dot_rows(centred, self.whitener), self.pool.classes.zero_shot.logits(features))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
-
-
-def middling(descending: Tensor, least: float) -> Tensor:
-    """An eigenvalue from past the few large ones, as a unit that carries over between data sets."""
-    return descending[min(_MIDDLING_RANK, len(descending) // 2)].clamp(min=least)
-
-
 _DISPERSION, _ABSENT_LABELS = 1.5, 0.1
 _BLOCK_ROWS, _COUNTED_ROWS = 512, 1024
 # Between these, a sign of uneven sizes goes from counting in full to counting for nothing. Chosen on validation data.
@@ -81,16 +23,83 @@ _ECHOED, _UNECHOED = 0.35, 0.15
 _COSINE_SPREAD = 0.2  # between random images, seen from the pool's mean
 
 
-def pool_agreement(pool: Pool, ids: np.ndarray, targets: Tensor) -> float:
-    """How far the pool bears out the labels' uneven counts, from 0 to 1. A user may just have begun with one class.
+class Rows(NamedTuple):
+    """Images as the mixture sees them."""
 
-    Either of two signs will do. The classes with more than their share of labels lie around the pool's mean, so that
-    seen from there their images are no more alike than any two. Or zero-shot finds the same excess in the pool.
+    whitened: Tensor  # (n, d)
+    zero_shot: Tensor  # (n, K) logits
+
+
+class WhitenedPool:
+    """All that the mixture needs of the pool. No label changes it, so it is computed once an episode.
+
+    With x = unit(f − pool mean), a whitened row is x · basis / spread, in d dimensions. The rows' shrunken covariance
+    is the identity.
+
+    Attributes:
+        ids: The pool ids that the mixture is fitted to: all, or a random subset of a large pool.
+        sample: Their rows.
+        places: The index in `sample` of each pool id, or −1.
+        columns: `sample.whitened`, transposed.
+        relative_variance: Each component's shrunken variance over a typical eigenvalue, shape `(d,)`.
+        spread: Each component's shrunken standard deviation, shape `(d,)`.
+        whitener: The map from centred embeddings to whitened rows, shape `(d, D)`.
+        text: The class names' embeddings as whitened rows, shape `(K, d)`.
+    """
+
+    def __init__(self, pool: Pool, settings: TransductiveSettings, rng: np.random.Generator) -> None:
+        self.pool, n_classes = pool, len(pool.classes)
+        most = max(settings.most_rows, _ROWS_PER_CLASS * n_classes)
+        self.ids = ids = np.arange(pool.size) if pool.size <= most else rng.choice(pool.size, most, replace=False)
+        self.places = np.full(pool.size, -1)
+        self.places[ids] = np.arange(len(ids))
+
+        features = pool.features(ids)
+        centred = centre(features, self.pool.mean)
+        columns = centred.T.contiguous()
+        variances, basis = torch.linalg.eigh(dot_rows(columns, columns) / len(ids))
+        kept = min(max(settings.dimensions, 2 * n_classes), pool.dim, len(ids))
+        variances, basis = variances.flip(0)[:kept].clamp(min=0), basis.flip(1)[:, :kept]
+        unit = typical_eigenvalue(variances, _LEAST_VARIANCE / pool.dim)
+        self.relative_variance = variances / unit + settings.shrinkage
+        self.spread = (unit * self.relative_variance).sqrt()
+        self.whitener = (basis / self.spread).T.contiguous()
+
+        self.sample = self._rows(centred, features)
+        self.columns = self.sample.whitened.T.contiguous()
+
+        text = normalize(pool.classes.zero_shot.weights.unflatten(0, (n_classes, -1)).sum(dim=1), dim=1)
+        length = _TEXT_LENGTH * min(1, kept / _AT_DIMENSIONS) ** 0.5
+        self.text = length * normalize(dot_rows(text - text.mean(dim=0), self.whitener), dim=1)
+
+    def rows(self, ids: np.ndarray) -> Rows:
+        """Return the rows of any pool ids, whether or not they are in `sample`."""
+        features = self.pool.features(ids)
+        return self._rows(centre(features, self.pool.mean), features)
+
+    def _rows(self, centred: Tensor, features: Tensor) -> Rows:
+        return Rows(dot_rows(centred, self.whitener), self.pool.classes.zero_shot.logits(features))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+def typical_eigenvalue(descending: Tensor, least: float) -> Tensor:
+    """Return an eigenvalue from past the few large ones, as a unit that carries over between data sets."""
+    return descending[min(_TYPICAL_RANK, len(descending) // 2)].clamp(min=least)
+
+
+def pool_agreement(pool: Pool, ids: np.ndarray, targets: Tensor) -> float:
+    """Return how far the pool confirms the labels' uneven class counts, from 0 to 1.
+
+    Uneven counts may only mean that a user began with one class. Either of two signs confirms them. The classes with
+    more than their share of labels lie around the pool's mean, so that seen from there their images are no more alike
+    than any two. Or zero-shot finds the same excess in the pool.
     """
     counts = targets.sum(dim=0)
     excess = counts - counts.mean()
     surplus = targets @ (excess.clamp(min=0) / counts.clamp(min=1e-6))  # (m,) the part of each label that is excess
-    inputs = normalize(pool.features(ids) - pool.mean, dim=-1, eps=SHORTEST)
+    inputs = centre(pool.features(ids), pool.mean)
     pairs = (surplus @ targets).square().sum() - surplus @ surplus
     if pairs < 1e-3:  # no class has two labels and more than its share
         return 1.0
@@ -104,18 +113,20 @@ def pool_agreement(pool: Pool, ids: np.ndarray, targets: Tensor) -> float:
     return min(1.0, max(0.0, central, float((slope - _UNECHOED) / (_ECHOED - _UNECHOED))))
 
 
-def reach(space: Space, labelled: Tensor) -> Tensor:
-    """(m,): how many rows of the pool lie nearest to each labelled one."""
+def nearest_counts(space: WhitenedPool, labelled: Tensor) -> Tensor:
+    """Return `(m,)`: how many rows of the pool lie nearest to each of the `labelled` rows `(m, d)`."""
     anchors = normalize(labelled * space.spread, dim=1) * space.spread  # undoes the whitening, on both sides
     blocks = space.sample.whitened.split(_BLOCK_ROWS)
     return torch.bincount(torch.cat([dot_rows(rows, anchors).argmax(1) for rows in blocks]), minlength=len(labelled))
 
 
 def expected_shares(counts: Tensor, reached: Tensor, agreement: float = 1.0) -> Tensor:
-    """Equal sizes, moved toward what each class's labels reach, as far as that is beyond chance (James–Stein).
+    """Estimate each class's share of the pool, shape `(K,)`.
 
-    Agents ask most about the hard classes, so uneven `counts` are evidence only where `reached` agrees. Labels also
-    reach the images of classes that have none, so the move is scaled by the pool's `agreement`.
+    Equal shares are moved toward `reached`, the numbers of images nearest to each class's labels, as far as those
+    differ beyond chance (James–Stein). Agents ask most about the hard classes, so uneven label `counts` are evidence
+    only where `reached` agrees. Labels are also nearest to the images of classes that have none, so the move is scaled
+    by `agreement`, from `pool_agreement`.
     """
     even = counts.mean().clamp(min=1e-6)
     reached = reached * counts.sum() / reached.sum().clamp(min=1e-6)
@@ -125,10 +136,11 @@ def expected_shares(counts: Tensor, reached: Tensor, agreement: float = 1.0) -> 
     return sizes / sizes.sum()
 
 
-def balanced(scores: Tensor, bias: Tensor, unseen_variance: float) -> tuple[Tensor, Tensor]:
-    """Each row's share in each class, and the class bias to go on from.
+def balanced_responsibilities(scores: Tensor, bias: Tensor, unseen_variance: float) -> tuple[Tensor, Tensor]:
+    """Run the E step: return each row's responsibilities `(n, K)`, and the class bias `(K,)` for the next step.
 
-    Two damped Sinkhorn steps even out the class sizes, but only as far as their spread could be error of estimation.
+    Two damped Sinkhorn steps even out the class sizes, but only as far as their spread could be error of estimation,
+    whose variance in the log sizes is `unseen_variance`.
     """
     free = scores.softmax(dim=1)
     variance = (free.sum(dim=0) + 1).log().var(correction=0)

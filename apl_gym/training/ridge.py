@@ -9,7 +9,10 @@ _GRAM_BLOCK = 192
 
 
 class Ridge:
-    """Weighted ridge regression on fixed inputs (m, D). The smaller Gram matrix is factored once, for any outputs."""
+    """Weighted ridge regression on fixed inputs `(m, D)`, for any outputs `(m, K)`.
+
+    The smaller of the two Gram matrices is factored once.
+    """
 
     def __init__(self, inputs: Tensor, weights: Tensor, penalty: float) -> None:
         self.weights = weights
@@ -22,20 +25,20 @@ class Ridge:
         self._root = torch.linalg.cholesky(gram)
 
     def coefficients(self, outputs: Tensor) -> Tensor:
-        """Wᵀ for the W that minimises Σ weight · ‖input·W − output‖² + penalty·‖W‖²."""
+        """Return Wᵀ `(K, D)`, for the W that minimises Σ weight · ‖input·W − output‖² + penalty·‖W‖²."""
         if self._is_wide:
             return torch.cholesky_solve(self._roots * outputs, self._root).T @ self._inputs
         return torch.cholesky_solve(self._inputs.T @ (self._roots * outputs), self._root).T.contiguous()
 
     def precision_times(self, outputs: Tensor) -> Tensor:
-        """C⁻¹·outputs, where C = XXᵀ + penalty / weights is the outputs' covariance under the Gaussian process."""
+        """Return C⁻¹·outputs, where C = XXᵀ + penalty / weights is their covariance under the Gaussian process."""
         if self._is_wide:
             return self._roots * torch.cholesky_solve(self._roots * outputs, self._root)
         fitted = dot_rows(self._inputs, self.coefficients(outputs))
         return self._roots * (self._roots * outputs - fitted) / self._penalty
 
     def leave_one_out(self, outputs: Tensor) -> Tensor:
-        """What the regression on all other rows predicts for each row."""
+        """Return what the regression on all the other rows predicts for each row, shape `(m, K)`."""
         if self._is_wide:
             diagonal = torch.cholesky_inverse(self._root).diagonal()
         else:
@@ -45,7 +48,7 @@ class Ridge:
 
 
 def _gram(rows: Tensor) -> Tensor:
-    """`rows @ rows.T`, with only the blocks of one triangle computed."""
+    """Return `rows @ rows.T`, computing only the blocks of one triangle."""
     gram = rows.new_empty(len(rows), len(rows))
     for start in range(0, len(rows), _GRAM_BLOCK):
         stop = start + _GRAM_BLOCK
