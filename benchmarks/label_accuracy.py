@@ -1,4 +1,4 @@
-"""Label a folder with its true classes as the answers. docs/labelling.md has the method."""
+"""Label a folder with its true classes as the answers. docs/results.md has the method."""
 
 import statistics
 from typing import Annotated
@@ -22,13 +22,13 @@ def label_accuracy(
     agent: str | None = None,
     learner: str | None = None,
 ) -> None:
-    """Accuracy on the images that were not asked, with the defaults of `apl label`."""
-    from apl_perf.label_accuracy import Outcome, label_once, true_classes
+    """Print the accuracy on the images that were not asked, with the defaults of `apl label`."""
+    from apl_perf.labelling import Outcome, simulate_labelling, true_classes
 
     named = {"template": template, "backbone": backbone, "agent": agent, "learner": learner}
     keywords, files = {name: value for name, value in named.items() if value}, true_classes(data, data_root)
     outcomes = [
-        label_once(files, seed, answers=answers, share=share, mistakes=mistakes, keywords=keywords)
+        simulate_labelling(files, seed, answers=answers, share=share, mistakes=mistakes, keywords=keywords)
         for seed in range(seeds)
     ]
     for name, values in zip(Outcome._fields, zip(*outcomes, strict=True), strict=True):

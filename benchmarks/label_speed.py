@@ -1,4 +1,4 @@
-"""Time the labelling page's server on a large pool. docs/labelling.md has the method."""
+"""Time the labelling page's server on a large pool. docs/results.md has the method."""
 
 import statistics
 from typing import Annotated
@@ -14,10 +14,10 @@ def label_speed(
     classes: Annotated[int, option("In the list.", True, min=2)] = 10,
     batches: Annotated[int, option("Of ten answers.", True, min=1, max=90)] = 8,
 ) -> None:
-    """The waits for an answer and for a batch, with the defaults of `apl label`."""
-    from apl_perf.label_latency import BATCH, waits
+    """Print the waits for an answer and for a batch, with the defaults of `apl label`."""
+    from apl_perf.labelling import BATCH, measure_latency
 
-    for work, seconds in waits(images, classes, batches).items():
+    for work, seconds in measure_latency(images, classes, batches).items():
         median, longest, target = 1000 * statistics.median(seconds), 1000 * max(seconds), 2000 if work == BATCH else 100
         typer.echo(
             f"{work:25} median {median:5.0f} ms, longest {longest:5.0f} ms of {len(seconds)}; target {target} ms"

@@ -1,4 +1,4 @@
-"""Show that PSP's actor learns to prefer the samples that are worth more. docs/psp.md has the method."""
+"""Show that PSP's actor learns to prefer the samples that are worth more. docs/results.md has the method."""
 
 from apl_app.cli import run_alone
 from apl_perf.sac_learning import sac_learning

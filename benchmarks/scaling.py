@@ -1,4 +1,4 @@
-"""Time the comparison's own overhead, and two jobs against one. docs/clusters.md has the figures."""
+"""Time the comparison's own overhead, and two jobs against one. docs/results.md has the figures."""
 
 from apl_app.cli import run_alone
 from apl_perf.scaling import scaling

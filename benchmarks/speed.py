@@ -1,4 +1,4 @@
-"""Measure each piece of work beside its baseline. docs/performance.md has the method."""
+"""Measure each piece of work beside its baseline. docs/results.md has the method."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,13 +15,16 @@ def speed(
     ] = None,
     seeds: Annotated[int, typer.Option(help="For `schedules`.", min=1)] = 1,
 ) -> None:
-    """The groups: coop, siglip, cars, residual, heuristics, psp, scaling, embedding, imagenet-entropy, imagenet-psp,
-    schedules and psp-accuracy."""
+    """Time each fast path beside its baseline.
+
+    The groups are coop, siglip, cars, residual, transductive, heuristics, psp, scaling, scaling-few-classes, embedding,
+    imagenet-entropy, imagenet-psp, schedules and psp-accuracy.
+    """
     from rich.console import Console
 
     from apl_perf.speed import suite
 
-    suite.run(suite.groups(data_root, seeds), groups or [], Console(markup=False, highlight=False))
+    suite.run_groups(suite.all_groups(data_root, seeds), groups or [], Console(markup=False, highlight=False))
 
 
 if __name__ == "__main__":

@@ -1,75 +1,177 @@
-"""`apl noise`: JoAPR's experiment on wrong labels.
-
-`apl train`: an agent that learns across tasks.
-"""
+"""The commands `apl noise` and `apl train`. Each checks its flags before it imports torch."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
+from rich.console import Console
 
-from apl_app.commands import options as flags
+from apl_app.commands import options
 from apl_app.commands.datasets import DataRoot, Size
-from apl_app.commands.options import Switch, assign, option, split, split_paths
-from apl_gym.errors import InputError
+from apl_app.commands.options import Switch, option, split, split_paths
+from apl_gym.errors import InputError, unknown_name
+
+TRAINABLE_AGENTS = ("learned", "psp")  # the keys of `TRAINERS`, whose module imports torch
 
 Number = TypeVar("Number", int, float)
+Banks = Annotated[
+    str, option("Data sets, by name or path, with commas between. Each needs pool labels and a validation part.", True)
+]
+Episodes = Annotated[
+    int, option("Episodes to reach, counting those already played. It is rounded up to a whole update.", True, min=1)
+]
+TrainSettings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="NAME=VALUE",
+        help="A setting of the tasks, the agent or the environment, as tasks.classes=[5,20] or psp.gamma=0.5.",
+    ),
+]
 
 
 def noise(
-    data: Annotated[str, option("Names of sets, or paths, with commas between. See `apl data`.", True)] = "demo",
+    data: Annotated[str, option("Data sets, by name or path, with commas between. See `apl data`.", True)] = "demo",
     data_root: DataRoot = None,
-    learner: Annotated[str, option("residual, coop or cocoop; the last two are far slower.", True)] = "residual",
+    learner: Annotated[
+        str, option("residual, coop or cocoop (both far slower), or module:Class for a GradientLearner.", True)
+    ] = "residual",
     training: Annotated[str, option("Ways of training, with commas between.", "plain,gce,joapr,joapr_star")] = "",
-    noise: Annotated[str, option("Kinds of noise.", "symmetric,pair")] = "",
+    noise: Annotated[str, option("Kinds of label noise, with commas between.", "symmetric,pair")] = "",
     noise_rate: Annotated[str, option("Shares of wrong labels, as 0,0.5 or 50%.", "0 to 75% by 12.5, and 100%")] = "",
     shots: Annotated[str, option("Numbers of labels for each class.", "16; also 2, 4 and 8 at 50%")] = "",
-    seeds: Annotated[int, option("Runs of each.", True, min=1)] = 3,
+    seeds: Annotated[int, option("Runs of each combination.", True, min=1)] = 3,
     out: Annotated[Path, option("The folder for noise.csv, which a rerun continues.", True)] = Path("results"),
-    backbone: flags.Backbone = None,
-    preset: Annotated[str | None, option("`paper` is the published schedule and warm-up.")] = None,
-    descriptions: Annotated[str | None, option("builtin, or a JSON file.", "none, with either preset")] = None,
-    template: flags.Template = None,
-    evaluate_on: flags.EvaluateOn = None,
+    backbone: options.Backbone = None,
+    preset: Annotated[str | None, option("`paper` gives the published schedule and warm-up.")] = None,
+    descriptions: Annotated[
+        str | None, option("Class descriptions: builtin, or a JSON file.", "none, with either preset")
+    ] = None,
+    template: options.Template = None,
+    evaluate_on: options.EvaluateOn = None,
     views: Annotated[int | None, option("Augmented views of each image; only the paper's schedule uses them.")] = None,
     pool_size: Size = None,
     val_size: Size = None,
     test_size: Size = None,
-    skip_unreadable: flags.SkipUnreadable = None,
-    device: flags.Device = None,
-    precision: flags.Precision = None,
-    finer: Annotated[
-        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A finer setting, as robust.warm_up=5.")
+    skip_unreadable: options.SkipUnreadable = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="Any other setting of the environment, as robust.warm_up=5."),
     ] = None,
 ) -> None:
     """Train on a few labels a class, some of them wrong: plainly, with GCE and with JoAPR."""
-    own = ("data", "training", "noise", "noise_rate", "shots", "seeds", "out", "finer", "own")
-    keywords: dict[str, Any] = {name: each for name, each in locals().items() if each is not None and name not in own}
+    from apl_bench.studies.noise_grid import TRAININGS, check_study_keywords, noise_grid
+    from apl_gym.config.overrides import apply_assignments
 
-    from rich.console import Console
-
-    from apl_bench.studies.noise import grid
-
-    keywords["descriptions"] = None if (descriptions or "none").lower() == "none" else descriptions
-    for assignment in finer or ():
-        assign(keywords, assignment, [])
-    cells = grid(split(noise), _numbers(noise_rate, _share, "--noise-rate"), _numbers(shots, int, "--shots"))
+    flags = {
+        "data_root": data_root,
+        "learner": learner,
+        "backbone": backbone,
+        "preset": preset,
+        "template": template,
+        "evaluate_on": evaluate_on,
+        "views": views,
+        "pool_size": pool_size,
+        "val_size": val_size,
+        "test_size": test_size,
+        "skip_unreadable": skip_unreadable,
+        "device": device,
+        "precision": precision,
+    }
+    descriptions = None if (descriptions or "none").lower() == "none" else descriptions
+    keywords = apply_assignments(_without_none(flags) | {"descriptions": descriptions}, assignments or ())
+    conditions = noise_grid(split(noise), _numbers(noise_rate, _share, "--noise-rate"), _numbers(shots, int, "--shots"))
+    trainings = split(training) or TRAININGS
+    check_study_keywords(keywords, trainings)
 
     from apl_bench.studies.noise import run_study, show
 
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = _console()
     trials = run_study(
         split_paths(data),
-        cells,
-        trainings=split(training),
+        conditions,
+        trainings=trainings,
         seeds=seeds,
         keywords=keywords,
         out=out.expanduser(),
         console=console,
     )
     show(trials, console)
+
+
+def train(
+    agent: Annotated[str, option("The agent to train: learned or psp.", True)] = "learned",
+    data: Banks = "demo",
+    data_root: DataRoot = None,
+    episodes: Episodes = 2048,
+    out: Annotated[Path | None, option("The run's folder. The same command resumes in it.", "trained/AGENT")] = None,
+    seed: Annotated[int, option("Fixes the tasks and the exploration.", True, min=0)] = 0,
+    learner: Annotated[str | None, option("The learner inside each task: a name, or module:Class.", "residual")] = None,
+    reward: Annotated[
+        str | None,
+        option("The gain in validation likelihood or accuracy, or module:Class; for psp also hybrid.", "likelihood"),
+    ] = None,
+    oracle: Annotated[str | None, option("Who answers the queries, as module:Class.", "the true labels")] = None,
+    wrappers: Annotated[str, option("Observation wrappers, as module:Class, with commas between.")] = "",
+    self_training: Annotated[Switch | None, option("Whether each task's learner gets pseudo-labels.", "off")] = None,
+    rounds: Annotated[int | None, option("Queries in an episode.", "drawn for each task")] = None,
+    query_size: Annotated[int | None, option("Labels in a query.", "drawn for each task")] = None,
+    backbone: options.Backbone = None,
+    device: options.Device = None,
+    check_every: Annotated[
+        int, option("Episodes between evaluations on 32 fixed tasks; 0 for none.", True, min=0)
+    ] = 1000,
+    assignments: TrainSettings = None,
+) -> None:
+    """Train an agent on tasks drawn from any banks, rewarded on their validation data."""
+    from apl_gym.config.names import check_keywords
+    from apl_gym.config.overrides import apply_assignments
+
+    if agent not in TRAINABLE_AGENTS:
+        raise unknown_name("agent to train", agent, TRAINABLE_AGENTS)
+    flags = {
+        "data_root": data_root,
+        "learner": learner,
+        "reward": reward,
+        "oracle": oracle,
+        "wrappers": split(wrappers) or None,
+        "backbone": backbone,
+        "device": device,
+        "rounds": rounds,
+        "query_size": query_size,
+        "self_training": None if self_training is None else self_training is Switch.on,
+    }
+    keywords = apply_assignments(_without_none(flags), assignments or (), [agent])
+    # `rounds` belongs to the tasks here, and may be a range.
+    check_keywords(
+        {name: value for name, value in _without_none(keywords).items() if name not in (agent, "tasks", "rounds")}
+    )
+    out = (out or Path("trained", agent)).expanduser()
+
+    from apl_bench.studies import train as training
+
+    console = _console()
+    try:
+        run = training.TrainingRun(agent, split_paths(data), seed, keywords)
+        file = training.train(run, episodes, out, console, check_every)
+    except KeyboardInterrupt:
+        console.print("Stopped. The same command goes on from the last checkpoint.")
+        raise typer.Exit(130) from None
+    use = ["apl", "compare", "--agents", f"{agent},herding", "--set", f"{agent}.checkpoint={file}"]
+    to_add = "--data, --learner and --wrappers" if keywords.get("wrappers") else "--data and --learner"
+    console.print(f"Wrote {file}. To use it, add your {to_add} to:\n  {shlex.join(use)}")
+
+
+def _console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def _without_none(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if value is not None}
 
 
 def _share(text: str) -> float:
@@ -81,59 +183,3 @@ def _numbers(text: str, parse: Callable[[str], Number], flag: str) -> list[Numbe
         return [parse(word) for word in split(text)]
     except ValueError:
         raise InputError(f"{flag} takes numbers with commas between, not {text!r}.") from None
-
-
-Banks = Annotated[str, option("Names of sets, or paths, with commas between. Each needs a validation part.", True)]
-Episodes = Annotated[int, option("Episodes in all, counting earlier sittings. Whole updates only.", True, min=1)]
-Finer = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="NAME=VALUE", help="A finer setting, as tasks.classes=[5,20] or psp.gamma=0.5."),
-]
-
-
-def train(
-    agent: Annotated[str, option("learned or psp.", True)] = "learned",
-    data: Banks = "demo",
-    data_root: DataRoot = None,
-    episodes: Episodes = 2048,
-    out: Annotated[Path | None, option("The run's folder. The same command goes on in it.", "trained/AGENT")] = None,
-    seed: Annotated[int, option("Fixes the tasks and the exploration.", True, min=0)] = 0,
-    learner: Annotated[str | None, option("The learner inside each task.", "residual")] = None,
-    reward: Annotated[str | None, option("likelihood or accuracy; for psp also hybrid.", "likelihood")] = None,
-    self_training: Annotated[Switch | None, option("Inside each task.", "off")] = None,
-    rounds: Annotated[int | None, option("Queries in an episode.", "drawn")] = None,
-    query_size: Annotated[int | None, option("Labels in a query.", "drawn")] = None,
-    backbone: Annotated[str | None, option("For data that is not embedded yet.")] = None,
-    device: Annotated[str | None, option("auto, cpu, cuda or cuda:N.", "auto")] = None,
-    check_every: Annotated[int, option("Episodes between scores on fixed tasks; 0 for none.", True, min=0)] = 1000,
-    finer: Finer = None,
-) -> None:
-    """Train an agent on tasks drawn from any banks, rewarded on their validation data."""
-    given: dict[str, Any] = {
-        "data_root": data_root,
-        "learner": learner,
-        "reward": reward,
-        "backbone": backbone,
-        "device": device,
-    }
-    given |= {"rounds": rounds, "query_size": query_size}
-    keywords: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    if self_training is not None:
-        keywords["self_training"] = self_training is Switch.on
-    for assignment in finer or ():
-        assign(keywords, assignment, [agent])
-    out = (out or Path("trained", agent)).expanduser()
-
-    from rich.console import Console
-
-    from apl_bench.studies import train as loop
-    from apl_bench.studies.train import Recipe
-
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    try:
-        file = loop.train(Recipe(agent, split_paths(data), seed, keywords), episodes, out, console, check_every)
-    except KeyboardInterrupt:
-        console.print("Stopped. The same command goes on from the last checkpoint.")
-        raise typer.Exit(130) from None
-    use = ["apl", "compare", "--agents", f"{agent},herding", "--set", f"{agent}.checkpoint={file}"]
-    console.print(f"Wrote {file}. To use it, add your --data and --learner to:\n  {shlex.join(use)}")

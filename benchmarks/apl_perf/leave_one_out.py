@@ -1,11 +1,28 @@
-"""The command line of benchmarks/leave_one_out.py."""
+"""Train `learned` on all data sets but one, and score it beside other agents on the one left out."""
 
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from apl_app.commands.options import assign, option, split
-from apl_app.commands.studies import Banks, Episodes, Finer
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+import apl_agents
+from apl_app.commands.options import option, split
+from apl_app.commands.studies import Banks, Episodes, TrainSettings
+from apl_bench.analysis import stats
+from apl_bench.studies.train import TrainingRun, episode_area, train
+from apl_gym.bank.bank import Bank
+from apl_gym.bank.build import open_bank
+from apl_gym.config.overrides import apply_assignments
+from apl_gym.envs.active_prompt import ActivePromptEnv, check_against_data
+from apl_gym.envs.keywords import resolve_settings
 from apl_gym.errors import InputError
+
+Areas = dict[str, np.ndarray]  # areas under learning curves in %, for each agent and seed
 
 
 def leave_one_out(
@@ -17,39 +34,66 @@ def leave_one_out(
     learner: Annotated[str, option("The learner of the scored episodes.", True)] = "residual",
     evaluate_on: Annotated[str, option("test, or val for choosing settings.", True)] = "test",
     out: Annotated[Path, option("The folder for the trainings, which resume.", True)] = Path("trained/held-out"),
-    finer: Finer = None,
+    assignments: TrainSettings = None,
 ) -> None:
     """Train `learned` without each set in turn, and score it on that set. --set changes the training."""
-    from rich.console import Console
-
-    import apl_agents
-    from apl_bench.studies import train as loop
-    from apl_bench.studies.train import Recipe
-    from apl_gym.bank.build import open_bank
-    from apl_gym.config.env_settings import env_settings
-    from apl_gym.envs.active_prompt import check_against_data
-    from apl_perf import held_out
-
-    training: dict[str, Any] = {}
-    for assignment in finer or ():
-        assign(training, assignment, ["learned"])
+    training = apply_assignments({}, assignments or (), ["learned"])
     for name in split(rivals):
         if apl_agents.resolve(name).agent_class.learns_from_reward:
             raise InputError(f"{name} learns as it plays, and the rivals here are told no reward. Use `apl compare`.")
     scoring = {"learner": learner, "self_training": False, "evaluate_on": evaluate_on}
-    banks = [open_bank(env_settings(data=name, views=0, **scoring)) for name in split(data)]
+    banks = [open_bank(resolve_settings(data=name, views=0, **scoring)) for name in split(data)]
     names = [bank.name for bank in banks]
     if len(banks) < 2 or len(set(names)) < len(names):
         raise InputError(f"--data needs two sets or more, each with a name of its own, but has {names}.")
     for bank in banks:
-        check_against_data(env_settings(reward="likelihood", **scoring), bank)
+        check_against_data(resolve_settings(reward="likelihood", **scoring), bank)
 
     console, results = Console(markup=False, highlight=False, emoji=False), []
     for bank in banks:
-        recipe = Recipe("learned", [other for other in banks if other is not bank], 0, training)
-        file = loop.train(recipe, episodes, out.expanduser() / f"without-{bank.name}", console, check_every=0)
+        run = TrainingRun("learned", [other for other in banks if other is not bank], 0, training)
+        file = train(run, episodes, out.expanduser() / f"without-{bank.name}", console, check_every=0)
         console.print(f"Scoring on {bank.name}.")
         agents: dict[str, Any] = {name: {} for name in split(rivals)} | {"learned": {"checkpoint": file}}
-        results.append(held_out.areas_on(bank, agents, seeds, pool_share, **scoring))
-        console.print(held_out.table([bank.name], results[-1:]))
-    console.print(held_out.table(names, results))
+        results.append(score_agents(bank, agents, seeds, pool_share, **scoring))
+        console.print(make_table([bank.name], results[-1:]))
+    console.print(make_table(names, results))
+
+
+def score_agents(
+    bank: Bank, agents: Mapping[str, Mapping[str, Any]], seeds: int, pool_share: float, **keywords: Any
+) -> Areas:
+    """Score each agent on `seeds` episodes. Each seed keeps its own `pool_share` of the pool, for all agents alike.
+
+    On one pool, `learned` and `herding` pick the same rows whatever the seed, so twenty seeds would be one episode.
+    """
+    areas = {name: np.empty(seeds) for name in agents}
+    for seed in range(seeds):
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # said once already, of the whole bank
+            env = ActivePromptEnv(data=subsample_pool(bank, pool_share, seed), **keywords)
+        for name, settings in agents.items():
+            areas[name][seed] = 100 * episode_area(apl_agents.make(name, env, seed, **settings), env, seed)
+    return areas
+
+
+def subsample_pool(bank: Bank, share: float, seed: int) -> Bank:
+    """Return the bank with a random `share` of its pool."""
+    rows = np.sort(np.random.default_rng(seed).permutation(len(bank.pool))[: max(1, round(share * len(bank.pool)))])
+    parts = {name: array[rows] for name, array in vars(bank).items() if name.startswith("pool") and array is not None}
+    return dataclasses.replace(bank, **parts)
+
+
+def make_table(names: Sequence[str], results: Sequence[Areas]) -> Table:
+    """Lay out a column for each data set and, if there are several, one for their mean, taken seed by seed."""
+    agents = list(results[0])
+    columns, headings = list(results), list(names)
+    if len(results) > 1:
+        columns.append({agent: np.mean([areas[agent] for areas in results], axis=0) for agent in agents})
+        headings.append("mean")
+    shown = Table("area, %", *headings, caption="± is a 95% interval over paired seeds")
+    for agent in agents:
+        shown.add_row(agent, *(f"{areas[agent].mean():.2f}" for areas in columns), end_section=agent == agents[-1])
+    for rival in (agent for agent in agents if agent != "learned"):
+        leads = (stats.band(areas["learned"] - areas[rival]) for areas in columns)
+        shown.add_row(f"learned − {rival}", *(f"{mean:+.2f} ± {margin:.2f}" for mean, margin in leads))
+    return shown

@@ -1,4 +1,7 @@
-"""Does SAC learn? Half of a made-up pool is blank images with random labels, which an actor should come to avoid."""
+"""Check that PSP's soft actor-critic learns.
+
+Half of a synthetic pool is blank images with random labels, which a trained actor should avoid.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -29,7 +32,7 @@ ABLATIONS = {
 
 
 def half_blank_bank(world: int, draw: int) -> Bank:
-    """`world` seeds the classes and the blank image, and `draw` the samples. The useful rows come first."""
+    """Make the bank, with the useful rows first. `world` seeds the classes and the blank image, `draw` the samples."""
     world_rng, rng = np.random.default_rng([0, world]), np.random.default_rng([1, draw])
     *centres, blank = np.linalg.qr(world_rng.normal(size=(DIM, N_CLASSES + 1)))[0].T
 
@@ -51,7 +54,10 @@ def half_blank_bank(world: int, draw: int) -> Bank:
 
 
 def useful_share(seed: int, episodes: int, **settings: Any) -> float:
-    """Train on the paper's reward. Then, without learning and on a new pool, the share of labels on useful rows."""
+    """Train PSP on the paper's reward, and return the share of its labels that go to useful rows of a new pool.
+
+    It does not learn while it is scored.
+    """
     env = _env(half_blank_bank(seed, seed))
     agent = PSP(env, seed, **settings)
     for _ in _queries(agent, env, seed, episodes if agent.learns_from_reward else 0, learn=True):

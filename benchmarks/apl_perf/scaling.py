@@ -1,4 +1,4 @@
-"""What `apl compare` costs beside its episodes, and what a second job gains. Whole commands are timed."""
+"""Time whole `apl compare` commands: their overhead beside the episodes, and the gain from a second job."""
 
 import os
 import subprocess
@@ -18,8 +18,8 @@ AGENTS = ("random", "entropy", "margin", "coreset", "badge")
 MOST_OUTSIDE, LEAST_GAIN = 0.10, 1.6
 
 
-def timed(data: str, seeds: int, jobs: int) -> tuple[float, float, list[Result]]:
-    """Seconds by the clock, seconds of CPU in all its processes, and the results."""
+def time_compare(data: str, seeds: int, jobs: int) -> tuple[float, float, list[Result]]:
+    """Run `apl compare`, and return its wall-clock seconds, the CPU seconds of all its processes, and its results."""
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "apl_app", "compare", "--data", data, "--agents", ",".join(AGENTS)]
         command += ["--learner", "residual", "--self-training", "on", "--device", "cpu"]
@@ -39,11 +39,11 @@ def scaling(
 ) -> None:
     """Time a grid of `residual` runs with one job and with two, each on one thread."""
     seeds = runs // len(AGENTS)
-    alone, cpu, results = timed(data, seeds, jobs=1)
+    alone, cpu, results = time_compare(data, seeds, jobs=1)
     outside = 1 - sum(each.seconds for each in results) / alone
     typer.echo(f"{seeds * len(AGENTS):,} runs on {data}, one job: {alone:.1f} s ({cpu:.1f} s of CPU).")
     typer.echo(f"Outside the episodes: {outside:.1%}. The target is under {MOST_OUTSIDE:.0%}.")
-    together, cpu, shared = timed(data, seeds, jobs=2)
+    together, cpu, shared = time_compare(data, seeds, jobs=2)
     typer.echo(f"Two jobs: {together:.1f} s ({cpu:.1f} s of CPU).")
     typer.echo(f"That is {alone / together:.2f} times as fast. The target is {LEAST_GAIN}.")
     if [(each.accuracy, each.reward) for each in results] != [(each.accuracy, each.reward) for each in shared]:

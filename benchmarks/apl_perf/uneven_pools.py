@@ -1,4 +1,4 @@
-"""The learners on pools that are not clean and balanced, beside zero-shot and the guess of the largest class."""
+"""Score the learners on imbalanced and otherwise awkward pools, beside zero-shot and the majority class."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,35 +8,35 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from apl_bench.runner.rollout import Entry
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.npz import load_bank
 from apl_gym.envs.active_prompt import ActivePromptEnv
+from apl_perf.episodes import play_episode
 
 Reshape = Callable[[Bank, np.random.Generator], Bank]
 _ROUNDS = (0, 2, 8)
 
 
 def with_shares(shares: Callable[[int], np.ndarray]) -> Reshape:
-    """Keep so much of each class, in the pool and in the test set. Which class gets which share is drawn."""
+    """Return a function that keeps these shares of the classes, in the pool and the test set, in a random order."""
 
     def reshape(bank: Bank, rng: np.random.Generator) -> Bank:
         kept = rng.permutation(shares(len(bank.class_names)))
         for part in ("pool", "test"):
             sizes = np.bincount(getattr(bank, f"{part}_labels"), minlength=len(kept))
-            bank = _cut(bank, part, np.ceil(kept * sizes), rng)
+            bank = _subsample(bank, part, np.ceil(kept * sizes), rng)
         return bank
 
     return reshape
 
 
 def two_classes(bank: Bank, rng: np.random.Generator) -> Bank:
-    """A task of two of the classes, at 95:5."""
+    """Keep two random classes, at a ratio of 95:5."""
     pair = rng.choice(len(bank.class_names), 2, replace=False)
     for part in ("pool", "test"):
         sizes = np.zeros(len(bank.class_names))
         sizes[pair] = np.ceil(np.sum(getattr(bank, f"{part}_labels") == pair[0]) * np.array([1, 5 / 95]))
-        bank = _cut(bank, part, sizes, rng)
+        bank = _subsample(bank, part, sizes, rng)
     return dataclasses.replace(
         bank,
         text=bank.text[pair],
@@ -46,7 +46,7 @@ def two_classes(bank: Bank, rng: np.random.Generator) -> Bank:
     )
 
 
-def _cut(bank: Bank, part: str, sizes: np.ndarray, rng: np.random.Generator) -> Bank:
+def _subsample(bank: Bank, part: str, sizes: np.ndarray, rng: np.random.Generator) -> Bank:
     labels = np.asarray(getattr(bank, f"{part}_labels"))
     rows = np.concatenate([rng.permutation(np.flatnonzero(labels == k))[: int(n)] for k, n in enumerate(sizes)])
     cut = {name: array[rows] for name, array in vars(bank).items() if name.startswith(part) and array is not None}
@@ -58,7 +58,7 @@ POOLS: dict[str, Reshape] = {
     "one class fills 85%": with_shares(lambda classes: np.array([1, *[15 / 85 / (classes - 1)] * (classes - 1)])),
     "two classes at 95:5": two_classes,
     "two classes in three are absent": with_shares(lambda classes: np.arange(classes) < classes / 3),
-    "one image a class": lambda bank, rng: _cut(bank, "pool", np.ones(len(bank.class_names)), rng),
+    "one image a class": lambda bank, rng: _subsample(bank, "pool", np.ones(len(bank.class_names)), rng),
     "shuffled names": lambda bank, rng: dataclasses.replace(bank, text=rng.permutation(bank.text)),
 }
 
@@ -66,7 +66,7 @@ POOLS: dict[str, Reshape] = {
 def uneven_pools(
     files: Annotated[list[Path], typer.Argument(help="Embedding files.")],
     seeds: Annotated[int, typer.Option(min=1, help="Each draws another pool.")] = 3,
-    agent: Annotated[str, typer.Option(help="Who asks.")] = "herding",
+    agent: Annotated[str, typer.Option(help="The agent that picks the queries.")] = "herding",
 ) -> None:
     """Print mean test accuracy before any label, after two rounds and after the last."""
     for bank in map(load_bank, files):
@@ -83,5 +83,5 @@ def uneven_pools(
 
 def _accuracies(bank: Bank, learner: str, agent: str, seed: int) -> list[float]:
     env = ActivePromptEnv(data=bank, learner=learner)
-    results = list(Entry(data=bank.name, env=env, agent=agent, agent_settings={}, changed_settings="").play(seed))
-    return [results[min(number, len(results) - 1)].accuracy for number in _ROUNDS]
+    accuracies = play_episode(env, agent, seed)
+    return [accuracies[min(number, len(accuracies) - 1)] for number in _ROUNDS]

@@ -1,4 +1,4 @@
-"""The memory that each env of a vector env has to itself (its USS), as Linux reports it."""
+"""Measure the private memory (USS) of each env in a vector env, as Linux reports it."""
 
 import os
 import re
@@ -12,12 +12,14 @@ import typer
 from apl_gym.errors import AplError
 
 
-def own_megabytes(process: int | str = "self") -> float:
+def private_megabytes(process: int | str = "self") -> float:
+    """Return the memory that a process shares with no other, in MB."""
     report = Path(f"/proc/{process}/smaps_rollup").read_text(encoding="ascii")
     return sum(map(int, re.findall(r"Private_(?:Clean|Dirty):\s+(\d+) kB", report))) * 1024 / 1e6
 
 
-def stepped(data: Any, count: int, mode: str) -> Any:
+def make_stepped_envs(data: Any, count: int, mode: str) -> Any:
+    """Make a "sync" or "async" vector env of `count` envs, and take one step in it."""
     from apl_gym.wrappers import Shortlist
 
     options = {"context": "spawn"} if mode == "async" else {}
@@ -28,18 +30,20 @@ def stepped(data: Any, count: int, mode: str) -> Any:
     return envs
 
 
-def of_a_worker(data: Any) -> float:
-    envs = stepped(data, 2, "async")
-    megabytes = max(own_megabytes(process.pid) for process in envs.processes)
+def async_worker_megabytes(data: Any) -> float:
+    """Return the private memory of a worker process of an async vector env."""
+    envs = make_stepped_envs(data, 2, "async")
+    megabytes = max(private_megabytes(process.pid) for process in envs.processes)
     envs.close()
     return megabytes
 
 
-def of_one_more_env(data: Any) -> float:
-    first = stepped(data, 2, "sync")  # with two, a mapped file's pages count as shared already
-    before = own_megabytes()
-    second = stepped(data, 1, "sync")
-    megabytes = own_megabytes() - before
+def sync_env_megabytes(data: Any) -> float:
+    """Return the private memory that one more env adds to this process."""
+    first = make_stepped_envs(data, 2, "sync")  # with two, a mapped file's pages count as shared already
+    before = private_megabytes()
+    second = make_stepped_envs(data, 1, "sync")
+    megabytes = private_megabytes() - before
     for envs in (first, second):
         envs.close()
     return megabytes
@@ -50,7 +54,7 @@ def worker_memory(pool: Annotated[int, typer.Option(help="Rows of the made-up ba
     if not Path("/proc/self/smaps_rollup").exists():
         raise AplError("This measurement needs Linux's /proc.")
     from apl_gym.bank.npz import save_bank
-    from apl_perf.speed.made_up import random_bank
+    from apl_perf.synthetic import random_bank
 
     names = [f"class {number}" for number in range(10)]
     bank = random_bank(names, pool, 1000, 512)
@@ -59,4 +63,5 @@ def worker_memory(pool: Annotated[int, typer.Option(help="Rows of the made-up ba
         os.environ["APL_CACHE"] = folder
         save_bank(bank, file := Path(folder) / "bank.npz")
         for name, data in (("1,000 rows", random_bank(names, 1000, 1000, 512)), ("file", file), ("in memory", bank)):
-            print(f"{name:>10}: async worker {of_a_worker(data):4.0f}, one more sync env {of_one_more_env(data):4.0f}")
+            worker, extra = async_worker_megabytes(data), sync_env_megabytes(data)
+            print(f"{name:>10}: async worker {worker:4.0f}, one more sync env {extra:4.0f}")

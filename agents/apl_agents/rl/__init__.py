@@ -1,1 +1,1 @@
-"""Training agents across episodes."""
+"""Reinforcement learning across episodes: the trainers behind `apl train`, and their algorithms."""

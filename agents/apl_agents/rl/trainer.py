@@ -1,12 +1,12 @@
-"""What the training loop needs of an agent's way to learn.
+"""Trainers, which collect episodes on sampled tasks and update an agent from them.
 
-How `learned` is trained.
-
-How `psp` is trained across episodes.
+`Trainer` holds Tianshou's vector env, buffer and collector. A subclass supplies the agent, its update and its
+checkpoint, and has a line in `TRAINERS`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,111 +17,144 @@ from tianshou.algorithm.algorithm_base import Algorithm, TrainingStats
 from tianshou.data import Collector, CollectStats, VectorReplayBuffer
 from tianshou.env import DummyVectorEnv
 from tianshou.utils.torch_utils import policy_within_training_step
+from typing_extensions import override
 
-from apl_agents import Agent, for_tianshou
-from apl_agents.learned import policy as weights_file
+from apl_agents.base import Agent, for_tianshou
+from apl_agents.learned import policy
 from apl_agents.psp.agent import PSP
-from apl_agents.rl.pgpe import PGPE, Explorer
-from apl_bench.results.records import write_whole
+from apl_agents.rl.pgpe import PGPE, PGPEPolicy
 from apl_gym.errors import InputError
+from apl_gym.utils.files import atomic_write
 from apl_gym.wrappers.task_sampler import TaskSampler
 
+PSP_ENVS = 2
 
-def derived_seed(*keys: int) -> int:
+
+def derive_seed(*keys: int) -> int:
+    """Hash some integers into one 63-bit seed."""
     return int(np.random.SeedSequence(keys).generate_state(1, np.uint64)[0] >> np.uint64(1))
 
 
 class SeedOffsetWrapper(gym.Wrapper):
-    """A `Collector` resets all its envs with one seed. Envs with the same `place` then draw the same task.
+    """Derive a sub-environment's reset seed from the collector's shared seed and its index.
 
-    A seat plays one episode a seed. The collector's two further resets, which no step follows, are not passed on, and
-    `info` is dropped: together they would take a quarter of the time.
+    Sub-environments with the same `index` draw the same task. Each plays one episode per seed: the collector resets
+    twice more, with no step after, and those resets are not passed on. `info` is dropped too. Together they would
+    take a quarter of the time.
     """
 
-    def __init__(self, env: gym.Env, place: int) -> None:
+    def __init__(self, env: gym.Env, index: int) -> None:
         super().__init__(env)
-        self.place = place
+        self.index = index
         self._seed: int | None = None
 
+    @override
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         if seed is not None and seed != self._seed:
-            self._seed, (self._first, _) = seed, self.env.reset(seed=derived_seed(seed, self.place))
-        return self._first, {}
+            self._first_observation, _ = self.env.reset(seed=derive_seed(seed, self.index))
+            self._seed = seed
+        return self._first_observation, {}
 
+    @override
     def step(self, action: Any) -> Any:
-        return *self.env.step(action)[:4], {}
+        observation, reward, terminated, truncated, _ = self.env.step(action)
+        return observation, reward, terminated, truncated, {}
 
 
 class Trainer(ABC):
-    """An agent, its Tianshou algorithm, and a `Collector` with an env for each of `places`."""
+    """Collect episodes from a vector environment and update the agent.
 
-    default_tasks: ClassVar[dict[str, Any]] = {}
-    """Changes to `TaskRanges` that this agent needs."""
+    Args:
+        agent: The policy that acts.
+        algorithm: The Tianshou algorithm that updates it.
+        sampler: The environment, which is cloned for each sub-environment.
+        task_indices: One for each sub-environment. Those with the same index play the same task.
+        buffer_size: Transitions to keep in all. The buffer always holds an episode of each sub-environment.
 
-    def __init__(self, agent: Agent, algorithm: Algorithm, sampler: TaskSampler, places: list[int], slots: int) -> None:
+    Attributes:
+        default_tasks: Changes to `TaskRanges` that this agent needs.
+    """
+
+    default_tasks: ClassVar[Mapping[str, Any]] = {}
+
+    def __init__(
+        self,
+        *,
+        agent: Agent,
+        algorithm: Algorithm,
+        sampler: TaskSampler,
+        task_indices: Sequence[int],
+        buffer_size: int = 0,
+    ) -> None:
         self.agent, self.algorithm = agent, algorithm
-        self.episodes_per_update = len(places)
-        envs = DummyVectorEnv([lambda at=at: for_tianshou(SeedOffsetWrapper(sampler.clone(), at)) for at in places])
-        slots_each = max(slots // len(places), sampler.largest_task.rounds + 1)
-        self.collector: Collector = Collector(agent, envs, VectorReplayBuffer(slots_each * len(places), len(places)))
+        self.num_envs = len(task_indices)
+        envs = DummyVectorEnv([partial(_make_env, sampler, index) for index in task_indices])
+        size_per_env = max(buffer_size // self.num_envs, sampler.largest_task.rounds + 1)
+        buffer = VectorReplayBuffer(size_per_env * self.num_envs, self.num_envs)
+        self.collector: Collector = Collector(agent, envs, buffer)
 
-    def advance(self, seed: int) -> tuple[CollectStats, TrainingStats]:
-        """One episode in each env, then learning. Every random choice follows from `seed`."""
+    def train_step(self, seed: int) -> tuple[CollectStats, TrainingStats]:
+        """Collect one episode in each sub-environment, then update. Every random choice follows from `seed`."""
         self.agent.reset(seed)
         with policy_within_training_step(self.agent):
-            collected = self.collector.collect(
-                n_episode=self.episodes_per_update, reset_before_collect=True, gym_reset_kwargs={"seed": seed}
+            rollout = self.collector.collect(
+                n_episode=self.num_envs, reset_before_collect=True, gym_reset_kwargs={"seed": seed}
             )
-            return collected, self.learn(collected.n_collected_steps)
+            return rollout, self.update(rollout.n_collected_steps)
 
     @abstractmethod
-    def learn(self, new_steps: int) -> TrainingStats:
-        """Update the agent from the collector's buffer."""
+    def update(self, new_steps: int) -> TrainingStats:
+        """Update the agent from the collector's buffer, to which `new_steps` transitions were just added."""
 
     @abstractmethod
     def save(self, path: Path, command: str) -> None:
-        """Write, whole or not at all, a file that both `load` and the agent's `checkpoint` setting read."""
+        """Write a checkpoint atomically, for `load` and the agent's `checkpoint` setting. `command` reproduces it."""
 
     @abstractmethod
     def load(self, path: Path, episodes: int) -> None:
-        """Go on from a file that was saved after so many episodes."""
+        """Resume from a checkpoint that was saved after `episodes` episodes."""
 
 
-class LearnedCourse(Trainer):
-    agent: Explorer
+class LearnedTrainer(Trainer):
+    """Train the `learned` agent with PGPE. `settings` are changes to `PGPESettings`."""
+
+    agent: PGPEPolicy
     algorithm: PGPE
 
     def __init__(self, sampler: TaskSampler, seed: int, settings: Mapping[str, Any]) -> None:
         if sampler.settings.reward == "hybrid":
             raise InputError("The hybrid reward says nothing of which labels help. Use accuracy or likelihood.")
-        agent = Explorer(sampler.largest_task, seed, **settings)
-        tasks, pairs = agent.settings.tasks_per_update, agent.settings.pairs_per_task
-        places = [task for task in range(tasks) for _ in range(2 * pairs)]
-        super().__init__(agent, PGPE(policy=agent), sampler, places, slots=0)
+        agent = PGPEPolicy(sampler.largest_task, seed, **settings)
+        envs_per_task = 2 * agent.settings.pairs_per_task
+        task_indices = [task for task in range(agent.settings.tasks_per_update) for _ in range(envs_per_task)]
+        super().__init__(agent=agent, algorithm=PGPE(policy=agent), sampler=sampler, task_indices=task_indices)
 
-    def learn(self, new_steps: int) -> TrainingStats:
+    @override
+    def update(self, new_steps: int) -> TrainingStats:
         stats = self.algorithm.update(self.collector.buffer, batch_size=None, repeat=1)
         self.collector.reset_buffer()
         return stats
 
+    @override
     def save(self, path: Path, command: str) -> None:
         tables = {"weights": self.agent.table, "centre": self.agent.centre.detach().numpy()}
-        write_whole(path, weights_file.to_bytes(tables, command))
+        atomic_write(path, policy.to_bytes(tables, command))
 
+    @override
     def load(self, path: Path, episodes: int) -> None:
-        self.agent.table = weights_file.read(path)
-        self.agent.centre.data = torch.from_numpy(weights_file.read(path, "centre"))
-        self.algorithm.updates = episodes // self.episodes_per_update
+        self.agent.table = policy.read(path)
+        self.agent.centre.data = torch.from_numpy(policy.read(path, "centre"))
+        self.algorithm.updates = episodes // self.num_envs
 
 
-EPISODES_PER_UPDATE = 2
+class PSPTrainer(Trainer):
+    """Train `psp` with its own soft actor-critic. `settings` are changes to `PSPSettings`.
 
-
-class PSPCourse(Trainer):
-    """The agent's own soft actor-critic, from a replay of the latest episodes. A checkpoint leaves the replay out."""
+    The replay buffer holds the latest episodes, and is not part of a checkpoint.
+    """
 
     agent: PSP
-    default_tasks: ClassVar[dict[str, Any]] = {"classes": "all"}
+    default_tasks: ClassVar[Mapping[str, Any]] = {"classes": "all"}
 
     def __init__(self, sampler: TaskSampler, seed: int, settings: Mapping[str, Any]) -> None:
         shapes = {(count, source.bank.pool.shape[1]) for source in sampler.sources for count in source.class_counts}
@@ -135,14 +168,31 @@ class PSPCourse(Trainer):
         if agent.settings.updates_per_round == 0:
             raise InputError("With psp.updates_per_round=0, nothing would be trained.")
         state_bytes = 4 * task.pool_size * (task.dim + 3 * task.n_classes)
-        slots = min(agent.settings.replay_size, int(agent.settings.replay_megabytes * 1e6 / state_bytes))
-        super().__init__(agent, agent.algorithm, sampler, list(range(EPISODES_PER_UPDATE)), slots)
+        buffer_size = min(agent.settings.replay_size, int(agent.settings.replay_megabytes * 1e6 / state_bytes))
+        super().__init__(
+            agent=agent,
+            algorithm=agent.algorithm,
+            sampler=sampler,
+            task_indices=range(PSP_ENVS),
+            buffer_size=buffer_size,
+        )
 
-    def learn(self, new_steps: int) -> TrainingStats:
+    @override
+    def update(self, new_steps: int) -> TrainingStats:
         return self.agent.algorithm.update(self.collector.buffer, self.agent.settings.updates_per_round * new_steps)
 
+    @override
     def save(self, path: Path, command: str) -> None:
         self.agent.save(path)
 
+    @override
     def load(self, path: Path, episodes: int) -> None:
         self.agent.load(path)
+
+
+TRAINERS: dict[str, type[LearnedTrainer | PSPTrainer]] = {"learned": LearnedTrainer, "psp": PSPTrainer}
+"""The trainer of each agent that `apl train` can train."""
+
+
+def _make_env(sampler: TaskSampler, index: int) -> gym.Env:
+    return for_tianshou(SeedOffsetWrapper(sampler.clone(), index))

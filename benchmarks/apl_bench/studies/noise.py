@@ -1,10 +1,7 @@
-"""The kinds of noise, its rates and the numbers of labels that are tried.
+"""`apl noise`: JoAPR's experiment on wrong labels, and its table, noise.csv.
 
-One data set's runs: a cell of the grid, a way of training and a seed each.
-
-noise.csv, which only ever grows.
-
-Runs the trials that a folder lacks, and shows them all.
+The study is an `Experiment` without queries, with a row for each noise condition and way of training.
+`run_experiment` plays it in a subfolder, and each finished run adds a row to noise.csv.
 """
 
 import contextlib
@@ -13,78 +10,69 @@ import dataclasses
 import io
 import itertools
 import json
-import time
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-from filelock import FileLock, Timeout
+import torch
 from pydantic import TypeAdapter, ValidationError
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from sklearn.metrics import roc_auc_score
 
-from apl_bench.results.records import write_whole, writing
+from apl_bench.experiment import Experiment, Variant
+from apl_bench.results.records import Cell, Record, write_file, writing
 from apl_bench.results.terminal import mean_and_spread, what_is_shown
-from apl_bench.runner.estimate import in_words
-from apl_bench.runner.identity import HARDWARE, OF_THE_BANK, bank_fingerprint, digest, env_changes, plain
-from apl_gym.config.env_settings import JOAPR_STEPS, REVISION, env_settings
-from apl_gym.config.overrides import merged
+from apl_bench.runner.identity import (
+    HARDWARE,
+    OF_THE_BANK,
+    bank_fingerprint,
+    digest,
+    env_changes,
+    plain,
+    plugin_sources,
+)
+from apl_bench.runner.session import run_experiment
+from apl_bench.studies.noise_grid import (
+    CHOSEN_BY_THE_STUDY,
+    NO_QUERIES,
+    TRAININGS,
+    NoiseCondition,
+    check_study_keywords,
+)
+from apl_gym.config.env_settings import JOAPR_STEPS, REVISION, EnvSettings
+from apl_gym.config.names import plugin_names
+from apl_gym.config.overrides import deep_merge
 from apl_gym.core.classes import chosen_descriptions
 from apl_gym.envs.active_prompt import ActivePromptEnv
-from apl_gym.errors import InputError, unknown_name
-from apl_gym.learners.gradient import OBJECTIVES
-from apl_gym.learners.registry import check_learner, check_training
+from apl_gym.envs.keywords import resolve_settings
+from apl_gym.errors import AplError, InputError
+from apl_gym.learners.registry import check_training
+from apl_gym.utils.files import file_lock
 from apl_gym.utils.text import as_cell, from_cell
 
-KINDS = ("symmetric", "pair")
-RATES = (0, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 1)
-SHOTS, FEWER_SHOTS, RATE_WITH_FEWER = 16, (2, 4, 8), 0.5
-
-
-class Cell(NamedTuple):
-    noise: str  # "none" at the rate 0, where the kinds do not differ
-    noise_rate: float
-    shots: int
-
-
-def grid(kinds: Sequence[str] = (), rates: Sequence[float] = (), shots: Sequence[int] = ()) -> list[Cell]:
-    """The supplement's cells. With `rates` or `shots`, every combination of them instead."""
-    for kind in kinds:
-        if kind not in KINDS:
-            raise unknown_name("noise", kind, KINDS)
-    if wrong := [rate for rate in rates if not 0 <= rate <= 1]:
-        raise InputError(f"A noise rate is a share from 0 to 1, such as 0.25 or 25%, not {wrong[0]:g}.")
-    if wrong := [count for count in shots if count < 1]:
-        raise InputError(f"Each class needs at least one label, not {wrong[0]}.")
-    blocks = [[(rate, count) for count in shots or [SHOTS] for rate in rates or RATES]]
-    if not rates and not shots:
-        blocks.append([(RATE_WITH_FEWER, count) for count in FEWER_SHOTS])
-    cells = (
-        Cell(kind if rate else "none", float(rate), count)
-        for block in blocks
-        for kind in kinds or KINDS
-        for rate, count in block
-    )
-    return list(dict.fromkeys(cells))
-
-
+FORMAT_VERSION = 1
+RUNS_FOLDER = "noise-runs"
 # Every way of training gets the same model and the same number of steps.
-_ALIKE = {"residual": {"by_gradient": True}, "prompt": {"steps": JOAPR_STEPS}}
-# Nothing is queried, so a single candidate saves scoring the pool.
-_NO_QUERIES: dict[str, Any] = {"rounds": 0, "shots": 0, "query_size": 1, "max_candidates": 1}
-_CHOSEN_BY_THE_STUDY = {*_NO_QUERIES, *Cell._fields, "data", "training", "oracle", "initial_labels"}
+_EQUAL_TRAINING = {"residual": {"by_gradient": True}, "prompt": {"steps": JOAPR_STEPS}}
+
+
+class TrialKey(NamedTuple):
+    """What identifies a run in noise.csv."""
+
+    setup: str
+    condition: NoiseCondition
+    training: str
+    seed: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """A row of noise.csv. docs/noise.md says what each column holds."""
+    """A row of noise.csv. docs/reference/file-formats.md says what each column holds."""
 
     data: str
     learner: str
@@ -105,122 +93,45 @@ class Trial:
     setup: str
 
     @property
-    def key(self) -> tuple[str, Cell, str, int]:
-        return self.setup, Cell(self.noise, self.noise_rate, self.shots), self.training, self.seed
+    def key(self) -> TrialKey:
+        """The run that this row reports."""
+        return TrialKey(self.setup, NoiseCondition(self.noise, self.noise_rate, self.shots), self.training, self.seed)
 
 
-def check_keywords(keywords: Mapping[str, Any], trainings: Sequence[str]) -> None:
-    """Before any image is embedded."""
-    if taken := sorted(keywords.keys() & _CHOSEN_BY_THE_STUDY):
-        raise InputError(f"The study chooses `{taken[0]}` itself. `apl noise --help` has the flags that narrow it.")
-    for training in trainings:
-        settings = env_settings(**keywords, training=training)
-        check_learner(settings.learner)
-        check_training(settings)
-
-
-class Subject:
-    """A data set, and the keywords that all its trials share."""
-
-    def __init__(self, data: str, keywords: Mapping[str, Any]) -> None:
-        keywords = merged(_ALIKE, keywords)
-        env = ActivePromptEnv(**keywords, **_NO_QUERIES, data=data)
-        self.bank, self.settings = env.bank, env.settings
-        self._keywords = {name: value for name, value in keywords.items() if name not in OF_THE_BANK}
-        left_out = (*OF_THE_BANK, *HARDWARE, *_CHOSEN_BY_THE_STUDY)
-        self._changes = env_changes({key: value for key, value in plain(env.settings).items() if key not in left_out})
-        descriptions = chosen_descriptions(env.settings, env.bank.class_names)  # a file counts by its content
-        self.setup = digest(REVISION, bank_fingerprint(self.bank), self._changes | {"descriptions": descriptions})
-        """Stands for all that a trial depends on, but its cell, its training and its seed."""
-
-    @cached_property
-    def zero_shot(self) -> float:
-        own: dict[str, Any] = {"data": self.bank, "learner": "residual", "descriptions": self.settings.descriptions}
-        return ActivePromptEnv(**self._keywords | _NO_QUERIES | own).reset(seed=0)[1]["accuracy"]
-
-    @lru_cache(maxsize=1)  # noqa: B019 (it holds one env, for the next seed)
-    def _env(self, cell: Cell, training: str) -> ActivePromptEnv:
-        noise: dict[str, Any] = {"noise": cell.noise, "noise_rate": cell.noise_rate} if cell.noise_rate else {}
-        own: dict[str, Any] = {"data": self.bank, "shots": cell.shots, "training": training}
-        return ActivePromptEnv(**self._keywords | _NO_QUERIES | noise | own)
-
-    def trial(self, cell: Cell, training: str, seed: int) -> Trial:
-        env, settings = self._env(cell, training), self.settings
-        start = time.perf_counter()
-        _, info = env.reset(seed=seed)
-        seconds = time.perf_counter() - start
-        return Trial(
-            data=self.bank.name,
-            learner=settings.learner if isinstance(settings.learner, str) else type(env.learner).__name__,
-            training=training,
-            **cell._asdict(),
-            seed=seed,
-            labels=info["labels_used"],
-            wrong_labels=info["wrong_labels"],
-            accuracy=info["accuracy"],
-            zero_shot=self.zero_shot,
-            auroc=wrong_label_auroc(env),
-            seconds=round(seconds, 4),
-            evaluated_on=settings.evaluate_on,
-            backbone=self.bank.backbone or settings.backbone or "unknown",
-            settings=json.dumps(self._changes, sort_keys=True, ensure_ascii=False),
-            setup=self.setup,
-        )
-
-
-def wrong_label_auroc(env: ActivePromptEnv) -> float | None:
-    """The chance that a wrong label is trusted less than a right one. None unless there are both.
-
-    A learner without `clean_probabilities` trusts a label as far as it predicts it.
-    """
-    episode = env.episode
-    is_right = np.asarray(env.bank.pool_labels)[env.labelled_rows] == episode.labelled.labels
-    if is_right.all() or not is_right.any():
-        return None
-    trust = getattr(episode.learner, "clean_probabilities", None)
-    if trust is None:
-        log_p = episode.logits(episode.pool.samples(episode.labelled.ids)).cpu().double().log_softmax(dim=1).numpy()
-        trust = log_p[np.arange(len(log_p)), episode.labelled.labels]
-    return float(roc_auc_score(is_right, trust))
-
-
-FORMAT_VERSION = 1
 COLUMNS = [*(field.name for field in dataclasses.fields(Trial)), "format_version"]
 _TRIAL = TypeAdapter(Trial)
 
 
 class NoiseFile:
-    """Within `with`, `trials` has its rows, and no other study can write to it."""
+    """A folder's noise.csv, which only ever grows. Use it in a `with`, which reads it and keeps other studies out.
+
+    Attributes:
+        trials: The rows, by run.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / "noise.csv"
-        self._lock = FileLock(folder / ".noise.lock", blocking=False)
 
     def __enter__(self) -> Self:
-        with writing(self.path):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire()
-            except Timeout:
-                raise InputError(f"Another study is writing {self.path}. Give this one another --out.") from None
-        try:
-            self.trials = self._read()
-        except InputError:
-            self._lock.release()
-            raise
+        busy = f"Another study is writing {self.path}. Give this one another --out."
+        with contextlib.ExitStack() as stack:
+            with writing(self.path):
+                stack.enter_context(file_lock(self.path.with_name(".noise.lock"), wait=False, busy=busy))
+            self.trials = {trial.key: trial for trial in self._read()}
+            self._lock = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        self._lock.close()
 
     def add(self, trial: Trial) -> None:
-        """The file is replaced in one step, so a stopped study never leaves half a row."""
+        """Add a row. The file is replaced atomically, so a stopped study never leaves half a row."""
         earlier = self._content().rstrip(b"\r\n")
         writer = csv.writer(text := io.StringIO(newline=""))
         writer.writerow([] if earlier else COLUMNS)  # an empty row is a line's end
         writer.writerow([*map(as_cell, dataclasses.astuple(trial)), FORMAT_VERSION])
-        write_whole(self.path, earlier + text.getvalue().encode("utf-8", "backslashreplace"))
-        self.trials.append(trial)
+        write_file(self.path, earlier + text.getvalue().encode("utf-8", "backslashreplace"))
+        self.trials[trial.key] = trial
 
     def _content(self) -> bytes:
         with writing(self.path):
@@ -233,9 +144,9 @@ class NoiseFile:
             raise self._refusal("it is not a CSV file in UTF-8") from None
         if any(lines) and lines[0] != COLUMNS:
             raise self._refusal("its first line is not the columns that this apl-gym writes, with commas between")
-        return [self._trial(cells, number) for number, cells in enumerate(lines[1:], 2) if "".join(cells).strip()]
+        return [self._parse_row(cells, number) for number, cells in enumerate(lines[1:], 2) if "".join(cells).strip()]
 
-    def _trial(self, cells: list[str], number: int) -> Trial:
+    def _parse_row(self, cells: list[str], number: int) -> Trial:
         if len(cells) != len(COLUMNS):
             raise self._refusal(f"row {number} has {len(cells)} cells, not {len(COLUMNS)}")
         row = {name: from_cell(cell) for name, cell in zip(COLUMNS, cells, strict=True)}
@@ -251,44 +162,162 @@ class NoiseFile:
         return InputError(f"Cannot continue {self.path}: {reason}. It is unchanged. Move it, or give another --out.")
 
 
+class _Dataset:
+    """An opened data set, and the columns of noise.csv that all its runs share.
+
+    Attributes:
+        setup: A digest of all that a run depends on, but for its condition, its way of training and its seed.
+    """
+
+    def __init__(self, source: str, keywords: Mapping[str, Any]) -> None:
+        env = ActivePromptEnv(**keywords, **NO_QUERIES, data=source)
+        self.source, self.bank, self._settings = source, env.bank, env.settings
+        self.fingerprint = bank_fingerprint(env.bank)
+        self._keywords = {name: value for name, value in keywords.items() if name not in OF_THE_BANK}
+        left_out = (*OF_THE_BANK, *HARDWARE, *CHOSEN_BY_THE_STUDY)
+        self._changes = env_changes({key: value for key, value in plain(env.settings).items() if key not in left_out})
+        # Files count by their content.
+        contents: dict[str, Any] = {"descriptions": chosen_descriptions(env.settings, env.bank.class_names)}
+        if sources := plugin_sources(plugin_names(env.settings)):
+            contents["sources"] = sources
+        self.setup = digest(REVISION, self.fingerprint, self._changes | contents)
+
+    @cached_property
+    def zero_shot(self) -> float:
+        own: dict[str, Any] = {"data": self.bank, "learner": "residual", "descriptions": self._settings.descriptions}
+        return ActivePromptEnv(**self._keywords | NO_QUERIES | own).reset(seed=0)[1]["accuracy"]
+
+    def trial(self, key: TrialKey, cell: Cell, record: Record) -> Trial:
+        """Turn the runner's record of a finished run into a row."""
+        [fit] = record.rounds
+        return Trial(
+            data=self.bank.name,
+            learner=cell.facts["learner"],
+            training=key.training,
+            **key.condition._asdict(),
+            seed=key.seed,
+            labels=fit["labels"],
+            wrong_labels=fit["wrong_labels"],
+            accuracy=fit["accuracy"],
+            zero_shot=self.zero_shot,
+            auroc=fit.get("auroc"),
+            seconds=fit["seconds"],
+            evaluated_on=cell.facts["evaluated_on"],
+            backbone=cell.facts["backbone"],
+            settings=json.dumps(self._changes, sort_keys=True, ensure_ascii=False),
+            setup=self.setup,
+        )
+
+
 def run_study(
     data: Sequence[str],
-    cells: Sequence[Cell],
+    conditions: Sequence[NoiseCondition],
     *,
-    trainings: Sequence[str] = (),
+    trainings: Sequence[str] = TRAININGS,
     seeds: int,
     keywords: Mapping[str, Any],
     out: Path,
     console: Console,
 ) -> list[Trial]:
-    """Seeds 0 to `seeds` − 1 of every cell, on every data set, by every way of training unless some are named."""
+    """Play the runs that noise.csv lacks, and add them to it.
+
+    Args:
+        data: Names or paths of data sets.
+        conditions: The kinds and rates of noise, with their numbers of labels.
+        trainings: The ways of training to compare.
+        seeds: The number of runs of each, from seed 0.
+        keywords: The env's other keywords.
+        out: The folder of noise.csv.
+        console: Where progress is printed.
+
+    Returns:
+        A trial for every run that was asked for, old or new.
+
+    Raises:
+        InputError: If a keyword is wrong, or noise.csv is in use or cannot be continued.
+        AplError: If a run fails. The rows before it are kept.
+    """
     if not data:
         raise InputError("Name at least one data set.")
-    trainings = list(dict.fromkeys(trainings or OBJECTIVES))
-    check_keywords(keywords, trainings)
+    trainings = list(dict.fromkeys(trainings))
+    check_study_keywords(keywords, trainings)
+    for training in trainings:  # before any image is embedded
+        check_training(resolve_settings(**keywords, training=training))
+    keywords = deep_merge(_EQUAL_TRAINING, keywords, EnvSettings)
     with NoiseFile(out) as file, _each_warning_once():
-        subjects = {subject.setup: subject for subject in (Subject(source, keywords) for source in data)}
-        wanted = list(itertools.product(subjects, cells, trainings, range(seeds)))
-        done = {trial.key: trial for trial in file.trials}
-        missing = [key for key in wanted if key not in done]
+        datasets = {each.setup: each for each in (_Dataset(source, keywords) for source in data)}
+        wanted = list(itertools.starmap(TrialKey, itertools.product(datasets, conditions, trainings, range(seeds))))
+        missing = [key for key in wanted if key not in file.trials]
         console.print(f"{len(missing)} runs to do; {file.path} has the other {len(wanted) - len(missing)}.")
-        spent = 0.0
-        for number, key in enumerate(missing, 1):
-            setup, cell, training, seed = key
-            done[key] = trial = subjects[setup].trial(cell, training, seed)
-            file.add(trial)
-            spent += trial.seconds
-            left = f"; about {in_words(spent / number * (len(missing) - number))} left" * (number < len(missing))
-            console.print(
-                f"[{number}/{len(missing)}] {trial.data}, {_name(cell)}, shots {cell.shots}, {training}, seed {seed}: "
-                f"{trial.accuracy:.1%}{left}"
-            )
-    return [done[key] for key in wanted]
+        if missing:
+            _play(missing, datasets, keywords, file, console)
+    return [file.trials[key] for key in wanted]
+
+
+def show(trials: Sequence[Trial], console: Console) -> None:
+    """Print each data set's table of accuracy and, if any labels were wrong, of the AUROC of finding them."""
+    for _, group in itertools.groupby(trials, lambda trial: trial.setup):
+        of_data = list(group)
+        first, seeds = of_data[0], len({trial.seed for trial in of_data})
+        console.print(f"\n{first.data}, {first.learner}: {what_is_shown(first.evaluated_on, seeds)}", style="bold")
+        console.print(_table(of_data, lambda trial: trial.accuracy))
+        console.print(f"Zero-shot: {100 * first.zero_shot:.1f}. Backbone: {first.backbone}.")
+        if any(trial.auroc is not None for trial in of_data):
+            console.print("\nAUROC in % of ranking the wrong labels", style="bold")
+            console.print(_table(of_data, lambda trial: trial.auroc))
+
+
+def _play(
+    missing: Sequence[TrialKey],
+    datasets: Mapping[str, _Dataset],
+    keywords: Mapping[str, Any],
+    file: NoiseFile,
+    console: Console,
+) -> None:
+    """Play these runs as an experiment, and add each one to noise.csv as it finishes."""
+    rows = {_row_name(key): (key.condition, key.training) for key in missing}
+    banks = {datasets[key.setup].source: datasets[key.setup].bank for key in missing}
+    setups = {dataset.fingerprint: setup for setup, dataset in datasets.items()}
+    experiment = Experiment(
+        title="Training with wrong labels",
+        data=list(banks),
+        variants=[
+            Variant(name=name, settings=condition.keywords | {"training": training})
+            for name, (condition, training) in rows.items()
+        ],
+        settings={**keywords, **NO_QUERIES},
+        seeds=1 + max(key.seed for key in missing),
+        overlap_seeds=0,
+    )
+
+    def key_of(cell: Cell, seed: int) -> TrialKey:
+        return TrialKey(setups[cell.bank], *rows[cell.facts["agent"]], seed)
+
+    def add_row(cell: Cell, record: Record) -> None:
+        if record.error:
+            name = f"{cell.facts['data']}, {cell.facts['agent']}, seed {record.seed}"
+            raise AplError(f"The run {name} failed: {record.error}\n{record.traceback}".rstrip())
+        key = key_of(cell, record.seed)
+        file.add(datasets[key.setup].trial(key, cell, record))
+
+    run_experiment(
+        experiment,
+        file.path.with_name(RUNS_FOLDER),
+        threads=torch.get_num_threads(),  # rounding depends on it, and earlier rows were played so
+        console=console,
+        banks=banks,
+        skip=lambda cell, seed: key_of(cell, seed) in file.trials,
+        on_record=add_row,
+    )
+
+
+def _row_name(key: TrialKey) -> str:
+    return f"{key.condition.noise_name}, shots {key.condition.shots}, {key.training}"
 
 
 @contextlib.contextmanager
 def _each_warning_once() -> Iterator[None]:
-    """Python forgets what it has shown whenever a library changes the filters, as some do in every trial."""
+    """Show each warning once. Python forgets what it has shown whenever a library changes the filters."""
     shown, show_warning = set[str](), warnings.showwarning
 
     def show_if_new(message: Warning | str, *details: Any, **more: Any) -> None:
@@ -301,31 +330,16 @@ def _each_warning_once() -> Iterator[None]:
         yield
 
 
-def show(trials: Sequence[Trial], console: Console) -> None:
-    for _, group in itertools.groupby(trials, lambda trial: trial.setup):
-        of_data = list(group)
-        first, seeds = of_data[0], len({trial.seed for trial in of_data})
-        console.print(f"\n{first.data}, {first.learner}: {what_is_shown(first.evaluated_on, seeds)}", style="bold")
-        console.print(_table(of_data, "accuracy"))
-        console.print(f"Zero-shot: {100 * first.zero_shot:.1f}. Backbone: {first.backbone}.")
-        if any(trial.auroc is not None for trial in of_data):
-            console.print("\nAUROC in % of ranking the wrong labels", style="bold")
-            console.print(_table(of_data, "auroc"))
-
-
-def _table(trials: Sequence[Trial], measure: str) -> Table:
-    values: dict[Cell, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+def _table(trials: Sequence[Trial], measure: Callable[[Trial], float | None]) -> Table:
+    values: dict[NoiseCondition, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for trial in trials:
-        if (value := getattr(trial, measure)) is not None:
-            values[trial.key[1]][trial.training].append(100 * value)
+        if (value := measure(trial)) is not None:
+            values[trial.key.condition][trial.training].append(100 * value)
     trainings = list(dict.fromkeys(trial.training for trial in trials))
     table = Table("noise", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for heading in ("shots", *trainings):
         table.add_column(heading, justify="right")
-    for cell, by_training in values.items():
-        table.add_row(_name(cell), str(cell.shots), *(mean_and_spread(by_training[each]) for each in trainings))
+    for condition, by_training in values.items():
+        cells = (mean_and_spread(by_training[training]) for training in trainings)
+        table.add_row(condition.noise_name, str(condition.shots), *cells)
     return table
-
-
-def _name(cell: Cell) -> str:
-    return f"{100 * cell.noise_rate:g}% {cell.noise}" if cell.noise_rate else "clean"

@@ -1,8 +1,8 @@
-"""Everything that decides what a training run learns.
+"""`apl train`: the training loop, with its logs, checkpoints and resuming.
 
-A training run's folder. Every file appears whole or not at all, so a kill at any moment loses one update at most.
-
-The training loop: collect, learn, log, save.
+A training folder holds `training.json` (the settings), the last two checkpoints, `agent.safetensors` (a copy of the
+latest), TensorBoard's `logs/`, and `sources/` (a copy of the user's plug-ins). Every file is written atomically, so a
+kill at any moment loses one update at most.
 """
 
 import contextlib
@@ -16,34 +16,64 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from filelock import FileLock, Timeout
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from torch.utils.tensorboard import SummaryWriter
 
-from apl_agents.rl.trainer import LearnedCourse, PSPCourse, Trainer, derived_seed
-from apl_bench.results.records import read_json, write_json, write_whole, writing
+from apl_agents.base import Agent
+from apl_agents.rl.trainer import TRAINERS, Trainer, derive_seed
+from apl_bench.analysis import stats
+from apl_bench.results.records import read_json, write_file, write_json, writing
+from apl_bench.runner.identity import agent_sources, plugin_sources
 from apl_gym.bank.bank import Bank
-from apl_gym.config.overrides import dotted
+from apl_gym.config.names import plugin_names
+from apl_gym.config.overrides import deep_merge, flatten_keys, nest_keys
+from apl_gym.envs.active_prompt import ActivePromptEnv
 from apl_gym.errors import InputError, unknown_name
+from apl_gym.utils.files import file_lock
+from apl_gym.utils.progress import progress_bar
 from apl_gym.wrappers.task_sampler import FOR_TRAINING, TaskSampler
-from apl_perf.held_out import area
 
-COURSES: dict[str, type[LearnedCourse | PSPCourse]] = {"learned": LearnedCourse, "psp": PSPCourse}
-_NOT_IN_THE_RECORD = ("data", "data_root", "device")  # they may change between two sittings
+EVALUATION_TASKS = 32
+_TRAINING_STREAM, _EVALUATION_STREAM = 0, 1
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)\.safetensors")
+_USE_ANOTHER_FOLDER = "Give this run another --out."
+_NOT_RECORDED = ("data", "data_root", "device")  # they may change when a run is resumed
+_ABSENT = "not set"
+
+# The first release's folders do not say which settings were given. These are its defaults that have changed since,
+_FIRST_DEFAULTS = {"residual.prior": 0.3, "distilled.steps": 8, "distilled.learning_rate": 0.05, "ust.per_class": 10}
+# and these stand for what it did before there was a setting.
+_ADDED_SINCE = {
+    "residual.intercept": False,
+    "prompt.anchor": 0.0,
+    "prompt.join": "fitting",
+    "ust.plain_view": False,
+    "ust.check_names": False,
+    "wrappers": [],
+}
 
 
-class Recipe:
-    """`keywords` are `TaskSampler`'s, and the agent's own settings as a mapping under its name."""
+class TrainingRun:
+    """Everything that decides what a training run learns, with the task sampler and the trainer made from it.
+
+    Args:
+        agent: A name in `TRAINERS`.
+        data: The banks, or their names or paths.
+        seed: Fixes the tasks and the exploration.
+        keywords: Those of `TaskSampler`, and the agent's own settings as a mapping under its name.
+
+    Raises:
+        InputError: If a name or a setting is wrong, or does not suit training.
+    """
 
     def __init__(self, agent: str, data: Sequence[Any], seed: int, keywords: Mapping[str, Any]) -> None:
-        if agent not in COURSES:
-            raise unknown_name("agent to train", agent, COURSES)
-        self.agent, self.seed, self._keywords = agent, seed, dict(keywords)
-        self._names = [part.name if isinstance(part, Bank) else Path(part).name for part in data]
+        if agent not in TRAINERS:
+            raise unknown_name("agent to train", agent, TRAINERS)
+        self.agent, self.seed = agent, seed
+        self._data, self._keywords = list(data), dict(keywords)
         env = dict(keywords)
-        own, tasks = env.pop(agent, {}), env.pop("tasks", {})
-        if not isinstance(own, Mapping) or not isinstance(tasks, Mapping):
+        agent_settings, tasks = env.pop(agent, {}), env.pop("tasks", {})
+        if not isinstance(agent_settings, Mapping) or not isinstance(tasks, Mapping):
             raise InputError(f"`{agent}` and `tasks` are groups of settings. Write them as in tasks.classes=10.")
         if env.get("evaluate_on", "val") != "val":
             raise InputError("Training never looks at test data. Leave out `evaluate_on`.")
@@ -51,164 +81,249 @@ class Recipe:
             raise InputError("`shots` could leave a task nothing to ask. Use `initial_labels`.")
         if all(env.get(name) in (None, FOR_TRAINING.get(name)) for name in ("learner", "self_training", "training")):
             env.setdefault("views", 0)  # nothing would read them
-        self.sampler = TaskSampler(list(data), tasks=COURSES[agent].default_tasks | dict(tasks), **env)
-        self.course: Trainer = COURSES[agent](self.sampler, seed, own)
+        self.sampler = TaskSampler(self._data, tasks={**TRAINERS[agent].default_tasks, **tasks}, **env)
+        self.trainer: Trainer = TRAINERS[agent](self.sampler, seed, agent_settings)
+        self.plugins = plugin_names(self.sampler.settings)
 
-    def record(self) -> dict[str, Any]:
-        """Flat and in JSON's types. Defaults are spelled out, and a bank is known by its content, not by its path."""
-        groups = {"tasks": self.sampler.ranges, self.agent: self.course.agent.settings}
-        settings = dotted({name: _as_mapping(value) for name, value in (vars(self.sampler.settings) | groups).items()})
-        banks = [_fingerprint(source.bank) for source in self.sampler.sources]
-        kept = {name: value for name, value in settings.items() if name not in _NOT_IN_THE_RECORD}
-        return json.loads(json.dumps({"agent": self.agent, "seed": self.seed, "data": banks, **kept}, default=_plain))
+    def settings(self) -> dict[str, Any]:
+        """Return every setting by dotted name, in JSON's types. A bank is known by its content, not by its path."""
+        groups = vars(self.sampler.settings) | {"tasks": self.sampler.ranges, self.agent: self.trainer.agent.settings}
+        flat = _recorded({name: _as_mapping(value) for name, value in groups.items()})
+        banks = [_training_fingerprint(source.bank) for source in self.sampler.sources]
+        return json.loads(json.dumps({"agent": self.agent, "seed": self.seed, "data": banks, **flat}, default=_to_json))
+
+    def given(self) -> list[str]:
+        """Return the names in `settings()` whose values the user chose."""
+        names = ("tasks.rounds" if name == "rounds" else name for name in _recorded(self._keywords))
+        return sorted({"agent", "seed", "data", *names})
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        """Make the same run with some settings changed, by dotted name."""
+        return type(self)(self.agent, self._data, self.seed, deep_merge(self._keywords, nest_keys(settings)))
 
     def command(self, episodes: int) -> str:
-        """The command that repeats the run, with the data in the current folder."""
-        words = ["apl", "train", "--agent", self.agent, "--data", ",".join(self._names)]
+        """Return the command that repeats the run, with its data and plug-ins in the current folder."""
+        names = [part.name if isinstance(part, Bank) else Path(part).name for part in self._data]
+        words = ["apl", "train", "--agent", self.agent, "--data", ",".join(names)]
         words += ["--episodes", str(episodes), "--seed", str(self.seed)]
-        for name, value in dotted(self._keywords).items():
-            if name not in _NOT_IN_THE_RECORD:
-                words += ["--set", f"{name}={value if isinstance(value, str) else json.dumps(value, default=_plain)}"]
+        for name, value in _recorded(self._keywords).items():
+            words += ["--set", f"{name}={_as_text(value)}"]
         return shlex.join(words)
+
+
+class TrainingFolder:
+    """The folder of one training run. Use it in a `with`, which keeps other processes out.
+
+    Attributes:
+        agent_file: The latest weights, under the name that users give to agents.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.agent_file = path / "agent.safetensors"
+        self._settings_file = path / "training.json"
+        self._sources = path / "sources"
+        self._lock = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        busy = f"Another training is running in {self.path}. {_USE_ANOTHER_FOLDER}"
+        with writing(self.path):
+            self._lock.enter_context(file_lock(self.path / ".train.lock", wait=False, busy=busy))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
+
+    def claim(self, run: TrainingRun) -> dict[str, Any]:
+        """Record the run in a folder without checkpoints, or check that it is the run that made them.
+
+        Returns:
+            The folder's values of the settings whose defaults have changed since. The run must go on with these.
+
+        Raises:
+            InputError: If the folder holds another run, or a plug-in has been edited. Nothing is written then.
+        """
+        if not self.checkpoints():
+            if self.agent_file.exists():
+                raise InputError(
+                    f"{self.agent_file} has no checkpoint to go on from, and would be lost. {_USE_ANOTHER_FOLDER}"
+                )
+            self._record(run)
+            return {}
+        stored = read_json(self._settings_file) or {}
+        settings, given, sources = stored.get("settings"), stored.get("given", []), stored.get("sources", {})
+        if not (isinstance(settings, dict) and isinstance(given, list) and isinstance(sources, dict)):
+            raise InputError(
+                f"{self._settings_file} is missing or damaged, so the checkpoints' settings are unknown. "
+                f"{_USE_ANOTHER_FOLDER}"
+            )
+        current = run.settings()
+        if "given" not in stored:
+            # Any value but a former default may have been given.
+            given = [name for name in settings.keys() & current if _FIRST_DEFAULTS.get(name, _ABSENT) != settings[name]]
+            settings = _ADDED_SINCE | settings
+        self._check_settings(settings, current, {*given, *run.given()})
+        self._check_sources(run, sources)
+        return {name: value for name, value in settings.items() if current.get(name, value) != value}
+
+    def checkpoints(self) -> dict[int, Path]:
+        """Return the checkpoint files by their number of episodes."""
+        return {int(match[1]): file for file in self.path.iterdir() if (match := _CHECKPOINT.fullmatch(file.name))}
+
+    def save(self, episodes: int, write: Callable[[Path], object]) -> None:
+        """Add a checkpoint by calling `write` with its path, and keep only the one before it, as a spare."""
+        write(self.path / f"checkpoint-{episodes:08}.safetensors")  # named by its count, so the two cannot disagree
+        self._update_agent_file()
+        with writing(self.path):
+            for _, file in sorted(self.checkpoints().items())[:-2]:
+                file.unlink()
+
+    def resume(self, trainer: Trainer) -> int:
+        """Load the latest checkpoint into the trainer, and return its number of episodes, or 0 if there is none."""
+        if not (checkpoints := self.checkpoints()):
+            return 0
+        episodes, latest = max(checkpoints.items())
+        try:
+            trainer.load(latest, episodes)
+        except InputError as error:
+            raise InputError(f"{error} Delete it to go on from the checkpoint before it.") from None
+        self._update_agent_file()
+        return episodes
+
+    def _update_agent_file(self) -> None:
+        _, latest = max(self.checkpoints().items())
+        write_file(self.agent_file, latest.read_bytes())
+
+    def _record(self, run: TrainingRun) -> None:
+        for name in run.plugins:
+            for relative, source in agent_sources(name).items():
+                with writing(self._sources):
+                    write_file(self._sources / relative, source.read_bytes())
+        content = {"settings": run.settings(), "given": run.given(), "sources": plugin_sources(run.plugins)}
+        write_json(self._settings_file, content, indent=1)
+
+    def _check_settings(self, stored: Mapping[str, Any], current: Mapping[str, Any], given: set[str]) -> None:
+        """Refuse a difference in any setting that the user gave, then or now."""
+        values = {name: (stored.get(name, _ABSENT), current.get(name, _ABSENT)) for name in {**stored, **current}}
+        changes = [
+            f"{name} was {old}, and is now {new}" for name, (old, new) in values.items() if name in given and old != new
+        ]
+        if changes:
+            listed = "; ".join(changes[:5])
+            raise InputError(f"{self.path} holds a run with other settings: {listed}. {_USE_ANOTHER_FOLDER}")
+
+    def _check_sources(self, run: TrainingRun, stored: Mapping[str, str]) -> None:
+        current = plugin_sources(run.plugins)
+        if edited := sorted(name for name in {*stored, *current} if stored.get(name) != current.get(name)):
+            copies = f" ({self._sources} has the code as it was)" if self._sources.is_dir() else ""
+            start = shlex.quote(f"{run.agent}.checkpoint={self.agent_file}")
+            raise InputError(
+                f"{', '.join(edited)} changed after the training in {self.path} began, so it cannot go on. "
+                f"The folder is untouched. Undo the change{copies}, or give this run another --out. "
+                f"To start that one from these weights, add --set {start}."
+            )
+
+
+def train(run: TrainingRun, episodes: int, out: Path, console: Console, check_every: int = 1000) -> Path:
+    """Train the agent in a folder, resuming from its latest checkpoint if it has one.
+
+    Args:
+        run: What to train.
+        episodes: The episodes to reach, counting those already in `out`. The last update may go beyond it.
+        out: The run's folder.
+        console: Where progress is printed.
+        check_every: Episodes between evaluations on fixed tasks, or 0 for none.
+
+    Returns:
+        The file of the trained agent.
+
+    Raises:
+        InputError: If the folder is in use, cannot be written, or holds another run.
+    """
+    with TrainingFolder(out) as folder:
+        if kept := folder.claim(run):
+            listed = ", ".join(f"{name}={_as_text(value)}" for name, value in kept.items())
+            console.print(f"Some defaults have changed since this run began. It keeps its own: {listed}.")
+            run = run.with_settings(kept)
+        done = folder.resume(run.trainer)
+        if done >= episodes:
+            console.print(f"{out} has been trained for {done} episodes already. Raise --episodes to go on.")
+            return folder.agent_file
+        console.print(f"Going on from episode {done}." if done else f"Training {run.agent} in {out}.")
+        # Purging drops what a killed process logged after its last checkpoint.
+        with (
+            SummaryWriter(out / "logs", purge_step=done + 1 if done else 0, flush_secs=10) as writer,
+            progress_bar("episodes", episodes, completed=done, console=console) as bar,
+        ):
+            if check_every and not done:
+                _log_evaluation(run, done, writer, console)
+            while done < episodes:
+                before, done = done, _train_step(run, done, folder, writer)
+                bar.update(completed=done)
+                if check_every and (done >= episodes or done // check_every > before // check_every):
+                    _log_evaluation(run, done, writer, console)
+                elif not console.is_terminal and 10 * done // episodes > 10 * before // episodes:
+                    console.print(f"episode {done} of {episodes}")
+        return folder.agent_file
+
+
+def evaluate(run: TrainingRun) -> float:
+    """Return the agent's mean area under the validation curve, on tasks that are the same at every call."""
+    seeds = (derive_seed(run.seed, _EVALUATION_STREAM, number) for number in range(EVALUATION_TASKS))
+    return float(np.mean([episode_area(run.trainer.agent, run.sampler, seed) for seed in seeds]))
+
+
+def episode_area(agent: Agent, env: ActivePromptEnv | TaskSampler, seed: int) -> float:
+    """Play an episode, and return the area under its learning curve as reports measure it. The agent gets no reward."""
+    agent.reset(seed)
+    observation, info = env.reset(seed=seed)
+    curve = [(info["labels_used"], info["accuracy"])]
+    while env.is_running:
+        observation, _, _, _, info = env.step(agent.compute_action(observation))
+        curve.append((info["labels_used"], info["accuracy"]))
+    return float(stats.area(*np.transpose(curve)))
+
+
+def _train_step(run: TrainingRun, done: int, folder: TrainingFolder, writer: SummaryWriter) -> int:
+    """Collect, update, log and save once. Return the new number of episodes."""
+    rollout, update = run.trainer.train_step(derive_seed(run.seed, _TRAINING_STREAM, done))
+    done += rollout.n_collected_episodes
+    metrics = {"return": rollout.returns.mean(), "steps_per_second": rollout.collect_speed}
+    for name, value in (metrics | update.get_loss_stats_dict()).items():
+        writer.add_scalar(f"train/{name}", value, done)
+    folder.save(done, lambda path: run.trainer.save(path, run.command(done)))
+    return done
+
+
+def _log_evaluation(run: TrainingRun, done: int, writer: SummaryWriter, console: Console) -> None:
+    score = evaluate(run)
+    writer.add_scalar("check/area", score, done)
+    console.print(f"episode {done}: area {score:.2%} on the validation data of {EVALUATION_TASKS} fixed tasks")
+
+
+def _recorded(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flatten_keys(keywords).items() if name not in _NOT_RECORDED}
 
 
 def _as_mapping(value: Any) -> Any:
     return vars(value) if dataclasses.is_dataclass(value) and not isinstance(value, type) else value
 
 
-def _plain(value: Any) -> Any:
+def _as_text(value: Any) -> str:
+    """Spell a value as `--set` reads it."""
+    return value if isinstance(value, str) else json.dumps(value, default=_to_json)
+
+
+def _to_json(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     return str(value) if isinstance(value, Path | type) else type(value).__qualname__
 
 
-def _fingerprint(bank: Bank) -> str:
+def _training_fingerprint(bank: Bank) -> str:
+    """Digest the parts of a bank that training reads. The test part may change, or be absent."""
     digest = hashlib.sha256()
     for array in (bank.pool, bank.pool_labels, bank.val, bank.val_labels, bank.text):
         if array is not None:
             digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:16]
-
-
-_CHECKPOINT = re.compile(r"checkpoint-(\d+)\.safetensors")
-_ELSEWHERE = "Give this run another --out."
-
-
-class RunFolder:
-    """Holds one `record` of settings, and refuses any other."""
-
-    def __init__(self, path: Path, record: dict[str, Any]) -> None:
-        self.path, self._record = path, record
-        self.agent_file = path / "agent.safetensors"
-        self._lock = FileLock(path / ".train.lock", blocking=False)
-
-    def __enter__(self) -> Self:
-        with writing(self.path), contextlib.ExitStack() as stack:
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(self._lock)
-            except Timeout:
-                raise InputError(f"Another training is running in {self.path}. {_ELSEWHERE}") from None
-            self._claim()
-            stack.pop_all()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
-
-    def checkpoints(self) -> dict[int, Path]:
-        """By the episodes played."""
-        return {int(match[1]): file for file in self.path.iterdir() if (match := _CHECKPOINT.fullmatch(file.name))}
-
-    def save(self, episodes: int, write: Callable[[Path], object]) -> None:
-        """The count is in the checkpoint's name, so the two cannot part. The one before it stays, as a spare."""
-        write(self.path / f"checkpoint-{episodes:08}.safetensors")
-        self.publish()
-        with writing(self.path):
-            for _, file in sorted(self.checkpoints().items())[:-2]:
-                file.unlink()
-
-    def publish(self) -> None:
-        """Copy the latest checkpoint to the name that users give to agents."""
-        _, latest = max(self.checkpoints().items())
-        write_whole(self.agent_file, latest.read_bytes())
-
-    def _claim(self) -> None:
-        file, checkpoints = self.path / "training.json", self.checkpoints()
-        if self.agent_file.exists() and not checkpoints:
-            raise InputError(f"{self.agent_file} has no checkpoint to go on from, and would be lost. {_ELSEWHERE}")
-        if not checkpoints:
-            write_json(file, {"settings": self._record}, indent=1)
-            return
-        if not isinstance(settings := (read_json(file) or {}).get("settings"), dict):
-            raise InputError(f"{file} is missing or damaged, so the checkpoints' settings are unknown. {_ELSEWHERE}")
-        # A setting that a later release adds is not in the file, and is no difference.
-        changed = [name for name in settings if name in self._record and settings[name] != self._record[name]]
-        if changed:
-            listed = "; ".join(f"{name} was {settings[name]}, and is now {self._record[name]}" for name in changed[:5])
-            raise InputError(f"{self.path} holds a run with other settings: {listed}. {_ELSEWHERE}")
-
-
-CHECK_TASKS = 32
-_TRAINING, _CHECKING = 0, 1  # streams of seeds
-
-
-def train(recipe: Recipe, episodes: int, out: Path, console: Console, check_every: int = 1000) -> Path:
-    """Train until `episodes` are played, counting those of earlier sittings in `out`. Gives the agent's file."""
-    with RunFolder(out, recipe.record()) as folder:
-        done = _resume(recipe, folder)
-        if done >= episodes:
-            console.print(f"{out} has been trained for {done} episodes already. Raise --episodes to go on.")
-            return folder.agent_file
-        console.print(f"Going on from episode {done}." if done else f"Training {recipe.agent} in {out}.")
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        # Purging drops what a killed sitting logged after its last checkpoint.
-        with (
-            SummaryWriter(out / "logs", purge_step=done + 1 if done else 0, flush_secs=10) as log,
-            Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
-        ):
-            bar = progress.add_task("episodes", total=episodes, completed=done)
-            if check_every and not done:
-                _report_check(recipe, done, log, console)
-            while done < episodes:
-                before, done = done, _advance(recipe, done, folder, log)
-                progress.update(bar, completed=done)
-                if check_every and (done >= episodes or done // check_every > before // check_every):
-                    _report_check(recipe, done, log, console)
-                elif not console.is_terminal and 10 * done // episodes > 10 * before // episodes:
-                    console.print(f"episode {done} of {episodes}")
-        return folder.agent_file
-
-
-def check(recipe: Recipe) -> float:
-    """The mean area under the validation curves of some tasks, which are the same at every check."""
-    seeds = (derived_seed(recipe.seed, _CHECKING, number) for number in range(CHECK_TASKS))
-    return float(np.mean([area(recipe.course.agent, recipe.sampler, seed) for seed in seeds]))
-
-
-def _resume(recipe: Recipe, folder: RunFolder) -> int:
-    if not (checkpoints := folder.checkpoints()):
-        return 0
-    done, latest = max(checkpoints.items())
-    try:
-        recipe.course.load(latest, done)
-    except InputError as error:
-        raise InputError(f"{error} Delete it to go on from the checkpoint before it.") from None
-    folder.publish()
-    return done
-
-
-def _advance(recipe: Recipe, done: int, folder: RunFolder, log: SummaryWriter) -> int:
-    collected, learned = recipe.course.advance(derived_seed(recipe.seed, _TRAINING, done))
-    done += collected.n_collected_episodes
-    figures = {"return": collected.returns.mean(), "steps_per_second": collected.collect_speed}
-    for name, value in (figures | learned.get_loss_stats_dict()).items():
-        log.add_scalar(f"train/{name}", value, done)
-    folder.save(done, lambda path: recipe.course.save(path, recipe.command(done)))
-    return done
-
-
-def _report_check(recipe: Recipe, done: int, log: SummaryWriter, console: Console) -> None:
-    score = check(recipe)
-    log.add_scalar("check/area", score, done)
-    console.print(f"episode {done}: area {score:.2%} on the validation data of {CHECK_TASKS} fixed tasks")

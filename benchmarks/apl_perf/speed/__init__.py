@@ -1,1 +1,1 @@
-"""The speed benchmark: each row measures a fast path beside its plain baseline, in one run."""
+"""The speed benchmark behind benchmarks/speed.py. Each row times a fast path beside its plain baseline."""

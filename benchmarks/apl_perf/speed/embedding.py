@@ -1,4 +1,4 @@
-"""Embedding images: the whole way from files to a cached bank, against the bare model on ready tensors."""
+"""The speed of embedding images, from files to a cached bank, against the bare model on ready tensors."""
 
 import contextlib
 import functools
@@ -16,8 +16,8 @@ from apl_gym.backbones.loading import load_backbone
 from apl_gym.bank.build import CPU_BATCH, GPU_BATCH, open_bank
 from apl_gym.config.env_settings import DEFAULT_VIEWS, BankSettings
 from apl_gym.errors import InputError
-from apl_perf.speed.made_up import random_clip
 from apl_perf.speed.measure import Row, best_time
+from apl_perf.synthetic import save_random_clip
 
 SIZES = {"64 px tiles": (64, 64), "500 × 375 photos": (500, 375)}
 TURN_SECONDS = 4
@@ -26,12 +26,12 @@ REPEATS = 2
 
 
 def embedding(data: Path) -> list[Row]:
-    """`data` is a data root that holds EuroSAT."""
+    """Time the embedding of small tiles and of photos. `data` is a data root that holds EuroSAT."""
     tiles = sorted((data / "eurosat/2750").glob("*/*.jpg"))
     if not tiles:
         raise InputError(f"The embedding benchmark needs EuroSAT's images in {data / 'eurosat/2750'}.")
     with tempfile.TemporaryDirectory() as scratch:
-        return _rows(tiles, random_clip(Path(scratch, "model")), Path(scratch))
+        return _rows(tiles, save_random_clip(Path(scratch, "model")), Path(scratch))
 
 
 def _rows(tiles: list[Path], name: str, scratch: Path) -> list[Row]:
@@ -78,7 +78,7 @@ def _from_files(folder: Path, backbone: str) -> None:
 
 
 def _write_images(tiles: list[Path], size: tuple[int, int], folder: Path, counts: dict[str, int]) -> None:
-    """Mosaics, since an enlarged tile would decode faster than a photo does."""
+    """Write mosaics of the tiles, since an enlarge_pool tile would decode faster than a photo does."""
     numbered = [(part, number) for part, count in counts.items() for number in range(count)]
     corners = [(left, top) for left in range(0, size[0], 64) for top in range(0, size[1], 64)]
     for first, (part, number) in enumerate(numbered):

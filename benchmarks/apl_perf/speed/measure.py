@@ -1,4 +1,4 @@
-"""A row of the speed table, and the timing behind it."""
+"""A row of the speed table, and the timers behind it."""
 
 import resource
 import sys
@@ -11,26 +11,38 @@ import torch
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """One measurement. `figure` is what the target is set on, such as the baseline's time over ours."""
+    """One measurement.
+
+    Attributes:
+        work: What was measured.
+        ours: Our result as text, with its unit.
+        baseline: The baseline's result as text, if there is one.
+        figure: The number that the target applies to, such as the baseline's time over ours.
+        unit: The unit of `figure`.
+        target: The least acceptable `figure`, if any.
+        at_most: Whether `target` is an upper bound instead.
+        note: Any extrapolation, subsampling or synthetic data that the reader should know of.
+    """
 
     work: str
-    ours: str  # for the reader, with its unit
+    ours: str
     baseline: str = ""
     figure: float
     unit: str = "×"
     target: float | None = None
-    at_most: bool = False  # whether the target is a ceiling
-    note: str = ""  # any scaling up, subsampling or made-up data
+    at_most: bool = False
+    note: str = ""
 
     @property
     def met(self) -> bool | None:
+        """Whether the target is met, or None if there is no target."""
         if self.target is None:
             return None
         return self.figure <= self.target if self.at_most else self.figure >= self.target
 
 
 def best_time(work: Callable[[], object], repeats: int = 3, warm_up: int = 1) -> float:
-    """The shortest of some runs, in seconds. On a shared machine the others measure the neighbours."""
+    """Return the shortest of `repeats` runs, in seconds. On a shared machine the longer ones measure other jobs."""
     times = []
     for _ in range(warm_up + repeats):
         start = time.perf_counter()
@@ -41,26 +53,32 @@ def best_time(work: Callable[[], object], repeats: int = 3, warm_up: int = 1) ->
     return min(times[warm_up:])
 
 
-def turn_times(*works: Callable[[], object], repeats: int = 3) -> list[float]:
-    """Each work's best time. They take turns, so that a busy spell slows them all."""
+def interleaved_times(*works: Callable[[], object], repeats: int = 3) -> list[float]:
+    """Return each function's best time. They run in turn, so that a busy spell slows them all alike."""
     turns = [[best_time(work, repeats=1, warm_up=0) for work in works] for _ in range(1 + repeats)]
     return [min(times) for times in zip(*turns[1:], strict=True)]
 
 
 def peak_memory() -> float:
-    """This process's largest resident size so far, in GB."""
+    """Return this process's largest resident size so far, in GB."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
+    """Format seconds to three digits, in ms, s, min or h."""
     for limit, unit in ((3600, "h"), (60, "min"), (1, "s")):
         if seconds >= 2 * limit or (limit == 1 and seconds >= 1):
             return f"{seconds / limit:.3g} {unit}"
     return f"{seconds * 1000:.3g} ms"
 
 
-def speed_up(work: str, ours: float, baseline: float, target: float | None = None, note: str = "") -> Row:
-    """The row for two times in seconds."""
+def speed_up_row(work: str, ours: float, baseline: float, target: float | None = None, note: str = "") -> Row:
+    """Make the row that compares two times in seconds."""
     return Row(
-        work=work, ours=duration(ours), baseline=duration(baseline), figure=baseline / ours, target=target, note=note
+        work=work,
+        ours=format_duration(ours),
+        baseline=format_duration(baseline),
+        figure=baseline / ours,
+        target=target,
+        note=note,
     )

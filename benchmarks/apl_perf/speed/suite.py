@@ -1,4 +1,4 @@
-"""Runs the groups of rows, each in a process of its own so that its peak memory is its own."""
+"""Run the speed benchmark's groups of rows, and print their tables."""
 
 import multiprocessing
 import platform
@@ -14,39 +14,44 @@ from rich.table import Table
 
 from apl_gym.errors import AplError, InputError, unknown_name
 from apl_gym.utils.devices import choose_device, choose_precision
-from apl_perf.speed import agents, embedding, episodes, mixture, prompts, psp_accuracy, schedules
+from apl_perf.speed import agents, embedding, learners
 from apl_perf.speed.measure import Row, peak_memory
 
 Group = Callable[[], Iterable[Row]]
 ON_REQUEST = ("schedules", "psp-accuracy")  # they measure accuracy, and are slow
 
 
-def groups(data_root: Path | None, seeds: int) -> dict[str, Group]:
+def all_groups(data_root: Path | None, seeds: int) -> dict[str, Group]:
+    """Return each group by name. Those that need a file look for it in `data_root`."""
     root = data_root or Path()
     dtd, eurosat = (path if path.exists() else None for path in (root / "dtd-72px.npz", root / "eurosat-20pct.npz"))
     return {
-        "coop": prompts.steps,
-        "siglip": prompts.siglip,
-        "cars": prompts.cars,
-        "residual": partial(episodes.residual, dtd),
-        "transductive": mixture.transductive,
+        "coop": learners.coop,
+        "siglip": learners.siglip,
+        "cars": learners.cars,
+        "residual": partial(learners.residual, dtd),
+        "transductive": learners.transductive,
         "heuristics": partial(agents.heuristics, dtd),
         "psp": partial(agents.psp, dtd),
         "scaling": partial(agents.scaling, dtd),
         "scaling-few-classes": partial(agents.scaling_with_few_classes, eurosat),
         "embedding": partial(embedding.embedding, root),
-        "imagenet-entropy": partial(episodes.imagenet, "entropy"),
-        "imagenet-psp": partial(episodes.imagenet, "psp"),
-        "schedules": partial(schedules.accuracy, root / "eurosat-20pct.npz", seeds),
-        "psp-accuracy": partial(psp_accuracy.psp_accuracy, dtd),
+        "imagenet-entropy": partial(learners.imagenet, "entropy"),
+        "imagenet-psp": partial(learners.imagenet, "psp"),
+        "schedules": partial(learners.schedules, root / "eurosat-20pct.npz", seeds),
+        "psp-accuracy": partial(agents.psp_accuracy, dtd),
     }
 
 
-def run(known: dict[str, Group], names: Sequence[str], console: Console) -> None:
-    """A group that lacks its data or model is reported, and the others still run."""
+def run_groups(known: dict[str, Group], names: Sequence[str], console: Console) -> None:
+    """Run the named groups, by default all but those in `ON_REQUEST`.
+
+    Each runs in a new process, so that its peak memory is its own. A group that lacks its data or model is reported,
+    and the others still run.
+    """
     for name in set(names) - known.keys():
         raise unknown_name("group", name, known)
-    console.print(hardware())
+    console.print(describe_hardware())
     failed = []
     for name in names or [name for name in known if name not in ON_REQUEST]:
         try:
@@ -57,7 +62,7 @@ def run(known: dict[str, Group], names: Sequence[str], console: Console) -> None
             failed.append(name)
             continue
         console.print(f"\n{name}: peak memory {memory:.1f} GB", style="bold")
-        console.print(table(rows))
+        console.print(make_table(rows))
         for note in dict.fromkeys(row.note for row in rows if row.note):
             console.print(f"  Note: {note}.")
     if names and failed:
@@ -68,7 +73,8 @@ def _measure(group: Group) -> tuple[list[Row], float]:
     return list(group()), peak_memory()
 
 
-def hardware() -> str:
+def describe_hardware() -> str:
+    """Return a line on the CPU, the GPU and torch's version."""
     device, abilities = choose_device(), torch.cpu.get_capabilities()
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU"
     return (
@@ -78,7 +84,8 @@ def hardware() -> str:
     )
 
 
-def table(rows: Sequence[Row]) -> Table:
+def make_table(rows: Sequence[Row]) -> Table:
+    """Lay out a group's rows for the terminal."""
     result = Table("work", box=box.SIMPLE_HEAD, show_edge=False)
     for heading in ("ours", "baseline", "figure", "target", ""):
         result.add_column(heading, justify="right", no_wrap=True)

@@ -1,6 +1,9 @@
 import dataclasses
 import json
 import shlex
+import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,11 +17,11 @@ from typer.testing import CliRunner
 import apl_agents
 from apl_agents.learned import policy as weights_file
 from apl_agents.learned.policy import NAMES, STAGES
-from apl_agents.rl.pgpe import advantages, area_gained
+from apl_agents.rl.pgpe import PGPEPolicy, advantages, episode_return
 from apl_agents.rl.trainer import Trainer
 from apl_app.cli import app
-from apl_bench.studies import train as loop
-from apl_bench.studies.train import Recipe, RunFolder
+from apl_bench.studies import train as training
+from apl_bench.studies.train import TrainingFolder, TrainingRun
 from apl_gym.bank.npz import save_bank
 from apl_gym.errors import InputError
 
@@ -30,7 +33,7 @@ PSP = f"--agent psp --data a.npz {SMALL} --set psp.hidden=8 --set psp.updates_pe
 @pytest.fixture
 def apl(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(loop, "CHECK_TASKS", 2)
+    monkeypatch.setattr(training, "EVALUATION_TASKS", 2)
     save_bank(made_up_bank(), "a.npz")
     save_bank(made_up_bank(n_classes=3, dim=8, seed=1), "b.npz")
 
@@ -52,7 +55,7 @@ def logged(folder, tag):
 
 
 def test_returns_are_areas_and_are_compared_within_a_task():
-    assert area_gained(np.array([0.3, 0.0, -0.15])) == pytest.approx((0.3 + 0.3 + 0.15) / 3)
+    assert episode_return(np.array([0.3, 0.0, -0.15])) == pytest.approx((0.3 + 0.3 + 0.15) / 3)
     np.testing.assert_allclose(advantages(np.array([[10, 12], [0.2, 0.1], [5, 5]])), [[-1, 1], [1, -1], [0, 0]], 1e-4)
 
 
@@ -64,17 +67,19 @@ def test_training_mends_a_policy_that_picks_badly(tmp_path):
     table[:2, NAMES.index("batch_count")] = 0.25
     (tmp_path / "bad").write_bytes(weights_file.to_bytes({"weights": table}, ""))
     own = {"checkpoint": tmp_path / "bad", "tasks_per_update": 4}
-    recipe = Recipe("learned", [bank], 0, {"learned": own, "rounds": 1, "reward": "accuracy"})
-    before = loop.check(recipe)
-    loop.train(recipe, 128, tmp_path / "run", Console(quiet=True), check_every=0)
-    assert loop.check(recipe) > before + 0.1
+    run = TrainingRun("learned", [bank], 0, {"learned": own, "rounds": 1, "reward": "accuracy"})
+    before = training.evaluate(run)
+    training.train(run, 128, tmp_path / "run", Console(quiet=True), check_every=0)
+    assert training.evaluate(run) > before + 0.1
 
 
 def test_perturbations_come_in_opposite_pairs_that_share_a_task_and_last_an_episode(monkeypatch):
-    course = Recipe("learned", [made_up_bank()], 0, {"learned": {"tasks_per_update": 3, "pairs_per_task": 1}}).course
-    monkeypatch.setattr(course, "learn", lambda _: None)
-    course.advance(1)
-    steps = course.collector.buffer.sample(0)[0]
+    trainer = TrainingRun(
+        "learned", [made_up_bank()], 0, {"learned": {"tasks_per_update": 3, "pairs_per_task": 1}}
+    ).trainer
+    monkeypatch.setattr(trainer, "update", lambda _: None)
+    trainer.train_step(1)
+    steps = trainer.collector.buffer.sample(0)[0]
     starts = np.flatnonzero([state.round == 0 for state in steps.obs])
     assert len(starts) == 6
     assert len(set(np.diff(starts))) > 1  # so some episodes went on after others had ended
@@ -89,7 +94,7 @@ def test_perturbations_come_in_opposite_pairs_that_share_a_task_and_last_an_epis
 @pytest.mark.parametrize("where", ["while playing", "while saving"])
 def test_a_stopped_run_goes_on_to_the_weights_of_an_unbroken_one(apl, monkeypatch, where):
     apl(f"train {LEARNED} --episodes 16 --out whole")
-    owner, name = (Trainer, "advance") if where == "while playing" else (weights_file, "to_bytes")
+    owner, name = (Trainer, "train_step") if where == "while playing" else (weights_file, "to_bytes")
     real, calls = getattr(owner, name), []
 
     def stop_at_the_third(*arguments):
@@ -146,11 +151,11 @@ def test_a_damaged_checkpoint_is_named_and_the_spare_serves(apl, tmp_path):
 
 
 def test_a_folder_in_use_or_with_someone_elses_agent_is_refused(tmp_path):
-    with RunFolder(tmp_path, {}), pytest.raises(InputError, match="Another training"):
-        RunFolder(tmp_path, {}).__enter__()
+    with TrainingFolder(tmp_path), pytest.raises(InputError, match="Another training"):
+        TrainingFolder(tmp_path).__enter__()
     (tmp_path / "agent.safetensors").write_bytes(b"precious")
-    with pytest.raises(InputError, match="would be lost"):
-        RunFolder(tmp_path, {}).__enter__()
+    with TrainingFolder(tmp_path) as folder, pytest.raises(InputError, match="would be lost"):
+        folder.claim(TrainingRun("learned", [made_up_bank()], 0, {}))
 
 
 def test_psp_trains_across_episodes_and_resumes_with_its_optimisers(apl):
@@ -190,3 +195,137 @@ def test_the_printed_comparison_runs(apl, flags):
 def test_bad_input_is_named_and_leaves_no_folder(apl, tmp_path, flags, message):
     assert message in apl(f"train --data a.npz {flags}", status=1)
     assert not (tmp_path / "trained").exists()
+
+
+PLUGINS = """
+import gymnasium as gym
+import numpy as np
+from my_constants import SCALE
+
+import apl_gym
+from apl_gym.learners.residual import Residual
+
+USED = set()
+
+
+class Learner(Residual):
+    def __init__(self):
+        super().__init__(apl_gym.ResidualSettings())
+
+    def fit(self, *arguments):
+        USED.add("learner")
+        super().fit(*arguments)
+
+
+class Reward(apl_gym.Reward):
+    uses_validation = True
+
+    def score(self, outcome):
+        USED.add("reward")
+        return SCALE * (outcome.validation.accuracy - outcome.validation_before.accuracy)
+
+
+class Oracle(apl_gym.Annotator):
+    def answer(self, rows, true_labels):
+        USED.add("oracle")
+        return true_labels
+
+
+class Wrapper(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = gym.spaces.Dict({**env.observation_space, "mine": gym.spaces.Box(0, 1, (1,))})
+
+    def observation(self, observation):
+        USED.add("wrapper")
+        return observation | {"mine": np.ones(1, np.float32)}
+"""
+BY_FLAGS = "--learner mine:Learner --reward mine:Reward --oracle mine:Oracle --wrappers mine:Wrapper"
+
+
+@pytest.fixture
+def plugins(write_module):
+    write_module("my_constants", "SCALE = 1\n")
+    write_module("mine", PLUGINS)
+
+
+@pytest.mark.usefixtures("plugins")
+@pytest.mark.parametrize("flags", [LEARNED, PSP], ids=["learned", "psp"])
+def test_plugins_take_part_and_the_stored_settings_name_them(apl, tmp_path, flags):
+    apl(f"train {flags} {BY_FLAGS} --episodes 2 --out run")
+    assert {"learner", "reward", "oracle", "wrapper"} == sys.modules["mine"].USED
+    stored = json.loads((tmp_path / "run/training.json").read_text())
+    assert (stored["settings"]["reward"], stored["settings"]["wrappers"]) == ("mine:Reward", ["mine:Wrapper"])
+    assert stored["sources"].keys() == {"mine.py", "my_constants.py"}
+
+
+@pytest.mark.usefixtures("plugins")
+def test_plugins_given_by_set_resume_a_run_begun_with_flags_and_the_agent_sees_their_keys(apl, monkeypatch):
+    seen, weights_with = set(), PGPEPolicy.weights_with
+    monkeypatch.setattr(
+        PGPEPolicy,
+        "weights_with",
+        lambda self, table, state: seen.update(state.extras) or weights_with(self, table, state),
+    )
+    apl(f"train {LEARNED} {BY_FLAGS} --episodes 4 --out run")
+    assert seen == {"mine"}
+    with safetensors.safe_open("run/agent.safetensors", "np") as file:
+        command = file.metadata()["command"]
+    assert "--set reward=mine:Reward" in command
+    assert "from episode 4" in apl(f"{command.removeprefix('apl')} --episodes 8 --out run --check-every 0")
+    assert "wrappers was ['mine:Wrapper']" in apl(f"train {LEARNED} {BY_FLAGS} --wrappers '' --out run", status=1)
+
+
+@pytest.mark.usefixtures("plugins")
+@pytest.mark.parametrize(
+    "flag", ["--learner mine:Learner", "--reward mine:Reward", "--oracle mine:Oracle", "--wrappers mine:Wrapper"]
+)
+def test_an_edited_plugin_stops_the_run_and_loses_nothing(apl, tmp_path, write_module, flag):
+    command = f"train {LEARNED} {flag} --out run"
+    apl(f"{command} --episodes 4")
+    files = {file: file.read_bytes() for file in tmp_path.glob("run/**/*.*")}
+    write_module("my_constants", "SCALE = -1\n")
+    assert "my_constants.py changed after the training in run began" in apl(f"{command} --episodes 8", status=1)
+    assert files == {file: file.read_bytes() for file in tmp_path.glob("run/**/*.*")}
+    write_module("my_constants", (tmp_path / "run/sources/my_constants.py").read_text())
+    assert "from episode 4" in apl(f"{command} --episodes 8")
+
+
+@pytest.mark.usefixtures("plugins")
+def test_the_advice_for_an_edited_plugin_starts_a_new_run_from_the_weights(apl, write_module):
+    command = f"train {LEARNED} --reward mine:Reward --episodes 4"
+    apl(f"{command} --out run")
+    write_module("mine", f"{PLUGINS}\n# edited\n")
+    advice = apl(f"{command} --out run", status=1).strip().partition("weights, add ")[2].removesuffix(".")
+    assert advice == "--set learned.checkpoint=run/agent.safetensors"
+    apl(f"{command} --out next {advice}")
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with(apl, tmp_path):
+    command, former = f"train {LEARNED} --episodes", "--set residual.ridge=2 --set learned.exploration=0.5"
+    apl(f"{command} 8 {former} --out whole")
+    apl(f"{command} 4 {former} --out run")
+    assert "residual.ridge was 2.0, and is now 0.5" in apl(f"{command} 8 --out run", status=1)
+    # As if those values had been the defaults then.
+    stored = json.loads((file := tmp_path / "run/training.json").read_text())
+    stored["given"] = sorted({*stored["given"]} - {"residual.ridge", "learned.exploration"})
+    file.write_text(json.dumps(stored))
+    assert "residual.ridge was" in apl(f"{command} 8 --out run --set residual.ridge=0.5", status=1)
+    assert "tasks.rounds was" in apl(f"{command} 8 --out run --rounds 3", status=1)
+    assert "keeps its own: residual.ridge=2.0, learned.exploration=0.5." in apl(f"{command} 8 --out run")
+    assert same_tensors("whole", "run")
+
+
+@pytest.mark.usefixtures("plugins")
+def test_a_folder_of_the_first_release_keeps_its_defaults_and_refuses_other_settings(apl, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "released/214020c/trained", tmp_path / "old")
+    command = "train --data demo --episodes 32 --out old"
+    for change, message in {
+        "": "tasks.rounds was [2, 2]",
+        "--rounds 2 --set residual.prior=auto": "residual.prior was 0.3",
+        "--rounds 2 --set residual.intercept=true": "residual.intercept was False",
+        "--rounds 2 --wrappers mine:Wrapper": "wrappers was []",
+    }.items():
+        assert message in apl(f"{command} {change}", status=1)
+    output = apl(f"{command} --rounds 2")
+    assert all(words in output for words in ("residual.prior=0.3", "residual.intercept=false", "32 episodes already"))

@@ -1,4 +1,6 @@
 import csv
+import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -6,7 +8,8 @@ from support import made_up_bank, made_up_env
 from typer.testing import CliRunner
 
 from apl_app.cli import app
-from apl_bench.studies.noise import NoiseFile, grid
+from apl_bench.studies.noise import NoiseFile
+from apl_bench.studies.noise_grid import noise_grid
 
 BANK = made_up_bank()
 PARTS = ("pool", "pool_labels", "test", "test_labels", "text", "class_names", "logit_scale")
@@ -30,8 +33,8 @@ def rows(folder):
 def test_the_default_grid_is_the_supplements():
     noisy = [(eighths / 8, 16) for eighths in (1, 2, 3, 4, 5, 6, 8)] + [(0.5, 2), (0.5, 4), (0.5, 8)]
     expected = [("none", 0, 16)] + [(kind, *rest) for kind in ("symmetric", "pair") for rest in noisy]
-    assert sorted(grid()) == sorted(expected)
-    assert grid(["pair"], [0.25]) == [("pair", 0.25, 16)]
+    assert sorted(noise_grid()) == sorted(expected)
+    assert noise_grid(["pair"], [0.25]) == [("pair", 0.25, 16)]
 
 
 def test_a_row_is_what_the_env_gives_with_the_auroc_counted_by_pairs(study, tmp_path):
@@ -109,3 +112,70 @@ def test_a_wrong_flag_is_named_before_anything_is_written(study, tmp_path, flags
     result = study(*flags.split())
     assert (result.exit_code, message in result.output) == (1, True)
     assert not (tmp_path / "noise.csv").exists()
+
+
+def test_rows_without_a_record_count_as_done(study, tmp_path):
+    study()
+    before = rows(tmp_path)
+    shutil.rmtree(tmp_path / "noise-runs")
+    assert study("--seeds", "2").output.startswith("4 runs to do")
+    assert [path.name for path in tmp_path.glob("noise-runs/runs/*/seed-*.json")] == ["seed-1.json"] * 4
+    assert rows(tmp_path)[:4] == before
+    assert [row["seed"] for row in rows(tmp_path)[4:]] == ["1"] * 4
+
+
+def test_a_stopped_study_keeps_its_rows_and_a_lost_row_comes_from_its_record(study, tmp_path, monkeypatch):
+    add = NoiseFile.add
+
+    def stop_at_the_third(file, trial):
+        if len(file.trials) == 2:
+            raise KeyboardInterrupt
+        add(file, trial)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(NoiseFile, "add", stop_at_the_third)
+        assert study().exit_code != 0
+    assert len(rows(tmp_path)) == 2
+    records = {path: path.read_bytes() for path in tmp_path.glob("noise-runs/runs/*/seed-0.json")}
+    assert len(records) == 3
+    assert study().output.startswith("2 runs to do")
+    assert len({(row["noise"], row["training"]) for row in rows(tmp_path)}) == len(rows(tmp_path)) == 4
+    assert records == {path: path.read_bytes() for path in records}
+
+
+def test_each_data_set_gets_its_own_rows_and_a_repeated_one_is_played_once(study, tmp_path):
+    other = made_up_bank(n_classes=3, seed=1)
+    np.savez(tmp_path / "other.npz", **{name: getattr(other, name) for name in PARTS})
+    names = ("=things.npz", "other.npz", "=things.npz")
+    assert study("--data", ",".join(str(tmp_path / name) for name in names)).output.startswith("8 runs to do")
+    assert Counter((row["data"], row["labels"]) for row in rows(tmp_path)) == {
+        ("'=things", "24"): 4,
+        ("other", "18"): 4,
+    }
+
+
+LEARNER = """
+import apl_gym
+from apl_gym.learners.residual import GradientResidual
+
+
+class Mine(GradientResidual):
+    def __init__(self):
+        super().__init__(apl_gym.ResidualSettings(steps=4))
+
+    def fit(self, ids, *more):
+        {}
+        super().fit(ids, *more)
+"""
+
+
+def test_an_edited_learner_is_played_again_and_a_failure_is_named(study, tmp_path, write_module):
+    flags = ("--learner", "my_learner:Mine", "--training", "gce", "--noise-rate", "0.5")
+    write_module("my_learner", LEARNER.format("pass"))
+    assert study(*flags).exit_code == 0
+    assert study(*flags).output.startswith("0 runs to do")
+    write_module("my_learner", LEARNER.format("raise ValueError('my fault')"))
+    result = study(*flags)
+    assert result.output.startswith("1 runs to do")
+    assert (result.exit_code, "gce, seed 0 failed: ValueError: my fault" in result.output) == (1, True)
+    assert [row["learner"] for row in rows(tmp_path)] == ["my_learner:Mine"]
