@@ -7,15 +7,15 @@ import gymnasium
 
 if TYPE_CHECKING:
     from apl_gym.bank.bank import Bank
-    from apl_gym.config.env_settings import (
+    from apl_gym.config.env_settings import HybridSettings, SelfTrainingSettings, ViewSettings
+    from apl_gym.config.learner_settings import (
         DistilledSettings,
-        HybridSettings,
         PromptSettings,
-        SelfTrainingSettings,
+        ResidualSettings,
+        RobustSettings,
+        TransductiveSettings,
         UPLSettings,
-        ViewSettings,
     )
-    from apl_gym.config.learner_settings import ResidualSettings, RobustSettings, TransductiveSettings
     from apl_gym.core.episode import Episode
     from apl_gym.core.learner import Head, Learner, LinearHead, TextHead
     from apl_gym.core.oracle import Annotator
@@ -28,11 +28,13 @@ if TYPE_CHECKING:
     from apl_gym.learners.classifier import Classifier
     from apl_gym.learners.gradient import GradientLearner
     from apl_gym.learners.prompts import Prompts
+    from apl_gym.wrappers.shortlist import CandidateFeatures, Rule
 
 __all__ = [
     "ActivePromptEnv",
     "Annotator",
     "Bank",
+    "CandidateFeatures",
     "Classifier",
     "DistilledSettings",
     "EnvKeywords",
@@ -51,6 +53,7 @@ __all__ = [
     "Reward",
     "RobustSettings",
     "Rows",
+    "Rule",
     "Scores",
     "SelfTrainingSettings",
     "State",
@@ -67,9 +70,9 @@ __all__ = [
 # Each name is imported on first use, so that `import apl_gym` does not wait for torch.
 _EXPORTS = {
     "bank.bank": "Bank",
-    "config.env_settings": "DistilledSettings HybridSettings PromptSettings SelfTrainingSettings UPLSettings "
-    "ViewSettings",
-    "config.learner_settings": "ResidualSettings RobustSettings TransductiveSettings",
+    "config.env_settings": "HybridSettings SelfTrainingSettings ViewSettings",
+    "config.learner_settings": "DistilledSettings PromptSettings ResidualSettings RobustSettings TransductiveSettings "
+    "UPLSettings",
     "core.episode": "Episode",
     "core.learner": "Head Learner LinearHead TextHead",
     "core.oracle": "Annotator",
@@ -82,6 +85,7 @@ _EXPORTS = {
     "learners.classifier": "Classifier",
     "learners.gradient": "GradientLearner",
     "learners.prompts": "Prompts",
+    "wrappers.shortlist": "CandidateFeatures Rule",
 }
 _MODULES = {name: f"apl_gym.{module}" for module, names in _EXPORTS.items() for name in names.split()}
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class AplError(Exception):
-    """A failure that the user can mend; the message names its cause."""
+    """Base class of the failures that the user can fix. The message names the cause."""
 
 
 class InputError(AplError, ValueError):
@@ -17,11 +17,11 @@ class BackboneError(AplError, RuntimeError):
 
 
 class DivergenceError(AplError, ArithmeticError):
-    """Training has run off to NaN or infinity."""
+    """Training has diverged to NaN or infinity."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """The error for a name that is not in a table, with the nearest one that is."""
+    """Build the error for an unknown name of some `kind`, such as "learner", with the nearest known one as a hint."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""

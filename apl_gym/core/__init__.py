@@ -1,1 +1,1 @@
-"""The parts of an active-learning round, free of Gymnasium's interface."""
+"""The parts of an active-learning round, which the environment and the labelling tool share."""

@@ -1,4 +1,4 @@
-"""From an action to the samples that get labelled."""
+"""Turning an action into the images that get labelled: multinomial sampling, and its MS indicator."""
 
 from dataclasses import dataclass
 
@@ -11,12 +11,14 @@ from apl_gym.errors import InputError
 
 @dataclass(frozen=True)
 class Query:
-    positions: np.ndarray  # distinct rows of the observation
+    """The distinct `positions` that were drawn among the candidates, and the draw's log-probability (eq. 3)."""
+
+    positions: np.ndarray
     ms_indicator: float
 
 
 def row_weights(action: ArrayLike, ids: np.ndarray, pool_size: int) -> np.ndarray:
-    """Check an action, by row or by pool id, and give its weights for the rows `ids`."""
+    """Check an action, given by candidate or by pool id, and return its weights for the candidates `ids`."""
     try:
         weights = np.asarray(action, dtype=np.float64)
     except (TypeError, ValueError) as error:
@@ -38,14 +40,14 @@ def row_weights(action: ArrayLike, ids: np.ndarray, pool_size: int) -> np.ndarra
 
 
 def normalise(weights: np.ndarray) -> np.ndarray:
-    """Weights as probabilities. All zeros state no preference, and so are uniform."""
+    """Turn weights into probabilities. All zeros state no preference, and so are uniform."""
     largest = weights.max()
     scaled = weights.astype(np.float64) / largest if largest > 0 else np.ones(len(weights))
     return scaled / scaled.sum()
 
 
 def ms_indicator(counts: np.ndarray, probabilities: np.ndarray) -> float:
-    """Eq. 3: the log-probability of `counts` under multinomial sampling."""
+    """Compute eq. 3: the log-probability of drawing these `counts` by multinomial sampling."""
     drawn = counts > 0
     hits = counts[drawn]
     # Top-k can take a row of weight zero; the floor keeps the reward finite.
@@ -69,7 +71,7 @@ def draw_query(weights: np.ndarray, size: int, rng: np.random.Generator, samplin
 
 
 def check_initial_labels(choice: object, pool_size: int, shots: object = None) -> int | np.ndarray:
-    """The labels given before the first round: a count, or distinct rows of the bank."""
+    """Check the `initial_labels` keyword, and return it as a count or as distinct rows of the bank."""
     rows = np.asarray(choice)
     if rows.ndim > 1 or (rows.size and rows.dtype.kind not in "iu"):
         raise InputError(f"initial_labels must be a count or a list of bank rows, not {choice!r}.")

@@ -1,4 +1,7 @@
-"""UST, the paper's Algorithm 2: pseudo-labels on which the teacher is sure, and steady across views."""
+"""Uncertainty-augmented self-training (UST), the paper's Algorithm 2.
+
+An unlabelled image gets a pseudo-label if the teacher is confident about it, and steady across its augmented views.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,11 +15,13 @@ from apl_gym.config.env_settings import SelfTrainingSettings
 from apl_gym.core.pool import Pool, Samples
 from apl_gym.core.trust import trust_in_names
 
-_LEAST_TRUST = 0.9  # chosen on validation data
+_MIN_TRUST = 0.9  # chosen on validation data
 
 
 @dataclass(frozen=True)
 class Labelled:
+    """Pool `ids` with a class number for each in `labels`, both of shape `(m,)`. `+` joins two."""
+
     ids: np.ndarray
     labels: np.ndarray
 
@@ -37,35 +42,44 @@ def pseudo_label(
     settings: SelfTrainingSettings,
     rng: np.random.Generator,
 ) -> Labelled:
+    """Run Algorithm 2 on the unlabelled pool `ids`. `teacher` gives the logits of a batch."""
     if not len(ids):
         return NOTHING
-    judged = [
-        judge(teacher(Samples(*(part.flatten(0, 1) for part in views))).unflatten(0, views.features.shape[:2]))
+    scored = [
+        score_views(teacher(Samples(*(part.flatten(0, 1) for part in views))).unflatten(0, views.features.shape[:2]))
         for views in pool.view_batches(ids, with_plain=settings.plain_view)
     ]
-    log_probabilities, uncertainty = (torch.cat(parts).cpu().numpy() for parts in zip(*judged, strict=True))
+    log_probabilities, uncertainty = (torch.cat(parts).cpu().numpy() for parts in zip(*scored, strict=True))
     confidence = np.exp(log_probabilities.max(axis=1), dtype=np.float64)
     size = settings.batch_size
     batches = np.zeros(len(ids), np.int64) if size is None else rng.permutation(len(ids)) // size
-    rows, labels = balance(log_probabilities, reliable(confidence, uncertainty, batches), settings.per_class)
+    rows, labels = balance_classes(log_probabilities, is_reliable(confidence, uncertainty, batches), settings.per_class)
     return Labelled(ids[rows], labels)
 
 
 def names_mislead(pool: Pool, paid: Labelled) -> bool:
-    """Every teacher descends from the zero-shot classifier, and would hand its mistakes on from round to round."""
+    """Return whether the real labels show that the class names mean little to the model.
+
+    Every teacher descends from the zero-shot classifier, and would then hand its mistakes on from round to round.
+    """
     targets = one_hot(torch.tensor(paid.labels, device=pool.device), len(pool.classes)).float()
-    return trust_in_names(pool, paid.ids, targets) < _LEAST_TRUST
+    return trust_in_names(pool, paid.ids, targets) < _MIN_TRUST
 
 
-def judge(view_logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Lines 4–6, on (n, L, K): the log-softmax of the mean logits, and the spread of the views' top probabilities."""
+def score_views(view_logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Compute lines 4–6 from the logits of L views of each image, shape `(n, L, K)`.
+
+    Returns:
+        The log-softmax of the mean logits, shape `(n, K)`, and the uncertainty, shape `(n,)`, which is the standard
+        deviation of the views' top probabilities.
+    """
     tops = view_logits.softmax(dim=-1).amax(dim=-1)
     spread = (tops - tops.mean(dim=1, keepdim=True)).square().mean(dim=1).sqrt()
     return view_logits.mean(dim=1).log_softmax(dim=-1), spread
 
 
-def reliable(confidence: np.ndarray, uncertainty: np.ndarray, batches: np.ndarray) -> np.ndarray:
-    """Lines 7–8: at or above the batch's mean confidence, and at or below its mean uncertainty."""
+def is_reliable(confidence: np.ndarray, uncertainty: np.ndarray, batches: np.ndarray) -> np.ndarray:
+    """Mark the images with at least their batch's mean confidence, and at most its mean uncertainty (lines 7–8)."""
 
     def batch_mean(values: np.ndarray) -> np.ndarray:
         return (np.bincount(batches, values) / np.bincount(batches))[batches]
@@ -74,8 +88,17 @@ def reliable(confidence: np.ndarray, uncertainty: np.ndarray, batches: np.ndarra
     return (confidence >= batch_mean(confidence) - rounding) & (uncertainty <= batch_mean(uncertainty) + rounding)
 
 
-def balance(log_probabilities: np.ndarray, passed: np.ndarray, cap: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """Rows and labels: each class's most confident among those that passed, and absent classes' most probable."""
+def balance_classes(
+    log_probabilities: np.ndarray, passed: np.ndarray, cap: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Choose pseudo-labels so that every class has some, and none has more than `cap`.
+
+    A class keeps its most confident images among those that `passed`. A class with none gets the free images for which
+    it is most probable.
+
+    Returns:
+        The chosen rows, ascending, and their labels.
+    """
     predicted = log_probabilities.argmax(axis=1)
     confidence = np.take_along_axis(log_probabilities, predicted[:, None], axis=1)[:, 0]
     rows = np.flatnonzero(passed)

@@ -1,1 +1,1 @@
-"""The Gymnasium environment, its picture, and the tasks that it can be given."""
+"""The Gymnasium environment, its keywords, its rendering, and random tasks to give it."""

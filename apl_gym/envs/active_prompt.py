@@ -13,17 +13,16 @@ from numpy.typing import ArrayLike
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.build import embed_data, usable_data
 from apl_gym.bank.scan import Screened
-from apl_gym.config.env_settings import (
+from apl_gym.config.env_settings import EnvSettings, HybridSettings, Precision, SelfTrainingSettings, ViewSettings
+from apl_gym.config.learner_settings import (
     DistilledSettings,
-    EnvSettings,
-    HybridSettings,
-    Precision,
     PromptSettings,
-    SelfTrainingSettings,
+    ResidualSettings,
+    RobustSettings,
+    Training,
+    TransductiveSettings,
     UPLSettings,
-    ViewSettings,
 )
-from apl_gym.config.learner_settings import ResidualSettings, RobustSettings, Training, TransductiveSettings
 from apl_gym.core.classes import Classes, chosen_descriptions
 from apl_gym.core.episode import Episode
 from apl_gym.core.learner import Learner
@@ -442,8 +441,6 @@ def make_env(
     Raises:
         InputError: If a keyword or a wrapper is wrong.
     """
-    if "wrappers" not in keywords:
-        return ActivePromptEnv(data=data, render_mode=render_mode, **keywords)
     choices = resolve_settings(**keywords).wrappers
     classes = [load_wrapper(choice) for choice in choices]  # before any image is embedded
     keywords["wrappers"] = ()

@@ -8,20 +8,28 @@ import gymnasium
 from numpy.typing import ArrayLike
 
 from apl_gym.config.env_settings import (
-    DistilledSettings,
+    DEFAULT_VIEWS,
     EnvSettings,
     HybridSettings,
     Precision,
-    PromptSettings,
     SelfTrainingSettings,
-    UPLSettings,
     ViewSettings,
-    env_settings,
+    build_settings,
 )
-from apl_gym.config.learner_settings import ResidualSettings, RobustSettings, Training, TransductiveSettings
+from apl_gym.config.learner_settings import (
+    DistilledSettings,
+    PromptSettings,
+    ResidualSettings,
+    RobustSettings,
+    Training,
+    TransductiveSettings,
+    UPLSettings,
+)
+from apl_gym.config.overrides import override
 from apl_gym.core.learner import Learner
 from apl_gym.core.oracle import Annotator
 from apl_gym.core.rewards import Reward
+from apl_gym.learners.registry import learner_class
 
 PathLike = str | os.PathLike[str]
 Changes = Mapping[str, Any]
@@ -80,4 +88,17 @@ class EnvKeywords(TypedDict, total=False):
 
 
 def resolve_settings(**keywords: Any) -> EnvSettings:
-    return env_settings(**keywords)
+    """Turn the environment's keywords into its settings, with the defaults that the preset and the learner bring.
+
+    A learner that is given as `module:Class` is imported, to ask it for its defaults.
+
+    Raises:
+        InputError: If a keyword is unknown, or its value is wrong.
+    """
+    learner = learner_class(keywords.get("learner", EnvSettings.learner)) or Learner
+    settings = build_settings(keywords, learner.default_settings)
+    # A `Bank` or an embedding file keeps the views that it has.
+    is_embedded = not isinstance(settings.data, str | os.PathLike | None) or str(settings.data).lower().endswith(".npz")
+    if settings.train_views is None and not is_embedded and learner.trains_on_views(settings):
+        return override(settings, {"train_views": DEFAULT_VIEWS if settings.views is None else settings.views})
+    return settings

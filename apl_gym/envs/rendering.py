@@ -1,6 +1,6 @@
-"""The pool in two dimensions: t-SNE on a sample of it, and every other row beside its neighbours in that sample.
+"""Drawing an episode: the pool in two dimensions, with its labels, its pseudo-labels and the last query.
 
-A picture of an episode. It is drawn from the `Episode`, which knows no unpaid label.
+The picture is made from the `Episode`, so it shows no label that was not paid for.
 """
 
 from collections.abc import Sequence
@@ -20,61 +20,11 @@ from apl_gym.core.episode import Episode
 from apl_gym.core.pool import Pool
 from apl_gym.core.self_training import Labelled
 
-ANCHORS = 1200
-BACKDROP = 5000
+ANCHORS = 1200  # images that t-SNE lays out
+BACKDROP = 5000  # the most points of each kind that are drawn
 _DIMENSIONS = 48
 _NEIGHBOURS = 4
 _NEARBY = 0.02  # of the map's width
-
-
-class Projection:
-    """A map of the unit square. It is made from features alone, and is the same in every episode on one pool."""
-
-    def __init__(self, pool: Pool) -> None:
-        rng = np.random.default_rng(0)
-        rows = rng.choice(pool.size, min(pool.size, BACKDROP), replace=False)
-        features = pool.reordered(np.arange(pool.size)).features(rows).cpu().numpy()
-        self._mean = features.mean(axis=0)
-        self._axes = randomized_svd(features[:ANCHORS] - self._mean, _DIMENSIONS, n_iter=2, random_state=0)[2].T
-        self._anchors = self._reduced(features[:ANCHORS])
-        self._places = _lay_out(self._anchors, rng)
-        self.backdrop = self.place(features)
-
-    def place(self, features: np.ndarray) -> np.ndarray:
-        """(n, 2) for unit embeddings (n, D)."""
-        points, anchors = self._reduced(features), self._anchors
-        squares = (points**2).sum(axis=1)[:, None] - 2 * points @ anchors.T + (anchors**2).sum(axis=1)
-        nearest = np.argpartition(squares, range(min(_NEIGHBOURS, len(anchors))), axis=1)[:, :_NEIGHBOURS]
-        places = self._places[nearest]
-        # A neighbour in another cluster must not drag the point into the empty space between the two.
-        apart = ((places - places[:, :1]) ** 2).sum(axis=2) / _NEARBY**2
-        weights = 1 / (np.take_along_axis(squares, nearest, axis=1).clip(min=1e-12) * (1 + apart))
-        return (weights[:, :, None] * places).sum(axis=1) / weights.sum(axis=1, keepdims=True)
-
-    def _reduced(self, features: np.ndarray) -> np.ndarray:
-        return (features - self._mean).astype(np.float64) @ self._axes
-
-
-def _lay_out(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    places = 1e-6 * rng.normal(size=(len(points), 2))  # parts rows that are equal
-    places[:, : points.shape[1]] += points[:, :2]
-    if len(points) > 10 and points.shape[1] > 2:
-        start = 1e-4 * places / places[:, 0].std()
-        perplexity = min(20, len(points) / 4)
-        places = TSNE(perplexity=perplexity, init=start, max_iter=400, angle=0.8, random_state=0).fit_transform(points)
-    middle = (places.min(axis=0) + places.max(axis=0)) / 2
-    return 0.5 + (places - middle) / np.ptp(places, axis=0).clip(min=1e-3)
-
-
-# An env's episodes each have a pool of their own, in another order, but one `Classes`.
-_MADE: WeakKeyDictionary[Classes, Projection] = WeakKeyDictionary()
-
-
-def projection_of(pool: Pool) -> Projection:
-    if pool.classes not in _MADE:
-        _MADE[pool.classes] = Projection(pool)
-    return _MADE[pool.classes]
-
 
 WIDTH, HEIGHT = 960, 720  # multiples of 16, as video codecs want
 MOST_LISTED = 20  # more classes than this cannot be told apart by colour, so they are named on the map
@@ -89,9 +39,61 @@ _PSEUDO: dict[str, Any] = {"s": 18, "marker": "x", "linewidths": 0.9}
 _LABELLED: dict[str, Any] = {"s": 44, "marker": "o", "edgecolors": "white", "linewidths": 0.6}
 _QUERIED: dict[str, Any] = {"s": 110, "marker": "o", "edgecolors": _INK, "linewidths": 1.5}
 
+# Keyed by `Classes`, which an env's episodes share, while each has its own reordered pool.
+_PROJECTIONS: WeakKeyDictionary[Classes, "Projection"] = WeakKeyDictionary()
+
+
+class Projection:
+    """Maps embeddings to the unit square: t-SNE on a sample, and any other image beside its neighbours in that sample.
+
+    It is made from the embeddings alone, and is the same in every episode on one pool.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        rng = np.random.default_rng(0)
+        rows = rng.choice(pool.size, min(pool.size, BACKDROP), replace=False)
+        features = pool.reordered(np.arange(pool.size)).features(rows).cpu().numpy()
+        self._mean = features.mean(axis=0)
+        self._axes = randomized_svd(features[:ANCHORS] - self._mean, _DIMENSIONS, n_iter=2, random_state=0)[2].T
+        self._anchors = self._reduced(features[:ANCHORS])
+        self._places = _lay_out(self._anchors, rng)
+        self.backdrop = self.place(features)
+
+    def place(self, features: np.ndarray) -> np.ndarray:
+        """Map unit embeddings `(n, D)` to positions `(n, 2)`."""
+        points, anchors = self._reduced(features), self._anchors
+        squares = (points**2).sum(axis=1)[:, None] - 2 * points @ anchors.T + (anchors**2).sum(axis=1)
+        nearest = np.argpartition(squares, range(min(_NEIGHBOURS, len(anchors))), axis=1)[:, :_NEIGHBOURS]
+        places = self._places[nearest]
+        # A neighbour in another cluster must not drag the point into the empty space between the two.
+        apart = ((places - places[:, :1]) ** 2).sum(axis=2) / _NEARBY**2
+        weights = 1 / (np.take_along_axis(squares, nearest, axis=1).clip(min=1e-12) * (1 + apart))
+        return (weights[:, :, None] * places).sum(axis=1) / weights.sum(axis=1, keepdims=True)
+
+    def _reduced(self, features: np.ndarray) -> np.ndarray:
+        return (features - self._mean).astype(np.float64) @ self._axes
+
+
+def _lay_out(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    places = 1e-6 * rng.normal(size=(len(points), 2))  # separates equal rows
+    places[:, : points.shape[1]] += points[:, :2]
+    if len(points) > 10 and points.shape[1] > 2:
+        start = 1e-4 * places / places[:, 0].std()
+        perplexity = min(20, len(points) / 4)
+        places = TSNE(perplexity=perplexity, init=start, max_iter=400, angle=0.8, random_state=0).fit_transform(points)
+    middle = (places.min(axis=0) + places.max(axis=0)) / 2
+    return 0.5 + (places - middle) / np.ptp(places, axis=0).clip(min=1e-3)
+
+
+def projection_of(pool: Pool) -> Projection:
+    """Return the pool's projection, which is computed on first use."""
+    if pool.classes not in _PROJECTIONS:
+        _PROJECTIONS[pool.classes] = Projection(pool)
+    return _PROJECTIONS[pool.classes]
+
 
 def draw(episode: Episode, last_query: Labelled) -> np.ndarray:
-    """(HEIGHT, WIDTH, 3) bytes: the pool in grey, with its pseudo-labels, its labels and the last query on top."""
+    """Draw the pool in grey, under its pseudo-labels, labels and last query, as bytes `(HEIGHT, WIDTH, 3)`."""
     pool, names = episode.pool, episode.pool.classes.names
     projection, colours = projection_of(pool), class_colours(len(names))
     is_listed = len(names) <= MOST_LISTED
@@ -124,7 +126,7 @@ def draw(episode: Episode, last_query: Labelled) -> np.ndarray:
 
 
 def class_colours(count: int) -> np.ndarray:
-    """(count, 3). None is grey, which stands for no label."""
+    """Choose RGB colours for the classes, shape `(count, 3)`. Grey is kept for unlabelled images."""
     if count <= MOST_LISTED:
         return to_rgba_array(_PALETTE.split())[:count, :3]
     steps = np.arange(count)

@@ -1,4 +1,4 @@
-"""Small tasks cut from a bank at random: some classes, some of their images, and a budget."""
+"""Small tasks cut from a bank at random: some classes, some of their images, and a labelling budget."""
 
 import dataclasses
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -20,7 +20,7 @@ def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
     return bounds
 
 
-_OR_ONE = BeforeValidator(lambda value: (value, value) if isinstance(value, int | float | np.number) else value)
+_ONE_OR_PAIR = BeforeValidator(lambda value: (value, value) if isinstance(value, int | float | np.number) else value)
 _ORDERED = AfterValidator(_ordered)
 _Classes = Annotated[int, Field(ge=2)]
 _Ratio = Annotated[float, Field(ge=1)]
@@ -28,23 +28,30 @@ _Ratio = Annotated[float, Field(ge=1)]
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
 class TaskRanges:
-    """Each pair is the lowest and the highest value, and one number fixes it. A bank gives no more than it has."""
+    """The ranges from which a `TaskSampler` draws the sizes of its tasks.
 
-    classes: Annotated[tuple[_Classes, _Classes], _OR_ONE, _ORDERED] | Literal["all"] = (8, 24)
+    Each pair is the lowest and the highest value, and one number fixes it. A bank gives no more than it has.
+    """
+
+    classes: Annotated[tuple[_Classes, _Classes], _ONE_OR_PAIR, _ORDERED] | Literal["all"] = (8, 24)
+    """The number of classes, or "all"."""
     related: Share = 0.5
-    """The share of tasks whose classes are one class and those nearest to it. Unrelated ones can be too easy."""
-    pool_per_class: Annotated[tuple[PositiveInt, PositiveInt], _OR_ONE, _ORDERED] = (25, 70)
+    """The share of tasks made of one class and its nearest by text embedding. Unrelated classes can be too easy."""
+    pool_per_class: Annotated[tuple[PositiveInt, PositiveInt], _ONE_OR_PAIR, _ORDERED] = (25, 70)
     """Pool images of the largest class."""
-    imbalance: Annotated[tuple[_Ratio, _Ratio], _OR_ONE, _ORDERED] = (1.0, 3.0)
-    """The largest class's size over the smallest's."""
-    rounds: Annotated[tuple[PositiveInt, PositiveInt], _OR_ONE, _ORDERED] = (3, 8)
-    query_per_class: Annotated[tuple[PositiveFloat, PositiveFloat], _OR_ONE, _ORDERED] = (0.6, 1.3)
+    imbalance: Annotated[tuple[_Ratio, _Ratio], _ONE_OR_PAIR, _ORDERED] = (1.0, 3.0)
+    """The largest class's size over the smallest's, in the pool only."""
+    rounds: Annotated[tuple[PositiveInt, PositiveInt], _ONE_OR_PAIR, _ORDERED] = (3, 8)
+    """Steps in an episode."""
+    query_per_class: Annotated[tuple[PositiveFloat, PositiveFloat], _ONE_OR_PAIR, _ORDERED] = (0.6, 1.3)
     """The query size, over the number of classes."""
     held_out_per_class: PositiveInt = 50
     """The most images of a class that are scored."""
 
 
 class DrawnTask(NamedTuple):
+    """One task: a small bank, where it came from, and its budget."""
+
     bank: Bank
     classes: np.ndarray  # the source's number for each class
     rows: np.ndarray  # the source's row for each row of the pool
@@ -53,7 +60,7 @@ class DrawnTask(NamedTuple):
 
 
 class TaskSource:
-    """One bank's tasks. They hold only the `held_out` parts, of "val" and "test"."""
+    """Draws tasks from one bank. Of "val" and "test", they hold only the splits named in `held_out`."""
 
     def __init__(self, bank: Bank, ranges: TaskRanges, held_out: set[str]) -> None:
         self._rows = {part: _rows_by_class(bank, part) for part in ("pool", *sorted(held_out))}
@@ -72,21 +79,24 @@ class TaskSource:
 
     @property
     def smallest_pool(self) -> int:
-        """No task's pool is smaller."""
+        """A lower bound on the size of a task's pool."""
         fewest, ratio = self.ranges.pool_per_class[0], self.ranges.imbalance[1]
         sizes = sorted(max(1, int(min(len(self._rows["pool"][number]), fewest) / ratio)) for number in self._usable)
         return sum(sizes[: self.class_counts[0]])
 
     @property
     def largest_pool(self) -> int:
+        """An upper bound on the size of a task's pool."""
         sizes = sorted(min(len(rows), self.ranges.pool_per_class[1]) for rows in self._rows["pool"])
         return sum(sizes[-self.class_counts[1] :])
 
     @property
     def largest_query(self) -> int:
+        """An upper bound on a task's query size."""
         return max(1, round(self.ranges.query_per_class[1] * self.class_counts[1]))
 
     def draw(self, rng: np.random.Generator) -> DrawnTask:
+        """Draw a task."""
         ranges, classes = self.ranges, self._draw_classes(rng)
         available = max(len(self._rows["pool"][number]) for number in classes)
         largest = min(int(rng.integers(*ranges.pool_per_class, endpoint=True)), available)
@@ -127,6 +137,7 @@ class TaskSource:
 
 
 def _rows_by_class(bank: Bank, part: str) -> list[np.ndarray]:
+    """List the usable rows of each class in one split."""
     labels = getattr(bank, f"{part}_labels")
     if labels is None:
         raise InputError(f"Drawing tasks needs `{part}` with `{part}_labels`, which the data {bank.name!r} lacks.")

@@ -1,4 +1,4 @@
-"""The state as the paper writes it."""
+"""The state as the paper writes it: a dense gradient embedding for each candidate."""
 
 import gymnasium as gym
 import numpy as np
@@ -13,22 +13,30 @@ MAX_BYTES = 10**9
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
-class DenseSettings:
+class _DenseSettings:
     padded: bool = False
     max_bytes: PositiveFloat = MAX_BYTES
 
 
 class DenseState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
-    """Observation: eq. 2's gradient embedding of each candidate, (n, K·D). The action stays the env's.
+    """Replaces the observation by the candidates' gradient embeddings (eq. 2), shape `(n, K·D)`.
 
-    With `padded`, it is a fixed (N, K·D) instead: a row for each pool id, and zeros for those that are no candidates.
-    Over a task sampler, N, K and D are the largest that it can draw, and a smaller task is filled up with zeros.
-    An env whose observation could pass `max_bytes` is refused.
+    The action stays the environment's. Over a `TaskSampler`, N, K and D are the largest that it can draw, and a
+    smaller task is padded with zeros.
+
+    Args:
+        env: An apl-gym environment or a `TaskSampler`.
+        padded: Give a fixed shape `(N, K·D)` instead, with a row for each pool id, and zeros for those that are not
+            candidates.
+        max_bytes: The most that an observation may take.
+
+    Raises:
+        InputError: If an observation could pass `max_bytes`, or `env` does not have the environment's own observations.
     """
 
     def __init__(self, env: gym.Env, padded: bool = False, max_bytes: float = MAX_BYTES) -> None:
         check_wrappable(env, "DenseState")
-        settings = override(DenseSettings(), {"padded": padded, "max_bytes": max_bytes})
+        settings = override(_DenseSettings(), {"padded": padded, "max_bytes": max_bytes})
         padded, max_bytes = settings.padded, settings.max_bytes
         gym.utils.RecordConstructorArgs.__init__(self, padded=padded, max_bytes=max_bytes)
         super().__init__(env)
@@ -48,6 +56,7 @@ class DenseState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         self.observation_space = box if padded else Rows(box)
 
     def observation(self, observation: Observation) -> np.ndarray:
+        """Multiply out the observation's `residuals` and `features`."""
         task = self._task
         factors = {
             name: np.pad(observation[name], ((0, 0), (0, width - observation[name].shape[1])))

@@ -1,10 +1,10 @@
-"""An environment that draws a new task at each reset."""
+"""An environment that draws a new task at each reset, for training an agent across data sets."""
 
 import copy
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, Unpack, cast
 
 import gymnasium
 import numpy as np
@@ -12,21 +12,26 @@ from gymnasium.error import ResetNeeded
 from numpy.typing import ArrayLike
 
 from apl_gym.bank.build import open_bank
-from apl_gym.config.env_settings import env_settings
 from apl_gym.config.overrides import override
-from apl_gym.core.state import Observation, Rows, Task, observation_space
+from apl_gym.core.oracle import Annotator
+from apl_gym.core.rewards import make_reward
+from apl_gym.core.state import Observation, Rows, observation_space
 from apl_gym.envs.active_prompt import ActivePromptEnv, Info
+from apl_gym.envs.keywords import EnvKeywords, resolve_settings
+from apl_gym.envs.plugin_wrappers import apply_wrappers, load_wrapper
 from apl_gym.envs.tasks import DrawnTask, TaskRanges, TaskSource
 from apl_gym.errors import InputError, unknown_name
 
 FOR_TRAINING = {"learner": "residual", "self_training": False, "reward": "likelihood", "evaluate_on": "val"}
-_SPENT_ON_THE_BANK = ("template", "views", "train_views", "view_recipe", "pool_size", "val_size", "test_size")
+# These are applied once, to the whole bank, and must not be applied again to each task.
+_BANK_KEYWORDS = ("template", "views", "train_views", "view_recipe", "pool_size", "val_size", "test_size")
 
 
 class NarrowerRows(Rows):
-    """Rows that may be narrower than the space's own, as K and D change with the task."""
+    """The space of arrays whose rows may be narrower than its own, since K and D change with the task."""
 
     def contains(self, x: Any) -> bool:
+        """Check the array as if it were padded with zeros."""
         (width,) = self.feature_space.shape or ()
         if not isinstance(x, np.ndarray) or x.ndim != 2 or x.shape[1] > width:
             return False
@@ -34,17 +39,29 @@ class NarrowerRows(Rows):
 
 
 class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
-    """Each reset picks one of the banks in `data`, and cuts a task from it within the `TaskRanges` in `tasks`.
+    """An environment in which each reset picks a bank, and cuts a small random task from it.
 
-    The other keywords are `ActivePromptEnv`'s, with the defaults in `FOR_TRAINING`. `rounds` and `query_size` fix
-    what would be drawn. Unless `evaluate_on="test"`, no task holds a test image.
+    The observation, the reward and the info are those of the current task's `ActivePromptEnv`, except that `queried`
+    has rows of the whole bank, and that the info also has `bank`, the bank's position in `data`. The spaces fit every
+    task, so an action by pool id may be padded. Unless `evaluate_on="test"`, no task holds a test image.
 
-    Observation, reward and info are those of the current task's env. `queried` has rows of the whole bank, and info
-    also has `bank`, its place in `data`. The spaces fit every task, so an action by pool id may be padded.
+    Args:
+        data: A data set's name, a path or a `Bank`, or a list of those.
+        tasks: The ranges from which a task's sizes are drawn, as `TaskRanges` or as a dict of changes to them.
+        render_mode: As for `ActivePromptEnv`.
+        **keywords: Those of `ActivePromptEnv`, with other defaults for four: `learner="residual"`,
+            `self_training=False`, `reward="likelihood"` and `evaluate_on="val"`. `rounds` and `query_size` fix what
+            would be drawn, and `initial_labels` must be a count. Plug-ins begin afresh with each task. An `oracle` must
+            be a class or `"module:Class"`, and is told the task's own row and class numbers.
 
     Attributes:
-        task: the current task's sizes; `largest_task` before the first reset.
-        largest_task: the most of each size. An agent made for it can play every task.
+        task: The current task's sizes, or `largest_task` before the first reset.
+        largest_task: The most of each size. An agent that is made for it can play every task.
+        settings: The settings in force, but for the data and what is drawn.
+        ranges: The `TaskRanges` in force.
+
+    Raises:
+        InputError: If a keyword is wrong, or does not suit one of the banks.
     """
 
     metadata: ClassVar[dict[str, Any]] = ActivePromptEnv.metadata  # type: ignore[misc]
@@ -55,23 +72,27 @@ class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
         *,
         tasks: TaskRanges | Mapping[str, Any] | None = None,
         render_mode: str | None = None,
-        **keywords: Any,
+        **keywords: Unpack[EnvKeywords],
     ) -> None:
         self.render_mode = render_mode
         self.ranges = tasks if isinstance(tasks, TaskRanges) else override(TaskRanges(), tasks or {}, "tasks.")
-        keywords = FOR_TRAINING | {name: value for name, value in keywords.items() if value is not None}
-        if (rounds := keywords.pop("rounds", None)) is not None:
+        given: dict[str, Any] = FOR_TRAINING | {name: value for name, value in keywords.items() if value is not None}
+        if (rounds := given.pop("rounds", None)) is not None:
             self.ranges = override(self.ranges, {"rounds": rounds})
-        self.settings = settings = env_settings(**keywords)
-        if settings.oracle is not None or not isinstance(settings.initial_labels, int | np.integer):
-            raise InputError("Rows change with the task, so tasks take no `oracle`, and `initial_labels` as a count.")
+        self.settings = settings = resolve_settings(**given)
+        if isinstance(settings.oracle, Annotator) or not isinstance(settings.initial_labels, int | np.integer):
+            raise InputError(
+                "Rows change with the task, so give `oracle` as a class or module:Class, not as an object, "
+                "and `initial_labels` as a count."
+            )
+        self._wrappers = [load_wrapper(choice) for choice in settings.wrappers]
+        self._keywords = {name: value for name, value in given.items() if name not in _BANK_KEYWORDS} | {"wrappers": ()}
         names = list(data) if isinstance(data, Sequence) and not isinstance(data, str) else [data]
         if not names:
             raise InputError("Tasks need at least one bank in `data`.")
-        held_out = {settings.evaluate_on} | (set() if settings.reward == "hybrid" else {"val"})
+        held_out = {settings.evaluate_on} | ({"val"} if make_reward(settings).uses_validation else set())
         banks = (open_bank(override(settings, {"data": name})) for name in names)
         self.sources = [TaskSource(bank, self.ranges, held_out) for bank in banks]
-        self._keywords = {name: value for name, value in keywords.items() if name not in _SPENT_ON_THE_BANK}
 
         pool_size = max(source.largest_pool for source in self.sources)
         query_size = min(settings.query_size or max(source.largest_query for source in self.sources), pool_size)
@@ -80,87 +101,119 @@ class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
         if (settings.max_candidates or query_size) < query_size:
             raise InputError(f"max_candidates={settings.max_candidates} is below the largest query, {query_size}.")
         # A task of each bank now, so that settings which do not suit it are refused before any training.
-        samples = [self._env_for(source.draw(np.random.default_rng(0))).task for source in self.sources]
+        samples = [self._env_for(source.draw(np.random.default_rng(0))) for source in self.sources]
         self.task = self.largest_task = dataclasses.replace(
-            samples[0],
+            samples[0].task,
             pool_size=pool_size,
             n_classes=max(source.class_counts[1] for source in self.sources),
-            dim=max(sample.dim for sample in samples),
+            dim=max(sample.task.dim for sample in samples),
             query_size=query_size,
             rounds=self.ranges.rounds[1],
         )
-        self.observation_space = _space_up_to(self.largest_task)
         self.action_space = gymnasium.spaces.Box(0, 1, (pool_size,), np.float32)
-        self._env: ActivePromptEnv | None = None
+        self.observation_space = self._space_for_all_tasks(samples[0])
+        self._env: gymnasium.Env | None = None  # the current task's, inside its wrappers
         self._key = (-1, -1)  # the current task's bank and seed
         self._latest: dict[tuple[int, int], tuple[ActivePromptEnv, np.ndarray]] = {}  # shared with clones
 
     @property
     def current(self) -> ActivePromptEnv:
-        """The current task's env."""
-        if self._env is None:
-            raise ResetNeeded("No task has been drawn. Call reset().")
-        return self._env
+        """The current task's environment, without wrappers."""
+        return cast(ActivePromptEnv, self._wrapped().unwrapped)
 
     @property
     def is_running(self) -> bool:
-        return self._env is not None and self._env.is_running
+        """Whether `step` may be called."""
+        return self._env is not None and self.current.is_running
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, Info]:
-        """A seed fixes this task, its episode, and the tasks that follow."""
+        """Draw a task, and begin an episode on it.
+
+        Args:
+            seed: It fixes this task, its episode, and the tasks that follow.
+            options: `bank` chooses the bank, by its position in `data`.
+
+        Returns:
+            The first observation, and the info.
+
+        Raises:
+            InputError: If an option is unknown or wrong.
+        """
         for name in (options or {}).keys() - {"bank"}:
             raise unknown_name("option", name, ["bank"])
         wanted = (options or {}).get("bank")
         if wanted is not None and wanted not in range(len(self.sources)):
             raise InputError(f"The option `bank` is a place in `data`, 0 to {len(self.sources) - 1}, not {wanted!r}.")
         super().reset(seed=seed)
-        drawn_place = self.np_random.integers(len(self.sources))
-        place = int(drawn_place if wanted is None else wanted)
+        drawn_index = self.np_random.integers(len(self.sources))
+        index = int(drawn_index if wanted is None else wanted)
         task_seed, episode_seed = self.np_random.integers(1 << 63, size=2).tolist()
-        if (place, task_seed) != self._key:
-            self._take_up(place, task_seed)
-        observation, info = self.current.reset(seed=episode_seed)
-        return observation, self._widened(info)
+        if (index, task_seed) != self._key:
+            self._load_task(index, task_seed)
+        observation, info = self._wrapped().reset(seed=episode_seed)
+        return observation, self._bank_info(info)
 
     def step(self, action: ArrayLike) -> tuple[Observation, float, bool, bool, Info]:
+        """Play one round of the current task.
+
+        Args:
+            action: Non-negative weights by candidate or by pool id. Weights beyond the task's pool are ignored.
+
+        Returns:
+            What `ActivePromptEnv.step` returns.
+
+        Raises:
+            InputError: If the action is wrong.
+            ResetNeeded: If no episode is running.
+        """
         if np.shape(action) == self.action_space.shape:
             action = np.asarray(action)[: self.task.pool_size]
-        observation, reward, terminated, truncated, info = self.current.step(action)
-        return observation, reward, terminated, truncated, self._widened(info)
+        observation, reward, terminated, truncated, info = self._wrapped().step(action)
+        return observation, float(reward), terminated, truncated, self._bank_info(info)
 
     def render(self) -> Any:
+        """Draw the current task, as `ActivePromptEnv.render` does."""
         return self.current.render()
 
     def clone(self) -> Self:
-        """A copy that goes on independently. It shares the banks."""
+        """Return a copy that goes on independently. It shares the banks."""
         shared = (self.settings, self.observation_space, self.action_space, self.spec, self._latest)
-        copies = {} if self._env is None else {id(self._env): self._env.clone()}
+        copies = {} if self._env is None else {id(self.current): self.current.clone()}
         return copy.deepcopy(self, {id(part): part for part in shared} | copies)
 
-    def _take_up(self, place: int, task_seed: int) -> None:
-        """Clones that are given one seed, to compare actions on one task, build its env only once."""
-        key = (place, task_seed)
+    def _load_task(self, index: int, task_seed: int) -> None:
+        """Switch to a task. Clones that are given one seed, to compare actions, build its env only once."""
+        key = (index, task_seed)
         if (built := self._latest.get(key)) is None:
-            drawn = self.sources[place].draw(np.random.default_rng(task_seed))
+            drawn = self.sources[index].draw(np.random.default_rng(task_seed))
             self._latest.clear()
             built = self._latest[key] = (self._env_for(drawn), drawn.rows)
-        self._env, self._rows, self._key = built[0].clone(), built[1], key
-        self.task = self._env.task
+        self._env, self._rows, self._key = apply_wrappers(built[0].clone(), self._wrappers), built[1], key
+        self.task = self.current.task
+
+    def _wrapped(self) -> gymnasium.Env:
+        if self._env is None:
+            raise ResetNeeded("No task has been drawn. Call reset().")
+        return self._env
+
+    def _space_for_all_tasks(self, spare: ActivePromptEnv) -> gymnasium.spaces.Dict:
+        """Build the observation space. The wrappers declare their keys on a spare env that poses as the largest."""
+        spare.task, spare.action_space = self.largest_task, self.action_space
+        spare.observation_space = observation_space(self.largest_task)
+        spaces = dict(cast(gymnasium.spaces.Dict, apply_wrappers(spare, self._wrappers).observation_space))
+        for name, space in spaces.items():
+            if isinstance(space, Rows) and len(space.feature_space.shape or ()) == 1:
+                spaces[name] = NarrowerRows(cast(gymnasium.spaces.Box, space.feature_space))
+        return gymnasium.spaces.Dict(list(spaces.items()))
 
     def _env_for(self, drawn: DrawnTask) -> ActivePromptEnv:
         budget = {"rounds": drawn.rounds, "query_size": drawn.query_size}
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # said once already, of the whole bank
             return ActivePromptEnv(data=drawn.bank, render_mode=self.render_mode, **budget | self._keywords)
 
-    def _widened(self, info: Info) -> Info:
+    def _bank_info(self, info: Info) -> Info:
+        """Restate a task's info in terms of the whole bank."""
         asked = info["queried"][info["queried"] >= 0]
         queried = np.full(self.largest_task.query_size, -1)
         queried[: len(asked)] = self._rows[asked]
         return info | {"queried": queried, "bank": self._key[0]}
-
-
-def _space_up_to(largest: Task) -> gymnasium.spaces.Dict:
-    spaces: dict[str, Any] = dict(observation_space(largest))
-    for name in ("features", "probabilities", "zero_shot", "residuals", "labelled_features"):
-        spaces[name] = NarrowerRows(spaces[name].feature_space)
-    return gymnasium.spaces.Dict(**spaces)

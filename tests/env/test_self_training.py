@@ -7,7 +7,7 @@ import torch
 from scipy.special import softmax
 from support import made_up_bank, made_up_env, play
 
-from apl_gym.core.self_training import balance, judge, reliable
+from apl_gym.core.self_training import balance_classes, is_reliable, score_views
 from apl_gym.core.trust import trust_in_names
 from apl_gym.learners.residual import Residual
 
@@ -95,23 +95,23 @@ def test_the_papers_preset_has_room_for_table_5():
 
 
 def test_confidence_and_uncertainty_by_hand():
-    log_probabilities, spread = judge(torch.tensor([[[0.9, 0.1], [0.5, 0.5]]]).log())
+    log_probabilities, spread = score_views(torch.tensor([[[0.9, 0.1], [0.5, 0.5]]]).log())
     np.testing.assert_allclose(log_probabilities.exp(), [[0.75, 0.25]], rtol=1e-5)  # √0.45 : √0.05 is 3 : 1
     assert float(spread) == pytest.approx(0.2)
 
 
 def test_thresholds_are_each_batchs_own_means():
     confidence, uncertainty = np.array([0.9, 0.8, 0.3, 0.2]), np.array([0.0, 0.1, 0.3, 0.4])
-    assert list(reliable(confidence, uncertainty, np.zeros(4, int))) == [True, True, False, False]
-    assert list(reliable(confidence, uncertainty, np.array([0, 0, 1, 1]))) == [True, False, True, False]
+    assert list(is_reliable(confidence, uncertainty, np.zeros(4, int))) == [True, True, False, False]
+    assert list(is_reliable(confidence, uncertainty, np.array([0, 0, 1, 1]))) == [True, False, True, False]
 
 
 def test_equal_samples_all_pass():
-    assert reliable(np.full(7, 0.1), np.full(7, 0.7), np.zeros(7, int)).all()
+    assert is_reliable(np.full(7, 0.1), np.full(7, 0.7), np.zeros(7, int)).all()
 
 
 @pytest.mark.parametrize(("cap", "expected"), [(2, {0: 0, 1: 0, 3: 1, 4: 2}), (None, {0: 0, 1: 0, 2: 0, 3: 1, 4: 2})])
 def test_the_cap_and_the_absent_class_by_hand(cap, expected):
     probabilities = [[0.9, 0.05, 0.05], [0.8, 0.1, 0.1], [0.7, 0.1, 0.2], [0.1, 0.8, 0.1], [0.4, 0.25, 0.35]]
-    rows, labels = balance(np.log(probabilities), np.array([True, True, True, True, False]), cap)
+    rows, labels = balance_classes(np.log(probabilities), np.array([True, True, True, True, False]), cap)
     assert dict(zip(rows, labels, strict=True)) == expected
