@@ -46,7 +46,7 @@ class Agent(Policy):
 
     self_training: ClassVar[bool] = False
     """Whether the method is published with self-training, which `apl compare` then turns on for it."""
-    slower_for_larger_queries: ClassVar[bool] = False
+    slower_for_larger_queries: bool = False
     """Whether its time grows with the number of samples that it picks. PCB then shows it a subset of a large pool."""
     learns_from_reward: bool = False
     """Whether it learns from rewards. It is true by default for a class that writes `observe`."""
@@ -99,7 +99,7 @@ class Agent(Policy):
 
         Args:
             state: The observation, with n candidates. It must not be changed. In the first round `state.labels` may be
-                empty, and in the last n may be less than `state.query_size`.
+                empty, and in the last `state.query_size` may be n. PCB asks for more than `task.query_size`.
 
         Returns:
             A finite, non-negative weight for each candidate, shape `(n,)`.

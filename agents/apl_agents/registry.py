@@ -7,10 +7,20 @@ import dataclasses
 import difflib
 import importlib.util
 import pkgutil
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
+from apl_agents.settings import (
+    AlfaMixSettings,
+    GCNALSettings,
+    HerdingSettings,
+    LearnedSettings,
+    PCBSettings,
+    PSPSettings,
+)
+from apl_gym.config.overrides import override
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.utils.plugins import is_plugin, load_plugin
 
@@ -31,6 +41,20 @@ AGENTS: dict[str, "str | type[Agent]"] = {
     "learned": "apl_agents.learned.policy:Learned",
 }
 """The built-in agents. A value is a class, or its `module:Class`, which is imported on first use."""
+
+# Repeats each class's `default_settings`, which cannot be asked without importing torch.
+_SETTINGS: dict[str, type | None] = {
+    "psp": PSPSettings,
+    "random": None,
+    "entropy": None,
+    "margin": None,
+    "coreset": None,
+    "badge": None,
+    "alfa_mix": AlfaMixSettings,
+    "gcnal": GCNALSettings,
+    "herding": HerdingSettings,
+    "learned": LearnedSettings,
+}
 
 PCB_SUFFIX = "_pcb"
 SKACTIVEML_PREFIX = "skactiveml:"
@@ -66,13 +90,13 @@ class Method:
     def build(self, env: "gym.Env | Task", seed: int | None = None, /, **settings: Any) -> "Agent":
         """Create the agent. The arguments are those of `make`."""
         from apl_agents.base import task_of
-        from apl_agents.heuristics.pcb import PCB, PCBSettings
+        from apl_agents.heuristics.pcb import PCB
 
-        pcb_names = [field.name for field in dataclasses.fields(PCBSettings)] if self.balanced else []
-        pcb_settings = {key: settings.pop(key) for key in pcb_names if key in settings}
-        for key in settings:
-            if difflib.get_close_matches(key, pcb_names, cutoff=0.9):
-                raise unknown_name("PCB setting", key, pcb_names)
+        settings, pcb_settings = split_pcb_settings(settings) if self.balanced else (settings, {})
+        if self.strategy is not None:
+            if "strategy" in settings:
+                raise InputError(f"`strategy` is not a setting: the name {SKACTIVEML_PREFIX}{self.strategy} gives it.")
+            settings["strategy"] = self.strategy
         agent = self.agent_class(task_of(env), seed=seed, **settings)
         if self.balanced:
             agent = PCB(agent, seed, **pcb_settings)
@@ -99,6 +123,29 @@ def check_agent_name(name: str) -> None:
         raise unknown_name("agent", name, (known + suffix for known in AGENTS for suffix in ("", PCB_SUFFIX)))
 
 
+def check_agent_settings(name: str, settings: Mapping[str, Any]) -> None:
+    """Refuse a wrong name, or a wrong setting of PCB or of a built-in agent, without importing any agent.
+
+    The settings of a user's agent and of a scikit-activeml strategy are checked only by `make`.
+
+    Args:
+        name: An agent's name, as `make` takes it.
+        settings: The keywords that `make` would get.
+
+    Raises:
+        InputError: If the name, or a setting's name or value, is wrong.
+    """
+    check_agent_name(name)
+    inner = name.removesuffix(PCB_SUFFIX)
+    if inner != name:
+        settings, pcb_settings = split_pcb_settings(settings)
+        override(PCBSettings(), pcb_settings)
+    if settings and inner in _SETTINGS:
+        if (settings_class := _SETTINGS[inner]) is None:
+            raise InputError(f"{inner} has no settings, but was given: {', '.join(settings)}.")
+        override(settings_class(), settings)
+
+
 def resolve(name: str) -> Method:
     """Look up an agent's name and import its class. No environment is needed.
 
@@ -109,7 +156,8 @@ def resolve(name: str) -> Method:
         The agent's class, whether PCB wraps it, and where its code comes from.
 
     Raises:
-        InputError: If the name is unknown, or does not lead to a complete subclass of `Agent`.
+        InputError: If the name is unknown, does not lead to a complete subclass of `Agent`, or is that of a
+            scikit-activeml strategy that cannot run here.
     """
     check_agent_name(name)
     from apl_agents.base import Agent
@@ -119,6 +167,12 @@ def resolve(name: str) -> Method:
     if inner in AGENTS:
         entry = AGENTS[inner]
         return Method(pkgutil.resolve_name(entry) if isinstance(entry, str) else entry, balanced)
+    if inner.startswith(SKACTIVEML_PREFIX):
+        from apl_agents.heuristics.scikit_activeml import SkactivemlAgent, find_strategy
+
+        strategy = inner.removeprefix(SKACTIVEML_PREFIX)
+        find_strategy(strategy)
+        return Method(SkactivemlAgent, balanced, strategy=strategy)
     return Method(load_plugin(inner, "agent", Agent), balanced, plugin=inner)
 
 
@@ -140,3 +194,13 @@ def make(name: str, env: "gym.Env | Task", seed: int | None = None, **settings: 
         InputError: If the name, the environment, the seed or a setting is wrong.
     """
     return resolve(name).build(env, seed, **settings)
+
+
+def split_pcb_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split the settings of a `_pcb` agent into those of the agent inside, and PCB's."""
+    pcb_names = [field.name for field in dataclasses.fields(PCBSettings)]
+    inner = {key: value for key, value in settings.items() if key not in pcb_names}
+    for key in inner:
+        if difflib.get_close_matches(key, pcb_names, cutoff=0.9):
+            raise unknown_name("PCB setting", key, pcb_names)
+    return inner, {key: value for key, value in settings.items() if key in pcb_names}

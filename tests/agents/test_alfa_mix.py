@@ -8,7 +8,13 @@ import torch
 from scipy.special import softmax
 from support import made_up_env, play, unit
 
-from apl_agents.heuristics.alfa_mix import AlfaMix, candidates, flipping_epsilons, linear_map, representatives
+from apl_agents.heuristics.alfa_mix import (
+    AlfaMix,
+    fit_linear_map,
+    flipped_rows,
+    flipping_epsilons,
+    pick_cluster_centres,
+)
 from apl_gym.core.state import State
 
 
@@ -71,20 +77,20 @@ def test_rows_whose_probabilities_underflow_do_not_bend_the_map(linear_scene):
     _, state, classifier = linear_scene(70)
     assert 30 < (state.probabilities.min(axis=1) == 0).sum() < 200
     weights = (classifier(torch.eye(24).double()) - classifier(torch.zeros(1, 24).double())).T
-    found = linear_map(torch.tensor(state.features), torch.tensor(state.probabilities))
+    found = fit_linear_map(torch.tensor(state.features), torch.tensor(state.probabilities))
     assert (found - (weights - weights.mean(dim=0))).norm() < 1e-3 * weights.norm()
 
 
 def test_epsilon_rises_in_steps_until_there_are_enough_and_stops_at_one():
     epsilons = np.array([0.5, 0.1, 0.39, 0.21, 1.1, np.inf, 0.95, 0.0])
-    found = {count: candidates(epsilons, 0.2, count).tolist() for count in (1, 3, 5, 7, 8)}
+    found = {count: flipped_rows(epsilons, 0.2, count).tolist() for count in (1, 3, 5, 7, 8)}
     assert found == {1: [1, 7], 3: [1, 2, 3, 7], 5: [0, 1, 2, 3, 7], 7: [0, 1, 2, 3, 6, 7], 8: [0, 1, 2, 3, 6, 7]}
 
 
 def test_each_cluster_gives_its_most_central_member_and_copies_pull_the_centre():
     along = [0, 1, 2, 3, 4] + [1000, 1001, 1005] + [2000, 2001] + [2004] * 6
     points = np.float32([[place, 1] for place in along])
-    assert sorted(points[representatives(points, 3, np.random.default_rng(0), "cpu"), 0]) == [2, 1001, 2004]
+    assert sorted(points[pick_cluster_centres(points, 3, np.random.default_rng(0), "cpu"), 0]) == [2, 1001, 2004]
 
 
 def test_the_picks_are_candidates_and_too_few_are_filled_up(linear_scene):

@@ -138,6 +138,6 @@ def test_other_networks_are_told_apart(fresh, file, settings):
 
 def test_a_save_that_fails_says_why_and_leaves_nothing(fresh, tmp_path):
     (tmp_path / "folder").mkdir()
-    with pytest.raises(InputError, match="Cannot save"):
+    with pytest.raises(InputError, match=r"Cannot write .*folder"):
         fresh().save(tmp_path / "folder")
     assert [path.name for path in tmp_path.iterdir()] == ["folder"]

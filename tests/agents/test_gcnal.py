@@ -8,7 +8,8 @@ import torch
 from scipy.spatial.distance import cdist
 from support import unit
 
-from apl_agents.heuristics.gcnal import GCNAL, GCNALSettings, Graph, GraphNetwork, dropout_mask, trained
+from apl_agents.heuristics.gcnal import GCNAL, Graph, GraphNetwork, dropout_mask, train_network
+from apl_agents.settings import GCNALSettings
 from apl_gym.errors import DivergenceError
 
 
@@ -43,9 +44,9 @@ def dense_training(nodes, unlabelled, settings, rng):
 
 def test_training_agrees_with_the_dense_network_although_units_are_left_out():
     nodes, settings = torch.nn.functional.normalize(torch.tensor(embeddings(50)).double()), GCNALSettings(width=32)
-    network = trained(nodes, 42, settings, np.random.default_rng(0))
+    network = train_network(nodes, 42, settings, np.random.default_rng(0))
     hidden, scores = dense_training(nodes, 42, settings, np.random.default_rng(0))
-    assert len(network.ceilings.above_zero(*network.weights[:2])) < 28
+    assert len(network.bounds.active_units(*network.weights[:2])) < 28
     torch.testing.assert_close(network.hidden(), hidden)
     torch.testing.assert_close(network.scores(network.hidden())[:, 0], scores)
     assert scores[42:].mean() > scores[:42].mean()
@@ -69,8 +70,8 @@ def test_centred_embeddings_get_a_graph_without_negative_edges():
     half = torch.tensor(unit(np.random.default_rng(0).normal(size=(6, 4))))
     nodes = torch.cat([half, -half])
     graph, expected = Graph(nodes), dense_graph((1 + nodes @ nodes.T) / 2)
-    torch.testing.assert_close(graph.spread(torch.eye(12)), expected)
-    torch.testing.assert_close(graph.spread_back(torch.eye(12)), expected.T)
+    torch.testing.assert_close(graph.propagate(torch.eye(12)), expected)
+    torch.testing.assert_close(graph.propagate_back(torch.eye(12)), expected.T)
 
 
 def test_dropout_keeps_its_share():

@@ -7,9 +7,7 @@ from scipy.spatial.distance import cdist
 from scipy.stats import chisquare, entropy
 
 import apl_agents
-from apl_agents.heuristics import diversity as badge
-from apl_agents.heuristics import diversity as coreset
-from apl_agents.heuristics import diversity as points
+from apl_agents.heuristics import diversity
 from apl_gym.core.state import gradient_embeddings
 
 SELECTING = ["entropy", "margin", "coreset", "badge"]
@@ -37,7 +35,7 @@ def test_margin_and_entropy_differ_on_a_worked_case(scene):
 @pytest.mark.parametrize("labelled", [1, 300])
 @pytest.mark.parametrize(("dim", "shortlist"), [(48, 256), (3, 256), (3, 5), (3, 1000)])
 def test_coreset_agrees_with_brute_force(scene, monkeypatch, labelled, dim, shortlist):
-    monkeypatch.setattr(coreset, "SHORTLIST", shortlist)
+    monkeypatch.setattr(diversity, "SHORTLIST", shortlist)
     task, state = scene(rows=400, dim=dim, labels=[0] * labelled, query_size=12)
     expected = []
     for _ in range(12):
@@ -49,15 +47,17 @@ def test_coreset_agrees_with_brute_force(scene, monkeypatch, labelled, dim, shor
 def test_factored_distances_agree_with_dense_gradient_embeddings(scene, monkeypatch):
     _, state = scene()
     dense = gradient_embeddings(state)
-    monkeypatch.setattr(points, "BLOCK", 7)
-    gradients, expected = points.Points.of(state.residuals, state.features, device="cpu"), cdist(dense, dense) ** 2
-    np.testing.assert_allclose(gradients.between(), expected, atol=2e-5)
-    np.testing.assert_allclose(gradients.to_nearest(gradients[5:20]), expected[:, 5:20].min(axis=1), atol=2e-5)
+    monkeypatch.setattr(diversity, "BLOCK", 7)
+    gradients, expected = diversity.Points.of(state.residuals, state.features, device="cpu"), cdist(dense, dense) ** 2
+    np.testing.assert_allclose(gradients.pairwise_distances(), expected, atol=2e-5)
+    np.testing.assert_allclose(
+        gradients.distances_to_nearest(gradients[5:20]), expected[:, 5:20].min(axis=1), atol=2e-5
+    )
 
 
 @pytest.mark.parametrize("trials", [2, 256])
 def test_badge_draws_as_k_means_plus_plus_does(scene, monkeypatch, trials):
-    monkeypatch.setattr(badge, "MOST_TRIALS", trials)
+    monkeypatch.setattr(diversity, "MAX_TRIALS", trials)
     # Two pairs of near copies, so that a draw by outdated distances would show.
     probabilities = [[0.5, 0.5, 0], [0.2, 0.8, 0], [0.26, 0.74, 0], [0, 0.3, 0.7], [0, 0.4, 0.6]]
     task, state = scene(probabilities=probabilities, features=np.eye(8, dtype="f")[[0, 1, 1, 2, 2]], query_size=3)

@@ -1,6 +1,7 @@
 import copy
 import gc
 import random
+import subprocess
 import sys
 import weakref
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from support import made_up_bank
 
 import apl_agents
-from apl_agents.registry import AGENTS
+from apl_agents.registry import AGENTS, check_agent_name, check_agent_settings
 from apl_gym.errors import InputError
 
 NAMES = [name + suffix for name in AGENTS for suffix in ("", "_pcb")]
@@ -94,6 +95,52 @@ def test_only_psp_self_trains_and_learns_from_the_reward(scene, name):
 def test_an_unknown_name_suggests_the_nearest(name, hint):
     with pytest.raises(InputError, match=f"Did you mean {hint}"):
         apl_agents.resolve(name)
+    with pytest.raises(InputError, match=f"Did you mean {hint}"):
+        check_agent_name(name)
+
+
+def test_names_and_settings_are_checked_without_torch():
+    code = (
+        "import sys, apl_agents.registry as registry\n"
+        "for name in ('psp_pcb', 'absent:Mine_pcb', 'skactiveml:TypiClust_pcb'):\n"
+        "    registry.check_agent_settings(name, {'gamma': 0.5, 'proposal_size': 9})\n"
+        "assert not {'torch', 'tianshou', 'sklearn', 'skactiveml'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("settings", [{"gama": 1}, {"proposal_shar": 1}, {"most_rows": 0}, {"fallback": "none"}])
+def test_settings_are_refused_early_as_make_refuses_them(scene, name, settings):
+    with pytest.raises(InputError) as late:
+        apl_agents.make(name, scene()[0], **settings)
+    with pytest.raises(InputError) as early:
+        check_agent_settings(name, settings)
+    assert str(early.value).split(" ", 1)[1] == str(late.value).split(" ", 1)[1]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_only_learned_was_trained_with_validation_labels(scene, name):
+    assert small(name, scene()[0]).learned_from_validation is name.startswith("learned")
+
+
+def test_a_method_says_where_its_code_comes_from(monkeypatch):
+    monkeypatch.chdir(EXAMPLES)
+    methods = map(apl_agents.resolve, ("badge_pcb", "own_agent:Disagreement_pcb", "skactiveml:CoreSet"))
+    assert [(method.balanced, method.plugin, method.library) for method in methods] == [
+        (True, None, None),
+        (True, "own_agent:Disagreement", None),
+        (False, None, "scikit-activeml"),
+    ]
+
+
+def test_a_class_added_to_the_table_has_a_name(scene, monkeypatch):
+    class Mine(apl_agents.Agent):
+        def weights(self, state):
+            return state.probabilities[:, 0]
+
+    monkeypatch.setitem(AGENTS, "mine", Mine)
+    assert isinstance(apl_agents.make("mine_pcb", scene()[0]).base, Mine)
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,19 @@ import torch
 from support import made_up_bank, unit
 
 import apl_agents
-from apl_agents.heuristics.herding import HerdingSettings
-from apl_agents.learned import policy as weights_file
 from apl_agents.learned.features import RIDGE, Coverage, LinearModel, PoolFeatures
-from apl_agents.learned.policy import NAMES, STAGES, at_stage, like_herding, pick
+from apl_agents.learned.policy import (
+    FORMAT,
+    NAMES,
+    SHIPPED,
+    STAGES,
+    like_herding,
+    pick_batch,
+    save_weights,
+    weights_at_stage,
+)
+from apl_agents.settings import HerdingSettings
+from apl_bench.studies.train import episode_area
 from apl_gym.errors import InputError
 
 
@@ -24,7 +33,7 @@ def table_of(**weights):
 
 
 def saved(path, table):
-    path.write_bytes(weights_file.to_bytes({"weights": table}, "by hand"))
+    save_weights(path, {"weights": table}, "a test")
     return path
 
 
@@ -82,13 +91,13 @@ def test_the_linear_models_gains_are_those_of_refitting_it(scene, labels):
 def test_a_batch_takes_account_of_its_own_classes(scene):
     predicted = np.repeat([0, 1, 2], [30, 5, 5])
     _, state = scene(probabilities=np.eye(3)[predicted], labels=(0, 0, 0, 1))
-    picks = pick(table_of(class_count=-1), PoolFeatures.of(state, slice(None), "cpu"), 5)
+    picks = pick_batch(table_of(class_count=-1), PoolFeatures.of(state, slice(None), "cpu"), 5)
     assert np.bincount(predicted[picks], minlength=3).tolist() == [0, 2, 3]
 
 
 def test_the_stages_blend_by_labels_per_class():
     table = np.outer([1, 10, 100], np.ones(len(NAMES)))
-    assert [at_stage(table, labels)["doubt"] for labels in (0, 0.5, 1, 8, 99)] == [1, -44.5, -90, 110, 110]
+    assert [weights_at_stage(table, labels)["doubt"] for labels in (0, 0.5, 1, 8, 99)] == [1, -44.5, -90, 110, 110]
 
 
 def test_the_picks_ignore_the_order_of_classes_and_the_basis_and_width_of_embeddings(scene):
@@ -139,18 +148,16 @@ def test_a_large_pool_is_thinned_by_the_seed(scene, monkeypatch):
 
 
 def test_the_shipped_weights_beat_random_queries_on_the_demo_bank_which_they_never_saw(make_env):
-    from apl_perf.held_out import area
-
-    with safetensors.safe_open(weights_file.SHIPPED, "np") as file:
+    with safetensors.safe_open(SHIPPED, "np") as file:
         command = file.metadata()["command"]
     assert shlex.split(command)[:2] == ["apl", "train"]
     assert "demo" not in command
     env = make_env(data="demo").unwrapped
-    by_chance = np.mean([area(apl_agents.make("random", env), env, seed) for seed in range(5)])
-    assert area(apl_agents.make("learned", env), env, 0) > by_chance + 0.02
+    by_chance = np.mean([episode_area(apl_agents.make("random", env), env, seed) for seed in range(5)])
+    assert episode_area(apl_agents.make("learned", env), env, 0) > by_chance + 0.02
 
 
-GOOD = {"format": weights_file.FORMAT, "version": "1"}
+GOOD = {"format": FORMAT.name, "version": "1"}
 
 
 @pytest.mark.parametrize(
@@ -158,7 +165,7 @@ GOOD = {"format": weights_file.FORMAT, "version": "1"}
     [
         (None, "Cannot read"),
         (b"", "Cannot read"),
-        (weights_file.to_bytes({"weights": table_of()}, "")[:-9], "Cannot read"),
+        (safetensors.numpy.save({"weights": table_of()}, GOOD)[:-9], "Cannot read"),
         (safetensors.numpy.save({"weights": table_of()}, {"format": "apl-gym psp"}), "not the weights of a `learned`"),
         (safetensors.numpy.save({"weights": table_of()}, GOOD | {"version": "2"}), "format version 2"),
         (safetensors.numpy.save({"other": table_of()}, GOOD), "Cannot read"),

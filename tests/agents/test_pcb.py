@@ -7,7 +7,7 @@ from scipy.stats import multinomial
 from support import made_up_bank
 
 import apl_agents
-from apl_agents.heuristics.pcb import balance
+from apl_agents.heuristics.pcb import balance_classes
 from apl_gym.errors import InputError
 
 
@@ -29,7 +29,7 @@ class SlowSpy(Spy):
 
 
 def classes_picked(predicted, counts, count, seed=0, fallback="next_rarest"):
-    chosen = balance(np.array(predicted), np.array(counts), count, np.random.default_rng(seed), fallback)
+    chosen = balance_classes(np.array(predicted), np.array(counts), count, np.random.default_rng(seed), fallback)
     assert len(set(chosen)) == count
     return np.array(predicted)[chosen].tolist()
 
@@ -48,7 +48,7 @@ def test_without_a_candidate_for_the_rarest_class_the_default_takes_the_next_and
 @pytest.mark.parametrize("fallback", ["next_rarest", "random"])
 def test_a_tie_between_classes_goes_to_the_lowest_index_and_its_candidate_is_drawn(fallback):
     rng = np.random.default_rng(0)
-    seen = {balance(np.array([2, 2, 1, 1, 0]), np.array([1, 0, 0]), 1, rng, fallback)[0] for _ in range(50)}
+    seen = {balance_classes(np.array([2, 2, 1, 1, 0]), np.array([1, 0, 0]), 1, rng, fallback)[0] for _ in range(50)}
     assert seen == {2, 3}
 
 

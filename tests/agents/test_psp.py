@@ -8,8 +8,8 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 import apl_agents
-from apl_agents.psp.agent import Replay
-from apl_agents.psp.settings import PSPSettings
+from apl_agents.psp.agent import ReplayBuffer
+from apl_agents.settings import PSPSettings
 from apl_bench.runner.rollout import Entry
 from apl_gym.errors import InputError
 from apl_perf.sac_learning import useful_share
@@ -90,9 +90,39 @@ def test_updates_draw_from_the_whole_replay_and_only_the_last_step_has_no_next_s
 def test_it_learns_from_the_actions_of_others(scene, action):
     task, state = scene()
     agent = apl_agents.make("psp", task, seed=0, hidden=8)
-    for reward in (-1.0, -200.0, 0.0):
+    before, rewards = vectors(agent), [-1.0, -200.0, 0.0]
+    for reward in rewards:
         agent.observe(state, action, reward, state, False)
     assert all(vector.isfinite().all() for vector in vectors(agent))
+    assert not any(map(torch.equal, before, vectors(agent)))
+
+    expected = np.zeros(81)
+    expected[state.indices] = action[state.indices] if len(action) == 81 else action
+    assert [transition.reward for transition in agent.replay.transitions] == rewards
+    for transition in agent.replay.transitions:
+        np.testing.assert_allclose(transition.action * expected.max(), expected, rtol=1e-6)
+
+
+def test_the_action_of_another_reaches_the_q_critic(scene):
+    task, state = scene()
+    agents = [apl_agents.make("psp", task, seed=0, hidden=8) for _ in range(3)]
+    for agent, row in zip(agents, (3, 3, 4), strict=True):
+        for reward in (-1.0, -2.0):
+            agent.observe(state, np.eye(40)[row], reward, state, False)
+    first, same, other = (parameters_to_vector(agent.algorithm.q.parameters()) for agent in agents)
+    assert torch.equal(first, same)
+    assert not torch.equal(first, other)
+
+
+@pytest.mark.parametrize("name", ["psp", "psp_pcb"])
+def test_the_metrics_are_the_mean_losses_since_they_were_last_taken(scene, name):
+    task, state = scene()
+    agent = apl_agents.make(name, task, seed=0, hidden=8)
+    algorithm = (agent.base if name == "psp_pcb" else agent).algorithm
+    for rewards in ([-1.0, -3.0, 2.0], [5.0]):
+        assert agent.pop_metrics() == {}
+        losses = [algorithm.step(state, np.ones(81, np.float32), reward, state) for reward in rewards]
+        assert agent.pop_metrics() == dict(zip(("value_loss", "q_loss", "actor_loss"), np.mean(losses, 0), strict=True))
 
 
 @pytest.mark.parametrize(("action", "reward", "message"), [(np.ones(40), np.nan, "reward"), (np.ones(3), 0, "shape")])
@@ -116,7 +146,7 @@ def test_a_copy_learns_by_itself(make_env, play):
 
 def test_the_replay_holds_its_own_copy_of_each_state_once(scene):
     states = [scene(seed=seed)[1] for seed in range(3)]
-    replay = Replay(PSPSettings())
+    replay = ReplayBuffer(PSPSettings())
     for state, after in [(0, 1), (1, 2), (0, 1)]:
         replay.add(states[state], np.ones(81, np.float32), 0.0, states[after], False)
     first, second, third = replay.transitions
@@ -129,7 +159,7 @@ def test_the_replay_holds_its_own_copy_of_each_state_once(scene):
 
 @pytest.mark.parametrize("limit", [{"replay_size": 3}, {"replay_megabytes": 0.005}])
 def test_the_replay_drops_the_oldest_to_keep_within_its_limits(scene, limit):
-    replay = Replay(PSPSettings(**limit))
+    replay = ReplayBuffer(PSPSettings(**limit))
     for step in range(6):  # each takes 40 × (8 + 2 × 12) + 4 × 81 = 1,604 bytes
         state = scene(seed=step)[1]
         replay.add(state, np.ones(81, np.float32), step, state, True)

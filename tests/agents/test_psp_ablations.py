@@ -10,7 +10,7 @@ from dense_psp import assert_same_gradients, dense_network, dense_q, scramble, w
 from torch.distributions import Normal, kl_divergence
 
 import apl_agents
-from apl_agents.psp.alignment import VAE, binned, padded, targets_by_id
+from apl_agents.psp.alignment import VAE, bin_means, pad_to_match, targets_by_id
 from apl_agents.psp.networks import Rows
 
 REWARD, GAMMA, TAU = -3.0, 0.5, 0.25
@@ -18,7 +18,7 @@ REWARD, GAMMA, TAU = -3.0, 0.5, 0.25
 
 def test_padding_and_matching_by_id_on_worked_cases():
     long, short = torch.tensor([1.0, 2, 3, 4]), torch.tensor([5.0, 7])
-    assert [vector.tolist() for vector in padded(long, short)] == [[1, 2, 3, 4], [5, 7, 0, 0]]
+    assert [vector.tolist() for vector in pad_to_match(long, short)] == [[1, 2, 3, 4], [5, 7, 0, 0]]
     assert targets_by_id(np.array([2, 4, 8, 9]), np.array([4, 8]), short).tolist() == [6, 5, 7, 6]
     assert targets_by_id(np.array([3, 8]), np.array([1, 2, 8, 9]), long).tolist() == [2.5, 3]  # other candidates
 
@@ -90,7 +90,7 @@ def test_the_vaes_loss_is_the_evidence_bound_and_spares_the_critic():
     assert loss.item() == pytest.approx(expected.item(), rel=1e-4)
     loss.backward()
     assert [vector.grad for vector in vectors] == [None, None]
-    assert binned(torch.arange(128.0))[0, :2].tolist() == [0.5, 2.5]
+    assert bin_means(torch.arange(128.0))[0, :2].tolist() == [0.5, 2.5]
 
 
 def test_the_vae_is_trained_by_the_updates(scene):

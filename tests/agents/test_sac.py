@@ -12,7 +12,7 @@ from torch.distributions import Normal
 
 import apl_agents
 from apl_agents.psp import sac
-from apl_agents.psp.actor import centred, log_prior
+from apl_agents.psp.actor import centre_scores, log_prior
 from apl_agents.psp.networks import Rows
 from apl_agents.psp.sac import Standardiser
 from apl_agents.psp.soft_dtw import soft_dtw_path
@@ -100,7 +100,7 @@ def test_q_is_trained_on_the_scores_that_made_the_action(scene):
     scores = agent.actor.sample(Rows.of(state, "cpu"), copy.deepcopy(agent.rng)).scores.detach()
     action = torch.tensor(agent.compute_action(state)[state.indices])
     torch.testing.assert_close(action / action.sum(), scores.softmax(dim=0))
-    torch.testing.assert_close(sac.scores_behind(action), centred(scores))
+    torch.testing.assert_close(sac.scores_from_weights(action), centre_scores(scores))
 
 
 def test_the_networks_treat_each_row_alone(scene):

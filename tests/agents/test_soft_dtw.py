@@ -4,8 +4,8 @@ import torch
 from scipy.special import logsumexp
 
 from apl_agents.psp.alignment import align
-from apl_agents.psp.settings import PSPSettings
 from apl_agents.psp.soft_dtw import soft_dtw_path, soft_minimum
+from apl_agents.settings import PSPSettings
 
 
 def brute_force_path(first, second, smoothing=1.0, banded=False):

@@ -1,1 +1,1 @@
-"""Agents that follow a fixed rule."""
+"""Agents that follow a fixed rule, and learn nothing from rewards."""

@@ -1,48 +1,54 @@
 """PCB (Bang et al., 2024): another agent proposes candidates, and a balance sampler evens out the classes."""
 
 import dataclasses
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import Field, PositiveInt
-from pydantic.dataclasses import dataclass
 from tianshou.data import Batch
+from typing_extensions import override
 
 from apl_agents.base import Agent, Observed, as_state, states_of
-from apl_agents.heuristics.simple import selecting
-from apl_gym.config.overrides import CHECKED
+from apl_agents.heuristics.simple import selection_weights
+from apl_agents.settings import PCBSettings
 from apl_gym.core.query import draw_query, ms_indicator
 from apl_gym.core.state import State, Task
 from apl_gym.errors import InputError
 
-PUBLISHED_SHARE = 0.1
+PUBLISHED_SHARE = 0.1  # of the pool, in a proposal
 # BADGE and Coreset take time in proportion to the pool times the proposal. A smaller share of a large pool would be
-# cheap too, but leaves Coreset only outliers to propose. So the share stays, and the pool is thinned.
+# cheap too, but leaves Coreset only outliers to propose. So the share stays, and the pool is subsampled.
 SAMPLE_ROWS = 3000
 SAMPLE_ROWS_PER_CLASS = 50
 
 
-@dataclass(frozen=True, kw_only=True, config=CHECKED)
-class PCBSettings:
-    proposal_share: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The proposal's size, as a share of the rows shown and the rows labelled: of the first pool, if all is shown.
-    By default it is a tenth, and a large pool is thinned first for an agent that is slower for larger queries."""
-    proposal_size: PositiveInt | None = None
-    """A fixed size instead."""
-    fallback: Literal["next_rarest", "random"] = "next_rarest"
-    """What follows when no candidate is predicted as the rarest class."""
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Decision:
+    """What PCB chose in one round, and what the agent inside needs in order to learn from it."""
+
     action: np.ndarray
     proposal: np.ndarray  # the base agent's action
     reward_scale: float  # turns the reward for `action` into the reward for `proposal`
 
 
 class PCB(Agent):
-    """The balance sampler around `base`, which still learns as if its proposal had been the action."""
+    """PCB's balance sampler around another agent.
+
+    The agent inside proposes about a tenth of the pool. Then, once for each place in the query, the sampler takes the
+    class with the fewest labels, and picks a proposed candidate that is predicted as that class. The agent inside
+    learns as if its proposal had been the action. A name with `_pcb` makes the same thing.
+
+    Args:
+        base: The agent that proposes.
+        seed: The seed of the sampler's random choices.
+        **settings: The fields of `PCBSettings`.
+
+    Attributes:
+        base: The agent inside.
+
+    Raises:
+        InputError: If `base` is not an `Agent`, or the seed or a setting is wrong.
+    """
 
     _stream = Agent._stream + 1
 
@@ -56,28 +62,33 @@ class PCB(Agent):
         self._last: Decision | None = None
 
     @classmethod
+    @override
     def default_settings(cls, task: Task) -> PCBSettings:
         is_paper = task.preset == "paper"
         return PCBSettings(proposal_share=PUBLISHED_SHARE, fallback="random") if is_paper else PCBSettings()
 
+    @override
     def weights(self, state: State) -> np.ndarray:
         self._last = self._decide(state)
         return self._last.action[state.indices]
 
+    @override
     def observe(self, obs: Observed, action: ArrayLike, reward: float, next_obs: Observed, terminated: bool) -> None:
         if self._last is not None and np.array_equal(action, self._last.action):
             action, reward = self._last.proposal, reward * self._last.reward_scale
         self.base.observe(obs, action, reward, next_obs, terminated)
 
+    @override
     def reset(self, seed: int | None = None) -> None:
         super().reset(seed)
         self.base.reset(seed)
 
+    @override
     def pop_metrics(self) -> dict[str, float]:
         return self.base.pop_metrics()
 
     def forward(self, batch: Batch, state: Any = None, **kwargs: Any) -> Batch:
-        """The `Collector` stores `policy` beside each action, where the base agent's algorithm finds it."""
+        """Choose a `Collector`'s actions, and store the proposals in `policy` for the inner agent's algorithm."""
         decisions = [self._decide(as_state(observed)) for observed in states_of(batch.obs)]
         return Batch(
             act=np.stack([decision.action for decision in decisions]),
@@ -88,7 +99,7 @@ class PCB(Agent):
         )
 
     def _decide(self, whole: State) -> Decision:
-        state, size = self._request(whole)
+        state, size = self._proposal_request(whole)
         rows = len(state.indices)
         proposal = self.base.compute_action(dataclasses.replace(state, query_size=np.int64(size)))
         weights = proposal[state.indices]
@@ -99,33 +110,38 @@ class PCB(Agent):
         count = min(int(state.query_size), rows)
         predicted = state.probabilities[drawn.positions].argmax(axis=1)
         class_counts = np.bincount(state.labels, minlength=self.task.n_classes)
-        chosen = drawn.positions[balance(predicted, class_counts, count, self.rng, self.settings.fallback)]
+        chosen = drawn.positions[balance_classes(predicted, class_counts, count, self.rng, self.settings.fallback)]
         scale = reward_scale(drawn.ms_indicator, count) if self.task.reward_has_indicator else 1.0
-        return Decision(self._by_pool_id(selecting(chosen, rows), state), proposal, scale)
+        return Decision(self._by_pool_id(selection_weights(chosen, rows), state), proposal, scale)
 
-    def _request(self, state: State) -> tuple[State, int]:
-        """What the base agent is shown, and how many rows it is asked for."""
+    def _proposal_request(self, state: State) -> tuple[State, int]:
+        """Return the state that the agent inside is shown, and the number of candidates that it must propose."""
         settings, query_size = self.settings, int(state.query_size)
         pool_size = len(state.indices) + len(state.labels)
         most = max(SAMPLE_ROWS, SAMPLE_ROWS_PER_CLASS * max(self.task.n_classes, query_size))
-        may_thin = self.base.slower_for_larger_queries and not (settings.proposal_size or settings.proposal_share)
-        if may_thin and len(state.indices) > most:
-            state, pool_size = thinned(state, most, self.rng), most
+        may_subsample = self.base.slower_for_larger_queries and not (settings.proposal_size or settings.proposal_share)
+        if may_subsample and len(state.indices) > most:
+            rows = np.sort(self.rng.choice(len(state.indices), most, replace=False))
+            state, pool_size = state.subset(rows), most
         size = settings.proposal_size or round((settings.proposal_share or PUBLISHED_SHARE) * pool_size)
         return state, min(max(size, query_size), len(state.indices))
 
 
-def thinned(state: State, count: int, rng: np.random.Generator) -> State:
-    """The state with only `count` of its unlabelled rows, drawn at random."""
-    rows = np.sort(rng.choice(len(state.indices), count, replace=False))
-    by_row = ("indices", "features", "probabilities", "zero_shot", "residuals")
-    return dataclasses.replace(state, **{name: getattr(state, name)[rows] for name in by_row})
-
-
-def balance(
+def balance_classes(
     predicted: np.ndarray, class_counts: np.ndarray, count: int, rng: np.random.Generator, fallback: str
 ) -> np.ndarray:
-    """`count` times: take the class with the fewest labels, pick a candidate predicted as that class, and count it."""
+    """Pick `count` candidates, each predicted as the class that has the fewest labels and picks so far.
+
+    Args:
+        predicted: Each proposed candidate's predicted class, shape `(p,)`.
+        class_counts: The number of labels of each class, shape `(K,)`.
+        count: The query size, at most p.
+        rng: Chooses among the candidates of one class.
+        fallback: See `PCBSettings.fallback`.
+
+    Returns:
+        Positions in `predicted`, shape `(count,)`.
+    """
     waiting: list[list[int]] = [[] for _ in class_counts]
     for candidate in rng.permutation(len(predicted)):
         waiting[predicted[candidate]].append(candidate)
@@ -145,6 +161,10 @@ def balance(
 
 
 def reward_scale(proposal_indicator: float, count: int) -> float:
-    """Swaps eq. 4's factor: out goes eq. 3 of an outright choice of `count` rows, in comes that of the proposal."""
+    """Compute the factor that turns the query's reward into the proposal's.
+
+    Eq. 4's reward is a multiple of the MS indicator (eq. 3). This divides out the indicator of an outright choice of
+    `count` candidates, and multiplies by that of the proposal.
+    """
     outright = ms_indicator(np.ones(count), np.full(count, 1 / count))
     return proposal_indicator / outright if count > 1 else 1.0  # one row's indicator is 0, and so is its reward

@@ -1,73 +1,72 @@
-"""What the agents that follow a fixed rule share.
-
-Random sampling, the control.
-
-Entropy sampling (Holub et al., 2008).
-
-Margin sampling.
-"""
+"""The base class of the heuristics, and the simplest ones: random, entropy and margin sampling."""
 
 from abc import abstractmethod
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from apl_agents.base import Agent, as_tensor
 from apl_gym.core.state import State
 
 
 class Heuristic(Agent):
-    """Picks its rows outright, once something is labelled."""
+    """An agent that picks its query outright. While nothing is labelled, it leaves the draw to the environment."""
 
+    @override
     def weights(self, state: State) -> np.ndarray:
-        rows = len(state.indices)
-        if len(state.labels) == 0 or state.query_size >= rows:
+        size = len(state.indices)
+        if len(state.labels) == 0 or state.query_size >= size:
             # The environment then draws the first query, so its seed makes that the same for every heuristic.
-            return np.ones(rows)
-        return selecting(self.select(state, int(state.query_size)), rows)
+            return np.ones(size)
+        return selection_weights(self.select(state, int(state.query_size)), size)
 
     @abstractmethod
     def select(self, state: State, count: int) -> np.ndarray:
-        """`count` distinct positions among the state's rows, which number more than `count`."""
-
-
-def selecting(positions: np.ndarray, rows: int) -> np.ndarray:
-    """The weights that make the environment label exactly `positions`."""
-    weights = np.zeros(rows)
-    weights[positions] = 1
-    return weights
-
-
-def filled_up(picked: np.ndarray, count: int, rows: int, rng: np.random.Generator) -> np.ndarray:
-    """`picked`, and then other positions at random, up to `count`."""
-    return np.concatenate([picked, rng.choice(np.delete(np.arange(rows), picked), count - len(picked), replace=False)])
-
-
-def highest(scores: Tensor, count: int) -> np.ndarray:
-    return scores.topk(count).indices.cpu().numpy()
+        """Pick `count` distinct positions, given a state with labels and more than `count` candidates."""
 
 
 class Random(Agent):
-    """Weighs every row alike, and leaves the draw to the environment."""
+    """Random sampling, the control: it weighs all candidates alike, and the environment draws."""
 
+    @override
     def weights(self, state: State) -> np.ndarray:
         return np.ones(len(state.indices))
 
 
 class Entropy(Heuristic):
-    """Picks the rows whose predictions have the most entropy."""
+    """Entropy sampling (Holub et al., 2008): it picks the candidates whose predictions have the most entropy."""
 
+    @override
     def select(self, state: State, count: int) -> np.ndarray:
         probabilities = as_tensor(state.probabilities, self.task.device)
         # The floor makes 0·log 0 zero. torch.special.entr does that too, but is not vectorised.
         logs = probabilities.clamp_min(torch.finfo(torch.float32).tiny).log_()
-        return highest(-logs.mul_(probabilities).sum(dim=1), count)
+        return top_positions(-logs.mul_(probabilities).sum(dim=1), count)
 
 
 class Margin(Heuristic):
-    """Picks the rows whose two likeliest classes are closest."""
+    """Margin sampling: it picks the candidates whose two likeliest classes are closest."""
 
+    @override
     def select(self, state: State, count: int) -> np.ndarray:
         likeliest = as_tensor(state.probabilities, self.task.device).topk(min(2, self.task.n_classes), dim=1).values
-        return highest(likeliest[:, -1] - likeliest[:, 0], count)
+        return top_positions(likeliest[:, -1] - likeliest[:, 0], count)
+
+
+def selection_weights(positions: np.ndarray, size: int) -> np.ndarray:
+    """Return the `size` weights that make the environment label exactly the candidates at `positions`."""
+    weights = np.zeros(size)
+    weights[positions] = 1
+    return weights
+
+
+def fill_at_random(picked: np.ndarray, count: int, size: int, rng: np.random.Generator) -> np.ndarray:
+    """Extend the positions `picked` to `count`, with random others below `size`."""
+    return np.concatenate([picked, rng.choice(np.delete(np.arange(size), picked), count - len(picked), replace=False)])
+
+
+def top_positions(scores: Tensor, count: int) -> np.ndarray:
+    """Return the positions of the `count` highest scores."""
+    return scores.topk(count).indices.cpu().numpy()

@@ -1,1 +1,1 @@
-"""A policy that is trained across tasks."""
+"""The `learned` agent: a policy with few weights, which `apl train` trains across tasks."""

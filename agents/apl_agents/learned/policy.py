@@ -1,10 +1,7 @@
-"""The policy: from its weights and a scene to a batch.
+"""The `learned` agent: how it scores candidates, and the file of its weights.
 
-The weights are a table with a row for each of `STAGES` and a column for each of `NAMES`.
-
-The policy's file format: safetensors, with a version and the weights' names in its metadata.
-
-The trained policy as an agent.
+A score is a weighted sum of features. The weights are a table with a row for each of `STAGES` and a column for each of
+`NAMES`, and the rows are blended by the number of labels so far.
 """
 
 import json
@@ -15,20 +12,19 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import safetensors
 import safetensors.numpy
-from pydantic import PositiveInt
-from pydantic.dataclasses import dataclass
+from typing_extensions import override
 
 from apl_agents.base import Agent
-from apl_agents.heuristics.herding import HerdingSettings
-from apl_agents.heuristics.simple import selecting
+from apl_agents.heuristics.simple import selection_weights
 from apl_agents.learned.features import Coverage, LinearModel, PoolFeatures
-from apl_gym.config.overrides import CHECKED
+from apl_agents.settings import HerdingSettings, LearnedSettings
 from apl_gym.core.state import State, Task
 from apl_gym.errors import InputError
+from apl_gym.utils.tensor_files import TensorFormat, load_tensors, save_tensors
 
-# Beside each name is the size of a change that matters, which is the unit in which training explores.
+# WORTH decides how much a sample counts in the gains of others. TRAITS belong to a candidate alone, and BATCH changes
+# with each pick. Beside each name is the size of a change that matters, which is the unit in which training explores.
 WORTH = {"log_doubt": 0.3, "zero_shot_agreement": 0.6, "class_size": 0.5}
 TRAITS = {
     "doubt": 0.3,
@@ -43,45 +39,74 @@ UNITS = {"log_width": 0.4} | {f"worth.{name}": unit for name, unit in WORTH.item
 NAMES = tuple(UNITS)
 STAGES = ("first", "later", "trend")
 
-
-def like_herding(settings: HerdingSettings) -> np.ndarray:
-    """The weights that pick as `herding` does, at no labels and from one label a class on."""
-    table = np.zeros((len(STAGES), len(NAMES)), np.float32)
-    table[:2, NAMES.index("log_width")] = np.log(settings.width)
-    table[:2, NAMES.index("coverage")] = 1
-    table[1, NAMES.index("worth.log_doubt")] = settings.uncertainty
-    return table
+FORMAT = TensorFormat("apl-gym learned", 1, "the weights of a `learned` agent")
+SHIPPED = Path(__file__).with_name("shipped.safetensors")
+LARGEST_WEIGHT = 1000  # trained ones are near 1
 
 
-def at_stage(table: np.ndarray, labels_per_class: float) -> dict[str, float]:
-    """`first` fades into `later` at one label a class. `trend` then runs from −1 to +1, which it reaches at eight."""
-    begun = min(labels_per_class, 1.0)
-    trend = np.log2(np.clip(labels_per_class, 1, 8)) / 1.5 - 1
-    return dict(zip(NAMES, (np.array([1 - begun, begun, begun * trend]) @ table).tolist(), strict=True))
+class Learned(Agent):
+    """A policy that builds its query one candidate at a time, with weights that were trained on other tasks.
+
+    It learns nothing while it plays.
+
+    Attributes:
+        table: The weights, shape `(len(STAGES), len(NAMES))`.
+    """
+
+    slower_for_larger_queries = True
+    settings: LearnedSettings
+    learned_from_validation = True  # training spent validation labels, perhaps those of the set that is scored
+
+    def __init__(self, task: Task | gym.Env, seed: int | None = None, **settings: Any) -> None:
+        super().__init__(task, seed, **settings)
+        self.table = self._first_table()
+
+    @classmethod
+    @override
+    def default_settings(cls, task: Task) -> LearnedSettings:
+        return LearnedSettings()
+
+    @override
+    def weights(self, state: State) -> np.ndarray:
+        return self.weights_with(self.table, state)
+
+    def weights_with(self, table: np.ndarray, state: State) -> np.ndarray:
+        """Choose a query as `weights` does, but by another table than the agent's own."""
+        size, count = len(state.indices), int(state.query_size)
+        if count >= size:
+            return np.ones(size)
+        most = max(self.settings.most_rows, 2 * count)
+        rows = slice(None) if size <= most else self.rng.choice(size, most, replace=False)
+        picked = pick_batch(table, PoolFeatures.of(state, rows, self.task.device), count)
+        return selection_weights(np.arange(size)[rows][picked], size)
+
+    def _first_table(self) -> np.ndarray:
+        """Return the weights to start from."""
+        return load_weights(self.settings.checkpoint or SHIPPED)
 
 
-def pick(table: np.ndarray, scene: PoolFeatures, count: int) -> list[int]:
-    """`count` distinct rows. Each has the best score, given the labels and the rows before it."""
-    weight = at_stage(table, scene.class_counts.mean())
-    log_worth = np.sum([weight[f"worth.{name}"] * scene.traits[name] for name in WORTH], axis=0)
+def pick_batch(table: np.ndarray, pool: PoolFeatures, count: int) -> list[int]:
+    """Pick `count` distinct candidates, each with the best score given the labels and the picks before it."""
+    weight = weights_at_stage(table, pool.class_counts.mean())
+    log_worth = np.sum([weight[f"worth.{name}"] * pool.traits[name] for name in WORTH], axis=0)
     worth = np.exp(np.maximum(log_worth - log_worth.max(), -20))  # the floor keeps out slow, denormal numbers
     steepness = float(2 * np.exp(-np.clip(weight["log_width"], -2.5, 5)))
-    similar = (scene.cosines - 1).mul_(steepness).exp_().cpu().numpy()
-    coverage = Coverage(similar, np.exp(steepness * (scene.nearest_label - 1)), worth)
-    model = LinearModel(scene.covariance, scene.errors, worth, count)
-    fixed = np.sum([weight[name] * scene.traits[name] for name in TRAITS], axis=0)
-    in_batch = np.zeros(len(scene.class_counts), np.float32)  # the expected classes of the picks
+    similarity = (pool.cosines - 1).mul_(steepness).exp_().cpu().numpy()
+    coverage = Coverage(similarity, np.exp(steepness * (pool.nearest_label - 1)), worth)
+    model = LinearModel(pool.covariance, pool.errors, worth, count)
+    fixed = np.sum([weight[name] * pool.traits[name] for name in TRAITS], axis=0)
+    in_batch = np.zeros(len(pool.class_counts), np.float32)  # the expected classes of the picks
 
     picked: list[int] = []
     while True:
-        by_class = weight["class_count"] * surplus(scene.class_counts + in_batch)
+        by_class = weight["class_count"] * surplus(pool.class_counts + in_batch)
         by_class += weight["batch_count"] * surplus(in_batch)
         scores = (
             fixed
             + weight["coverage"] * log_share(coverage.gains)
             + weight["variance"] * log_share(model.variance_gains())
             + weight["correction"] * signed_share(model.error_gains())
-            + scene.probabilities @ by_class.astype(np.float32)
+            + pool.probabilities @ by_class.astype(np.float32)
         )
         # A copy of a row that is labelled or picked teaches nothing, whatever the weights say.
         scores[coverage.covered > 1 - 1e-5 * steepness] -= 1e6
@@ -91,90 +116,65 @@ def pick(table: np.ndarray, scene: PoolFeatures, count: int) -> list[int]:
             return picked
         coverage.add(row)
         model.add(row)
-        in_batch += scene.probabilities[row]
+        in_batch += pool.probabilities[row]
+
+
+def weights_at_stage(table: np.ndarray, labels_per_class: float) -> dict[str, float]:
+    """Blend the table's rows into one weight for each name.
+
+    `first` fades into `later` at one label a class. The factor of `trend` then runs from −1 to +1, at eight a class.
+    """
+    progress = min(labels_per_class, 1.0)
+    trend = np.log2(np.clip(labels_per_class, 1, 8)) / 1.5 - 1
+    return dict(zip(NAMES, (np.array([1 - progress, progress, progress * trend]) @ table).tolist(), strict=True))
+
+
+def like_herding(settings: HerdingSettings) -> np.ndarray:
+    """Return the weights that pick as `herding` does, with no labels and from one label a class on."""
+    table = np.zeros((len(STAGES), len(NAMES)), np.float32)
+    table[:2, NAMES.index("log_width")] = np.log(settings.width)
+    table[:2, NAMES.index("coverage")] = 1
+    table[1, NAMES.index("worth.log_doubt")] = settings.uncertainty
+    return table
 
 
 def log_share(values: np.ndarray) -> np.ndarray:
-    """The logarithm of each value's share of the largest, with a floor above the noise of rounding."""
+    """Compute the logarithm of each value's share of the largest, with a floor above the noise of rounding."""
     return np.log(np.maximum(values / max(values.max(), 1e-30), 1e-4))
 
 
 def signed_share(values: np.ndarray) -> np.ndarray:
-    """From −1 to 1, which the largest value gets unless it hardly stands out from 0."""
+    """Scale values to [−1, 1]. The largest becomes 1, unless it hardly stands out from 0."""
     return np.maximum(values / max(values.max(), values.std(), 1e-30), -1)
 
 
 def surplus(counts: np.ndarray) -> np.ndarray:
-    """The logarithm of how far each class is ahead of the mean."""
+    """Compute the logarithm of each class's count over the mean count, smoothed."""
     return np.log((counts + 0.5) / (counts.sum() / len(counts) + 0.5))
-
-
-FORMAT, VERSION = "apl-gym learned", 1
-SHIPPED = Path(__file__).with_name("shipped.safetensors")
-LARGEST_WEIGHT = 1000  # trained ones are near 1
 
 
 def to_bytes(tables: Mapping[str, np.ndarray], command: str) -> bytes:
     """`tables` has `weights`, and whatever else training needs to go on. `command` is the one that made them."""
-    metadata = {"format": FORMAT, "version": str(VERSION), "names": json.dumps(NAMES), "command": command}
+    metadata = {"format": FORMAT.name, "version": str(FORMAT.version), "names": json.dumps(NAMES), "command": command}
     return safetensors.numpy.save(dict(tables), metadata)
 
 
-def read(path: str | os.PathLike, key: str = "weights") -> np.ndarray:
-    try:
-        with safetensors.safe_open(os.path.expanduser(path), "pt") as file:  # noqa: PTH111 (Path's can raise)
-            metadata = file.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise InputError(f"{path} is a safetensors file, but not the weights of a `learned` agent.")
-            if metadata.get("version") != str(VERSION):
-                raise InputError(f"{path} has format version {metadata.get('version')}; this apl-gym reads {VERSION}.")
-            if file.get_slice(key).get_shape() != [len(STAGES), len(NAMES)]:
-                raise InputError(f"{path} is damaged: {key} has the wrong shape.")
-            table = file.get_tensor(key).float().numpy().copy()
-    except (OSError, safetensors.SafetensorError) as error:
-        hint = " Name the agent.safetensors in that folder." if os.path.isdir(path) else ""  # noqa: PTH112
-        raise InputError(f"Cannot read a `learned` agent's weights from {path}: {error}.{hint}") from None
+def save_weights(path: str | os.PathLike, tables: Mapping[str, np.ndarray], command: str) -> None:
+    """Write a weights file. `tables` has `weights` and whatever training needs to resume; `command` made them."""
+    save_tensors(path, FORMAT, tables, {"names": json.dumps(NAMES), "command": command})
+
+
+def load_weights(path: str | os.PathLike, key: str = "weights") -> np.ndarray:
+    """Read and check one table of a weights file, shape `(len(STAGES), len(NAMES))`."""
+    tensors, _ = load_tensors(path, FORMAT)
+    if key not in tensors:
+        raise InputError(f"Cannot read {FORMAT.description} from {path}: it has no table {key!r}.")
+    if tensors[key].shape != (len(STAGES), len(NAMES)):
+        raise InputError(f"{path} is damaged: {key} has the wrong shape.")
+    table = tensors[key].float().numpy()
     if not (abs(table) <= LARGEST_WEIGHT).all():
         raise InputError(f"{path} is damaged: {key} holds a number that is not finite, or beyond ±{LARGEST_WEIGHT}.")
     return table
 
 
-@dataclass(frozen=True, kw_only=True, config=CHECKED)
-class LearnedSettings:
-    checkpoint: Path | None = None
-    """A file that `apl train` wrote, in place of the weights that ship with the package."""
-    most_rows: PositiveInt = 4096
-    """A larger pool is thinned at random to this many rows, since the work is quadratic in them."""
-
-
-class Learned(Agent):
-    """Builds its batch row by row, with weights that were trained on other tasks. It learns nothing while it plays."""
-
-    slower_for_larger_queries = True
-    settings: LearnedSettings
-    learned_from_validation = True
-    """For reports: training spent validation labels, perhaps those of the set that is scored."""
-
-    def __init__(self, task: Task | gym.Env, seed: int | None = None, **settings: Any) -> None:
-        super().__init__(task, seed, **settings)
-        self.table = self._first_table()
-
-    @classmethod
-    def default_settings(cls, task: Task) -> LearnedSettings:
-        return LearnedSettings()
-
-    def weights(self, state: State) -> np.ndarray:
-        return self.weights_with(self.table, state)
-
-    def weights_with(self, table: np.ndarray, state: State) -> np.ndarray:
-        size, count = len(state.indices), int(state.query_size)
-        if count >= size:
-            return np.ones(size)
-        most = max(self.settings.most_rows, 2 * count)
-        rows = slice(None) if size <= most else self.rng.choice(size, most, replace=False)
-        return selecting(
-            np.arange(size)[rows][pick(table, PoolFeatures.of(state, rows, self.task.device), count)], size
-        )
-
-    def _first_table(self) -> np.ndarray:
-        return read(self.settings.checkpoint or SHIPPED)
+read = load_weights

@@ -1,1 +1,1 @@
-"""PSP's sampling policy, VSSP: a soft actor-critic whose networks score the pool row by row."""
+"""PSP's sampling policy, VSSP: a soft actor-critic whose networks score each candidate separately."""

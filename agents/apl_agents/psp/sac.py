@@ -1,10 +1,7 @@
-"""Rewards on one scale. The hybrid reward can reach −100, and a gain in accuracy is nearer 0.01.
-
-Algorithm 1's gradient step.
-"""
+"""PSP's update: the losses of the vectorised soft actor-critic, and the gradient step of Algorithm 1."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,14 +10,41 @@ from tianshou.algorithm.optim import TorchOptimizerFactory
 from torch import Tensor, nn
 
 from apl_agents.base import as_tensor, states_of
-from apl_agents.psp.actor import centred, log_prior
-from apl_agents.psp.alignment import VAE, align, padded, targets_by_id
+from apl_agents.psp.actor import ActorAgent, centre_scores, log_prior
+from apl_agents.psp.alignment import VAE, align, pad_to_match, targets_by_id
 from apl_agents.psp.networks import Q_CRITICS, Rows, VCritic
 from apl_gym.errors import InputError
 
+LOSS_NAMES = ("value_loss", "q_loss", "actor_loss")
+
+
+def value_loss(values: Tensor, q_values: Tensor, log_pi: Tensor) -> Tensor:
+    """Compute J_V = ½‖V − (Q − log π)‖² (eq. 6), where Q is that of a fresh action from the policy."""
+    return 0.5 * (values - (q_values - log_pi).detach()).square().sum()
+
+
+def q_target(reward: float, gamma: float, next_values: Tensor) -> Tensor:
+    """Compute Q̂ = r + γ·V̄(s′) (eq. 9)."""
+    return reward + gamma * next_values
+
+
+def q_loss(aligned_q_values: Tensor, aligned_targets: Tensor) -> Tensor:
+    """Compute J_Q = ½‖Q′ − Q̂′‖² (eq. 8)."""
+    return 0.5 * (aligned_q_values - aligned_targets.detach()).square().sum()
+
+
+def actor_loss(log_pi: Tensor, q_values: Tensor) -> Tensor:
+    """Compute J_π = log π − mean Q (eq. 12)."""
+    return log_pi - q_values.mean()
+
+
+def scores_from_weights(weights: Tensor) -> Tensor:
+    """Recover the centred scores whose softmax is in proportion to `weights`."""
+    return centre_scores(weights.clamp_min(torch.finfo(weights.dtype).tiny).log())
+
 
 class Standardiser(nn.Module):
-    """Gives each value's z-score among all that it has been given, itself included."""
+    """A running z-score of rewards. The hybrid reward can reach −100, and a gain in accuracy is nearer 0.01."""
 
     moments: torch.Tensor
 
@@ -29,6 +53,7 @@ class Standardiser(nn.Module):
         self.register_buffer("moments", torch.zeros(3, dtype=torch.float64))  # a buffer, so that it is saved
 
     def forward(self, value: float) -> float:
+        """Add a value to the running moments, and return its z-score."""
         count, mean, squares = self.moments.tolist()
         count += 1
         new_mean = mean + (value - mean) / count  # Welford's update
@@ -37,41 +62,25 @@ class Standardiser(nn.Module):
         return (value - new_mean) / (squares / count) ** 0.5 if squares > 0 else 0.0
 
 
-if TYPE_CHECKING:
-    from apl_agents.psp.agent import PSP
-
-
-def value_loss(values: Tensor, q_values: Tensor, log_pi: Tensor) -> Tensor:
-    """Eq. 6: J_V = ½‖V − (Q − log π)‖², with a fresh action from the policy."""
-    return 0.5 * (values - (q_values - log_pi).detach()).square().sum()
-
-
-def q_target(reward: float, gamma: float, next_values: Tensor) -> Tensor:
-    """Eq. 9: Q̂ = r + γ·V̄(s′)."""
-    return reward + gamma * next_values
-
-
-def q_loss(aligned_q_values: Tensor, aligned_targets: Tensor) -> Tensor:
-    """Eq. 8: J_Q = ½‖Q′ − Q̂′‖²."""
-    return 0.5 * (aligned_q_values - aligned_targets.detach()).square().sum()
-
-
-def actor_loss(log_pi: Tensor, q_values: Tensor) -> Tensor:
-    """Eq. 12: J_π = log π − mean Q."""
-    return log_pi - q_values.mean()
-
-
 @dataclass(kw_only=True)
 class Losses(TrainingStats):
+    """The mean losses of one `update`, as Tianshou logs them."""
+
     value_loss: float
     q_loss: float
     actor_loss: float
 
 
-class VectorisedSAC(OffPolicyAlgorithm["PSP"], LaggedNetworkPolyakUpdateAlgorithmMixin):
-    """Trains a PSP agent's actor. `update(buffer, sample_size)` takes one gradient step for each transition drawn."""
+class VectorisedSAC(OffPolicyAlgorithm[ActorAgent], LaggedNetworkPolyakUpdateAlgorithmMixin):
+    """PSP's critics and its update, as a Tianshou `OffPolicyAlgorithm`. It is `agent.algorithm`.
 
-    def __init__(self, *, policy: "PSP") -> None:
+    `update(buffer, sample_size)` takes one gradient step for each transition that it draws.
+
+    Args:
+        policy: The agent whose actor it trains, and whose settings and generator it uses.
+    """
+
+    def __init__(self, *, policy: ActorAgent) -> None:
         super().__init__(policy=policy)
         task, settings = policy.task, policy.settings
         LaggedNetworkPolyakUpdateAlgorithmMixin.__init__(self, tau=settings.tau)
@@ -103,11 +112,21 @@ class VectorisedSAC(OffPolicyAlgorithm["PSP"], LaggedNetworkPolyakUpdateAlgorith
 
     @torch.enable_grad()
     def step(self, state: Any, action: np.ndarray, reward: float, next_state: Any | None) -> list[float]:
-        """Lines 7 to 10, on one transition whose action is by pool id. Gives J_V, J_Q and J_π."""
+        """Take one gradient step on V, Q and the actor, and update the target V (Algorithm 1, lines 7 to 10).
+
+        Args:
+            state: A `State`, or a state from the agent's replay buffer.
+            action: A weight for each pool id, shape `(N,)`.
+            reward: The step's reward.
+            next_state: The state after the step, or None if the episode ended.
+
+        Returns:
+            The losses J_V, J_Q and J_π.
+        """
         settings, device = self.policy.settings, self.policy.task.device
         rows = Rows.of(state, device)
         draw = self.policy.actor.sample(rows, self.policy.rng)
-        scores = centred(draw.scores)
+        scores = centre_scores(draw.scores)
         log_pi = settings.temperature * (draw.log_pi - log_prior(draw.scores) if settings.score_prior else draw.log_pi)
         if settings.standardise_rewards:
             reward = self.standardised(reward)
@@ -115,15 +134,15 @@ class VectorisedSAC(OffPolicyAlgorithm["PSP"], LaggedNetworkPolyakUpdateAlgorith
         q_of = self.q(rows)
         with torch.no_grad():
             fresh_q = q_of(scores)
-        j_v = value_loss(self._pooled(self.v(rows)), self._pooled(fresh_q), log_pi)
+        j_v = value_loss(self._pool(self.v(rows)), self._pool(fresh_q), log_pi)
         self.v_optimiser.step(j_v)
 
-        taken_q = self._pooled(q_of(scores_behind(as_tensor(action[state.indices], device))))
+        taken_q = self._pool(q_of(scores_from_weights(as_tensor(action[state.indices], device))))
         if next_state is None:  # the last step does not bootstrap
             j_q = q_loss(taken_q, torch.full_like(taken_q, reward))
         else:
-            targets = q_target(reward, settings.gamma, self._pooled(self.target_v(Rows.of(next_state, device))))
-            j_q = q_loss(*self._aligned(taken_q, targets, state.indices, next_state.indices))
+            targets = q_target(reward, settings.gamma, self._pool(self.target_v(Rows.of(next_state, device))))
+            j_q = q_loss(*self._align(taken_q, targets, state.indices, next_state.indices))
         self.q_optimiser.step(j_q)
 
         self.q.requires_grad_(False)  # the actor needs only Q's slope in the action
@@ -141,14 +160,14 @@ class VectorisedSAC(OffPolicyAlgorithm["PSP"], LaggedNetworkPolyakUpdateAlgorith
         """Return the mean losses of the steps since the last call, or nothing if there were none."""
         sums, steps = self._loss_sums, self._steps
         self._loss_sums, self._steps = np.zeros(3), 0
-        return dict(zip(("value_loss", "q_loss", "actor_loss"), (sums / steps).tolist(), strict=True)) if steps else {}
+        return dict(zip(LOSS_NAMES, (sums / steps).tolist(), strict=True)) if steps else {}
 
-    def _pooled(self, values: Tensor) -> Tensor:
-        """A scalar critic is the mean over rows, which equals pooling its last hidden layer."""
+    def _pool(self, values: Tensor) -> Tensor:
+        """Average over the candidates for a scalar critic, which equals pooling its last hidden layer."""
         return values.mean()[None] if self.policy.settings.critics == "scalar" else values
 
-    def _aligned(self, values: Tensor, targets: Tensor, ids: np.ndarray, next_ids: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Eq. 8's W."""
+    def _align(self, values: Tensor, targets: Tensor, ids: np.ndarray, next_ids: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Pair the Q-values with their targets (eq. 8's W)."""
         settings = self.policy.settings
         if settings.critics == "scalar":
             return values, targets
@@ -156,12 +175,7 @@ class VectorisedSAC(OffPolicyAlgorithm["PSP"], LaggedNetworkPolyakUpdateAlgorith
             self.vae_optimiser.step(self.vae.loss([values, targets], self.policy.rng))
             return self.vae(values), self.vae(targets)
         if settings.alignment == "pad":
-            return padded(values, targets)
+            return pad_to_match(values, targets)
         if settings.alignment == "id":
             return values, targets_by_id(ids, next_ids, targets)
         return align(values, targets, settings)
-
-
-def scores_behind(weights: Tensor) -> Tensor:
-    """The centred scores whose softmax is in proportion to `weights`."""
-    return centred(weights.clamp_min(torch.finfo(weights.dtype).tiny).log())

@@ -18,7 +18,20 @@ compiled = numba.njit(cache=True, error_model="numpy", fastmath={"contract"})
 
 
 def soft_dtw_path(first: np.ndarray, second: np.ndarray, smoothing: float, banded: bool) -> np.ndarray:
-    """Eq. 21: the path's pairs (i, j), in order. The band keeps i − j between 0 and the difference in length."""
+    """Find the path that aligns two vectors (eq. 21).
+
+    Args:
+        first: Shape `(n,)`.
+        second: Shape `(m,)`.
+        smoothing: The γ of the soft minimum.
+        banded: Whether to keep i − j between 0 and n − m, and so fill only a band of the table.
+
+    Returns:
+        The path's index pairs (i, j) in order, shape `(length, 2)`.
+
+    Raises:
+        DivergenceError: If a value is NaN or infinite.
+    """
     if not (np.isfinite(first).all() and np.isfinite(second).all()):  # the walk back would leave the table
         raise DivergenceError("The critics' values are NaN or infinite: training has diverged. Lower learning_rate.")
     n, m = len(first), len(second)
@@ -36,7 +49,7 @@ def soft_dtw_path(first: np.ndarray, second: np.ndarray, smoothing: float, bande
 
 @compiled
 def soft_minimum(a: float, b: float, c: float) -> float:
-    """Eq. 20's −log(e⁻ᵃ + e⁻ᵇ + e⁻ᶜ). At least one must be finite."""
+    """Compute eq. 20's −log(e⁻ᵃ + e⁻ᵇ + e⁻ᶜ). At least one argument must be finite."""
     lower, upper = min(a, b), max(a, b)
     least, other = min(lower, c), max(lower, c)
     return least - _log_of_1_to_3(1 + _exp_of_negative(least - upper) + _exp_of_negative(least - other))
@@ -68,7 +81,7 @@ def _fill(
     first: np.ndarray,
     backwards: np.ndarray,
 ) -> None:
-    """An antidiagonal holds the cell of row i at i + 1, with infinity on either side of its cells."""
+    """Fill `steps`. An antidiagonal's array holds the cell of row i at i + 1, with infinity on either side."""
     size = len(first) + 2
     older, last, new = np.full(size, np.inf), np.full(size, np.inf), np.full(size, np.inf)
     older[0] = 0
@@ -84,7 +97,7 @@ def _fill(
 def _fill_antidiagonal(
     cells: np.ndarray, steps: np.ndarray, xs: np.ndarray, ys: np.ndarray, older: np.ndarray, last: np.ndarray
 ) -> None:
-    """Eq. 19 and 20. Numba vectorises this loop only as a function of its own that counts from zero."""
+    """Apply eq. 19 and 20. Numba vectorises this loop only as a function of its own that counts from zero."""
     for k in range(len(cells)):
         corner, above, left = older[k], last[k], last[k + 1]
         cells[k] = (xs[k] - ys[k]) ** 2 + soft_minimum(corner, above, left)
