@@ -148,7 +148,7 @@ class Distilled(CoOp):
 
 def limit_spread(teacher_logits: Tensor, zero_shot: Tensor) -> Tensor:
     """Scale the teacher's logits down to zero-shot's spread, which class embeddings of fixed length can reach."""
-    wanted, usual = (logits.std(dim=1, margin_correction=0).mean() for logits in (teacher_logits, zero_shot))
+    wanted, usual = (logits.std(dim=1, correction=0).mean() for logits in (teacher_logits, zero_shot))
     return teacher_logits * (usual / wanted.clamp(min=_TINY)).clamp(max=1)
 
 
