@@ -27,6 +27,7 @@ VIEWS = ViewSettings(crop_scale=(0.75, 1.0), greyscale=0.0, jitter=(0.2, 0.2, 0.
 
 
 def read_idx(file: Path, header_bytes: int) -> np.ndarray:
+    """Return the bytes of a gzipped idx file, after its header."""
     return np.frombuffer(gzip.decompress(file.read_bytes()), np.uint8, offset=header_bytes)
 
 

@@ -1,16 +1,36 @@
-"""`apl data`: show what a data set is understood to hold.
+"""`apl data` shows what a data set is understood to hold, and `apl embed` builds its bank ahead of use.
 
-`apl embed`: build a bank ahead of its use, and perhaps write it as an embedding file.
+The bank's modules are imported only when a command runs, so that `apl --help` stays quick.
 """
 
 import os
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
+import numpy as np
 import typer
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.filesize import decimal
+from rich.table import Column, Table
+from rich.text import Text
 
-DATA_HELP = "A set's name, a folder of images, a table or an embedding file."
-DataRoot = Annotated[Path | None, typer.Option(help="The folder of the named sets.", show_default="$APL_DATA")]
+from apl_gym.errors import InputError
+from apl_gym.utils.text import first_few
+
+if TYPE_CHECKING:
+    from apl_gym.bank.bank import Bank
+    from apl_gym.bank.scan import Screened
+
+_LISTED_CLASSES = 200
+_LISTED_FILES = 5
+
+DATA_HELP = "A data set's name, a folder of images, a table of paths and labels, or an embedding file."
+DataRoot = Annotated[
+    Path | None, typer.Option(help="The folder that holds the named data sets.", show_default="$APL_DATA")
+]
+Size = Annotated[int | None, typer.Option(help="Keep a seeded subset with this many images.", show_default="all")]
 
 
 def data(
@@ -18,27 +38,20 @@ def data(
     data_root: DataRoot = None,
     everything: Annotated[bool, typer.Option("--all", help="List every class and every skipped file.")] = False,
 ) -> None:
-    """Show a data set's classes, splits and skipped files; or, given none, the named sets and cached banks."""
-    from rich.console import Console
-
-    from apl_app.commands.summary import catalogue, summary
+    """Show a data set's classes, splits and skipped files. Without DATA, list the named sets and cached banks."""
     from apl_gym.bank.build import check_usable, inspect_data
     from apl_gym.bank.scan import Screened
     from apl_gym.config.env_settings import BankSettings
-    from apl_gym.errors import InputError
 
     if data is None:
-        Console().print(catalogue(data_root))
+        Console().print(_catalogue(data_root))
         return
     found = inspect_data(BankSettings(data=data, data_root=data_root, skip_unreadable=True), download=False)
-    Console().print(summary(found, everything=everything))
+    Console().print(_describe(found, everything=everything))
     if isinstance(found, Screened):
         check_usable(found)
         if found.unreadable:
             raise InputError("Mend the unreadable images, or leave them out with --skip-unreadable when embedding.")
-
-
-Size = Annotated[int | None, typer.Option(help="Keep a seeded subset of this size.", show_default="all")]
 
 
 def embed(
@@ -47,10 +60,14 @@ def embed(
     data_root: DataRoot = None,
     backbone: Annotated[
         str | None,
-        typer.Option(help="An open_clip name:tag, a transformers id or a folder.", show_default="CLIP ViT-B/32"),
+        typer.Option(
+            help="The model: an open_clip name:tag, a transformers id or a folder.", show_default="CLIP ViT-B/32"
+        ),
     ] = None,
     template: Annotated[str | None, typer.Option(help='The zero-shot prompt, such as "a photo of a {}."')] = None,
-    views: Annotated[int | None, typer.Option(help="Augmented views of each pool image.", show_default="5")] = None,
+    views: Annotated[
+        int | None, typer.Option(help="Augmented views of each pool image, for self-training.", show_default="5")
+    ] = None,
     train_views: Annotated[
         int | None, typer.Option(help="Crops and flips of each pool image, for the paper's schedule.", show_default="0")
     ] = None,
@@ -60,20 +77,16 @@ def embed(
     skip_unreadable: Annotated[
         bool, typer.Option("--skip-unreadable", help="Leave out images that are missing or damaged.")
     ] = False,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    precision: Annotated[str, typer.Option(help="auto, fp32 or bf16.")] = "auto",
-    out: Annotated[Path | None, typer.Option(help="Also write this embedding file (.npz).")] = None,
+    device: Annotated[str, typer.Option(help="Where the backbone runs: auto, cpu, cuda or cuda:N.")] = "auto",
+    precision: Annotated[str, typer.Option(help="The backbone's precision: auto, fp32 or bf16.")] = "auto",
+    out: Annotated[Path | None, typer.Option(help="Also write the bank to this embedding file (.npz).")] = None,
 ) -> None:
     """Embed a data set's images and their views into the cache. An interrupted run goes on where it stopped."""
-    from rich.console import Console
-
-    from apl_app.commands.summary import summary
     from apl_gym.bank.build import check_usable, embed_data, inspect_data
     from apl_gym.bank.npz import save_bank
     from apl_gym.bank.scan import Screened
     from apl_gym.config.env_settings import BankSettings
     from apl_gym.config.overrides import override
-    from apl_gym.errors import InputError
 
     if (path is None) == (data is None):
         raise InputError(f"Give the data once, as DATA or as --data. {DATA_HELP}")
@@ -102,7 +115,7 @@ def embed(
         check_usable(found)
     elif backbone:
         raise InputError(f"{found.name} is embedded already, so --backbone cannot apply. Give its images instead.")
-    console.print(summary(found))
+    console.print(_describe(found))
     bank = embed_data(found, settings)
     console.print(f"The bank is ready: {bank.pool.shape[1]} dimensions, from {bank.backbone or 'an unknown backbone'}.")
     if out:
@@ -112,8 +125,6 @@ def embed(
 
 def _check_out(out: Path, data: Path) -> None:
     """Refuse before the long work what would fail, or lose data, after it."""
-    from apl_gym.errors import InputError
-
     if out.suffix.lower() != ".npz" or out.is_dir():
         raise InputError(f"--out must name a file that ends in .npz, not {out}.")
     if out.resolve() == data.resolve():
@@ -121,3 +132,103 @@ def _check_out(out: Path, data: Path) -> None:
     above = next(folder for folder in out.absolute().parents if folder.exists())
     if not above.is_dir() or not os.access(above, os.W_OK):
         raise InputError(f"Cannot write {out}: {above} is not a folder that can be written to.")
+
+
+def _describe(found: "Bank | Screened", *, everything: bool = False) -> Group:
+    from apl_gym.bank.bank import Bank
+
+    return Group(
+        *(_describe_bank(found, everything) if isinstance(found, Bank) else _describe_images(found, everything))
+    )
+
+
+def _catalogue(data_root: Path | None) -> Group:
+    """List the named sets and the cached banks."""
+    from apl_gym.bank.cache import cached_banks
+    from apl_gym.data.formats import DEMO_FILES
+    from apl_gym.data.named import NAMED_SETS
+    from apl_gym.utils.files import cache_folder, data_folder
+
+    root = data_folder(data_root)
+    sets = _table("name", "classes", "images")
+    for name in DEMO_FILES:
+        sets.add_row(name, "10", "embedded, inside the package")
+    for named in NAMED_SETS.values():
+        absent = "absent: downloaded on first use" if named.torchvision else "absent: must be put there by hand"
+        found = named.locate(root)
+        sets.add_row(named.name, str(named.n_classes), _text(str(found[1]) if found else absent))
+    banks = _table("name", "backbone", "pool", "views", "size", "folder")
+    for folder, bank in cached_banks():
+        size = decimal(sum(file.stat().st_size for file in folder.iterdir()))
+        views = " + ".join(map(str, _view_counts(bank))).removesuffix(" + 0")
+        cells = (bank.name, bank.backbone or "unknown", f"{len(bank.pool):,}", views, size, folder.name[:8])
+        banks.add_row(*map(_text, cells))
+    return Group(
+        _text(f"Named sets in {root}", "bold"),
+        sets,
+        _text(f"Cached banks in {cache_folder()}", "bold"),
+        banks if banks.row_count else "  None yet.",
+    )
+
+
+def _describe_bank(bank: "Bank", everything: bool) -> Iterator[RenderableType]:
+    sizes = {part: len(vectors) for part, vectors in bank.embeddings.items()}
+    yield from _overview(bank.name, bank.class_names, sizes, bank.split)
+    views = "{} views, {} training views".format(*_view_counts(bank))
+    yield _text(f"Backbone: {bank.backbone or 'unknown'}; {bank.pool.shape[1]} dimensions, {views}")
+    yield _text(f"Template: {bank.template or 'unknown'}")
+    yield _class_counts(bank.class_names, bank.labels, everything)
+    if missing := [name for name in ("pool_labels", "test") if name not in bank.arrays]:
+        yield _note(f"It has no {' and no '.join(missing)}, which a simulated episode needs.")
+    yield from map(_note, bank.notes)
+
+
+def _describe_images(images: "Screened", everything: bool) -> Iterator[RenderableType]:
+    from apl_gym.bank.scan import fault_list
+
+    source = images.source
+    sizes = {part: len(listed) for part, listed in images.parts.items()}
+    yield from _overview(source.name, source.class_names, sizes, images.split)
+    yield _text(f"Images: {source.root}")
+    yield _class_counts(source.class_names, {part: listed.labels for part, listed in images.parts.items()}, everything)
+    for reason, names in source.skipped.items():
+        yield _text(f"Skipped, {reason}: {first_few(names, len(names) if everything else _LISTED_FILES)}")
+    if count := len(images.unreadable):
+        yield _text(f"Unreadable: {count:,}{fault_list(images.unreadable, count if everything else 50)}", "red")
+    yield from map(_note, images.notes)
+
+
+def _overview(name: str, class_names: Sequence[str], sizes: Mapping[str, int], split: str) -> Iterator[Text]:
+    parts = ", ".join(f"{part} {size:,}" for part, size in sizes.items())
+    yield _text(f"{name}: {len(class_names):,} classes; {parts}", "bold")
+    yield _text(f"Split: {split}")
+
+
+def _class_counts(class_names: Sequence[str], labels: Mapping[str, np.ndarray], everything: bool) -> Table:
+    table = _table("class")
+    for part in labels:
+        table.add_column(part, justify="right")
+    counts = [np.bincount(values, minlength=len(class_names)) for values in labels.values()]
+    listed = class_names if everything else class_names[:_LISTED_CLASSES]
+    for label, name in enumerate(listed):
+        table.add_row(_text(name), *(f"{column[label]:,}" for column in counts))
+    if more := len(class_names) - len(listed):
+        table.add_row(f"and {more:,} more (--all)")
+    return table
+
+
+def _view_counts(bank: "Bank") -> list[int]:
+    return [0 if views is None else views.shape[1] for views in (bank.pool_views, bank.pool_train_views)]
+
+
+def _table(*headings: str) -> Table:
+    return Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
+
+
+def _note(text: str) -> Text:
+    return _text(f"Note: {text}", "yellow")
+
+
+def _text(text: str, style: str = "") -> Text:
+    """Wrap users' text so that it is never read as markup, and escape control codes and bytes that are not text."""
+    return Text("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text), style)

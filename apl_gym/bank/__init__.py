@@ -1,1 +1,1 @@
-"""Embeddings of a data set: computed once, then all that an episode touches."""
+"""Banks: a data set's embeddings, which are computed once and are all that an episode reads."""

@@ -1,15 +1,4 @@
-"""The bank: a data set as unit embeddings.
-
-What a bank's arrays must satisfy, and how the forms that users save become those.
-
-Vectors that are in two parts of a bank.
-
-A `Bank` that the user put together, held to the same rules as an embedding file.
-
-A smaller part of a ready bank.
-
-Which backbone may be used with a ready bank.
-"""
+"""`Bank`, a data set as embeddings, with the checks that every bank passes and the ways to take a part of one."""
 
 import dataclasses
 import math
@@ -22,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from apl_gym.backbones.loading import canonical_name, load_backbone
-from apl_gym.bank.memmap import for_pickling, unpickled
+from apl_gym.bank import memmap
 from apl_gym.config.env_settings import BankSettings
 from apl_gym.errors import InputError
 from apl_gym.utils.text import check_class_count, first_few, folded, readable
@@ -31,29 +20,66 @@ PARTS = ("pool", "val", "test")
 LABELS = tuple(f"{part}_labels" for part in PARTS)
 VIEWS = ("pool_views", "pool_train_views")
 VECTORS = ("pool", *VIEWS, "val", "test", "text")
+TRAINING_PARTS = {"pool": "pool", "val": "validation set"}
+"""The parts that must share no image with the test set, and what messages call them."""
+
+_MIN_USUAL_SCALE = 6  # the logarithms of CLIP's and SigLIP's scales are below 5
+_BLOCK_ROWS = 4096
+_PROBED_CLASSES = 4
+_MIN_COSINE = 0.9  # one model agrees with itself to 0.99 in any precision, and two models hardly at all
+
+ClassEncoder = Callable[[str, Sequence[str]], np.ndarray]
+"""Gives the unit embeddings, shape `(K, D)`, of a template filled with each class name."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Bank:
-    """N pool images, K classes, D dimensions, L views. Vectors are fp16 or fp32, and may be memory-mapped."""
+    """A data set as image and class embeddings: all that an episode reads.
 
-    pool: np.ndarray  # (N, D)
-    text: np.ndarray  # (K, D) zero-shot class embeddings
+    Give one as `data=` to use embeddings that are already in memory. It has N pool images, K classes and D dimensions.
+    Embeddings are fp16 or fp32, are normalised as they are read, and may be memory-mapped. Labels are class indices
+    from 0. A simulated episode needs `pool_labels`, `test` and `test_labels`.
+
+    In a pickle, a memory-mapped array above 64 MiB is only the path of its file. Any other array above 256 MiB is
+    only the path of a temporary file, which lasts as long as the array does.
+
+    Attributes:
+        pool: Embeddings of the images that can be labelled, shape `(N, D)`.
+        text: Zero-shot class embeddings, shape `(K, D)`.
+        class_names: The K names, in the order of `text`.
+        pool_labels: The pool's true labels, shape `(N,)`.
+        pool_views: L augmented views of each pool image for self-training, without the plain one, shape `(N, L, D)`.
+        pool_train_views: V cropped and flipped views of each pool image to train on, shape `(N, V, D)`.
+        pool_names: The pool images' names or paths, shape `(N,)`.
+        val: Embeddings of the validation images, shape `(n_val, D)`.
+        val_labels: Their labels, shape `(n_val,)`.
+        test: Embeddings of the test images, shape `(n_test, D)`.
+        test_labels: Their labels, shape `(n_test,)`.
+        backbone: The name of the model that made the embeddings, which prompt learners load.
+        template: The prompt behind `text`, with one "{}" for the class name.
+        logit_scale: The factor from cosine similarities to logits.
+        name: The data set's name in results.
+        split: Where the split comes from, for the results.
+        notes: What was noticed in the data, and the user should know.
+    """
+
+    pool: np.ndarray
+    text: np.ndarray
     class_names: tuple[str, ...]
-    pool_labels: np.ndarray | None = None  # (N,) int64, from 0
-    pool_views: np.ndarray | None = None  # (N, L, D) for self-training, without the plain embedding
-    pool_train_views: np.ndarray | None = None  # (N, any number, D) crops and flips only, to train on
+    pool_labels: np.ndarray | None = None
+    pool_views: np.ndarray | None = None
+    pool_train_views: np.ndarray | None = None
     pool_names: np.ndarray | None = None
     val: np.ndarray | None = None
     val_labels: np.ndarray | None = None
     test: np.ndarray | None = None
     test_labels: np.ndarray | None = None
     backbone: str | None = None
-    template: str | None = None  # has one "{}" for the class name
+    template: str | None = None
     logit_scale: float = 100.0
     name: str = "custom"
-    split: str = "given"  # where the split comes from, for the results
-    notes: tuple[str, ...] = ()  # what was noticed in its file, and the user should know
+    split: str = "given"
+    notes: tuple[str, ...] = ()
 
     @property
     def embeddings(self) -> dict[str, np.ndarray]:
@@ -75,25 +101,51 @@ class Bank:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: for_pickling(value) for name, value in vars(self).items()}
+        return {name: memmap.pack(value) for name, value in vars(self).items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
-            vars(self)[name] = unpickled(value)
+            vars(self)[name] = memmap.unpack(value)
 
     def __repr__(self) -> str:
         return f"<Bank {self.name!r}: {len(self.pool):,} in the pool, {len(self.class_names):,} classes>"
 
 
-def _present(arrays: Mapping[str, np.ndarray | None]) -> dict[str, np.ndarray]:
-    return {name: array for name, array in arrays.items() if array is not None}
+def check_bank(bank: Bank) -> Bank:
+    """Check a bank that the user put together, by the rules for an embedding file.
 
+    Returns:
+        The bank with arrays for any lists and tensors, clean class names, and notes. Embeddings are not copied.
 
-_USUAL_SCALES_FROM = 6  # the logarithms of CLIP's and SigLIP's scales are below 5
+    Raises:
+        InputError: If a shape, a label or an embedding is not valid.
+    """
+    try:
+        arrays = {name: np.asanyarray(value) for name, value in bank.arrays.items()}
+
+        def blocks(name: str) -> Iterator[np.ndarray]:
+            for start in range(0, len(arrays[name]), _BLOCK_ROWS):
+                yield unit_rows(arrays[name][start : start + _BLOCK_ROWS], name, start)
+
+        check_shapes({name: array.shape for name, array in arrays.items()} | {"class_names": (len(bank.class_names),)})
+        labels = {name: array for name, array in arrays.items() if name in LABELS}
+        if wrong := [name for name, array in labels.items() if array.dtype.kind not in "iu"]:
+            raise InputError(f"{wrong[0]!r} must hold integers.")
+        class_indices(labels, bank.class_names, first_label=0)
+        if not 0 < bank.logit_scale < math.inf:
+            raise InputError(f"'logit_scale' must be above 0, not {bank.logit_scale:g}.")
+        for name in arrays.keys() & set(VECTORS):
+            for _ in blocks(name):  # which refuses NaN and zeros
+                pass
+    except (ValueError, TypeError) as error:
+        raise InputError(f"Cannot use the bank {bank.name!r}. {error}") from None
+    names = tuple(map(readable, bank.class_names))
+    notes = (*bank.notes, *suspicious_values(names, bank.logit_scale), *duplicate_notes(arrays, blocks))
+    return dataclasses.replace(bank, **arrays, class_names=names, notes=tuple(dict.fromkeys(notes)))
 
 
 def check_shapes(shapes: Mapping[str, tuple[int, ...]]) -> None:
-    """`shapes` has an entry for each array that is present, `class_names` among them."""
+    """Raise an `InputError` unless the shapes fit together. `shapes` has every array present, and `class_names`."""
     if missing := [name for name in ("pool", "text", "class_names") if name not in shapes]:
         raise InputError(f"It has no {' and no '.join(map(repr, missing))}. It holds: {first_few(list(shapes), 20)}.")
     for name in ("pool", "text", "val", "test"):
@@ -120,18 +172,12 @@ def check_shapes(shapes: Mapping[str, tuple[int, ...]]) -> None:
             raise InputError(f"{name!r} has shape {shapes[name]}, but must have {shape}: {reason}.")
 
 
-def doubts(class_names: Sequence[str], logit_scale: float) -> list[str]:
-    """What is allowed, but more often a slip."""
-    notes = []
-    if twice := [name for name, count in Counter(map(folded, class_names)).items() if count > 1]:
-        notes.append(f"Several classes share a name, so their prompts start alike: {first_few(twice)}.")
-    if logit_scale < _USUAL_SCALES_FROM:
-        notes.append(f"'logit_scale' is only {logit_scale:g}. It must be the factor itself, not its logarithm.")
-    return notes
-
-
 def unit_rows(vectors: np.ndarray, name: str, first_row: int = 0) -> np.ndarray:
-    """Vectors of length 1, in fp16 if they came so and else in fp32. Those that are unit already keep their bits."""
+    """Scale vectors to length 1, in fp16 if they came so and else in fp32. Unit vectors keep their bits.
+
+    Raises:
+        InputError: If one is zero or not finite. The message gives `name`, and counts rows from `first_row`.
+    """
     if vectors.dtype.kind not in "fiu":
         raise InputError(f"{name!r} must hold numbers, not {vectors.dtype}.")
     half = vectors.dtype.kind == "f" and vectors.itemsize == 2
@@ -147,20 +193,16 @@ def unit_rows(vectors: np.ndarray, name: str, first_row: int = 0) -> np.ndarray:
     return unit
 
 
-def as_text(array: np.ndarray) -> np.ndarray:
-    return np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array.astype(str, copy=False)
-
-
-def class_numbers(
+def class_indices(
     labels: Mapping[str, np.ndarray], class_names: Sequence[str], first_label: int | None = None
 ) -> dict[str, np.ndarray]:
-    """Each array of labels as int64 from 0, whether it holds class names, or numbers from 0 or from 1."""
+    """Convert each array of labels to int64 from 0, whether it holds class names, or numbers from 0 or from 1."""
     named, numbered = {}, {}
     for name, values in labels.items():
         if values.dtype.kind not in "SU":
             numbered[name] = _whole_numbers(values, name)
             continue
-        spellings, positions = np.unique(as_text(values), return_inverse=True)
+        spellings, positions = np.unique(as_strings(values), return_inverse=True)
         matches = _matching_classes(spellings.tolist(), class_names)
         unclear = [repr(spelling) for spelling, found in matches.items() if len(found) != 1]
         if not unclear:
@@ -175,12 +217,104 @@ def class_numbers(
     return named | {name: values - first for name, values in numbered.items()}
 
 
+def as_strings(array: np.ndarray) -> np.ndarray:
+    """Convert an array of UTF-8 bytes, or of anything else, to strings."""
+    return np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array.astype(str, copy=False)
+
+
+def suspicious_values(class_names: Sequence[str], logit_scale: float) -> list[str]:
+    """Return a note for each value that is allowed, but more often a mistake."""
+    notes = []
+    if twice := [name for name, count in Counter(map(folded, class_names)).items() if count > 1]:
+        notes.append(f"Several classes share a name, so their prompts start alike: {first_few(twice)}.")
+    if logit_scale < _MIN_USUAL_SCALE:
+        notes.append(f"'logit_scale' is only {logit_scale:g}. It must be the factor itself, not its logarithm.")
+    return notes
+
+
+def find_duplicate_rows(blocks: Iterable[np.ndarray], others: Iterable[np.ndarray]) -> list[int]:
+    """Return the indices of the embeddings in `blocks` that also occur in `others`.
+
+    Both come as blocks of rows, so that neither is ever whole in memory.
+    """
+    known = {hash(vector.tobytes()) for block in others for vector in block}
+    return [row for row, vector in enumerate(v for block in blocks for v in block) if hash(vector.tobytes()) in known]
+
+
+def duplicate_notes(parts: Collection[str], blocks: Callable[[str], Iterable[np.ndarray]]) -> list[str]:
+    """Return a note for each part that shares embeddings with the test set. `blocks` yields a part's rows."""
+    return [
+        f"These rows of the {place} are in the test set too, which flatters accuracy: {first_few(duplicates)}."
+        for part, place in TRAINING_PARTS.items()
+        if part in parts and "test" in parts and (duplicates := find_duplicate_rows(blocks(part), blocks("test")))
+    ]
+
+
+def subset_bank(bank: Bank, settings: BankSettings) -> Bank:
+    """Keep as many views and rows as the settings allow. The rows depend on the sizes alone, never on labels."""
+    train_views = 0 if settings.views == 0 and settings.train_views is None else settings.train_views
+    bank = dataclasses.replace(
+        bank,
+        pool_views=_first_views(bank.pool_views, settings.views),
+        pool_train_views=_first_views(bank.pool_train_views, train_views),
+    )
+    changes: dict[str, Any] = {}
+    for seed, part in enumerate(PARTS):
+        vectors, size = bank.embeddings.get(part), settings.size_of(part)
+        if vectors is None or size is None or size >= len(vectors):
+            continue
+        rows = np.sort(np.random.default_rng(seed).permutation(len(vectors))[:size])
+        for name, array in bank.arrays.items():
+            if name.partition("_")[0] == part:
+                changes[name] = np.asarray(array[rows]) if size else None
+    return dataclasses.replace(bank, split=f"{bank.split}; subset", **changes) if changes else bank
+
+
+def backbone_name(bank: Bank, asked: str | None) -> str | None:
+    """Return the backbone to use with a ready bank: the one that is asked for, or else the bank's own.
+
+    A folder is let through, since it may be an offline copy of the bank's model. `check_origin` tests that.
+
+    Raises:
+        InputError: If the two are different models.
+    """
+    own = bank.backbone
+    if asked and own and not _any_folder(asked, own) and canonical_name(asked) != canonical_name(own):
+        raise _wrong_backbone(bank, asked)
+    return asked or bank.backbone
+
+
+def check_origin(bank: Bank, name: str, encode: ClassEncoder) -> None:
+    """Raise an `InputError` unless a backbone gives the bank's own class embeddings.
+
+    Only folders are tested, since a folder's name does not say what it holds.
+    """
+    if bank.backbone is None or bank.template is None or not _any_folder(name, bank.backbone):
+        return
+    own = np.asarray(bank.text[:_PROBED_CLASSES], np.float32)
+    names = bank.class_names[:_PROBED_CLASSES]
+    if _embeddings_agree(encode(bank.template, names), own):
+        return
+    # A stored file may hold SigLIP 2's embeddings of the texts with their capitals.
+    texts = [bank.template.replace("{}", each) for each in names]
+    has_capitals = any(text != text.lower() for text in texts)
+    if not (has_capitals and _embeddings_agree(load_backbone(name).encode_text(texts, as_written=True).numpy(), own)):
+        raise _wrong_backbone(bank, name)
+
+
+def _present(arrays: Mapping[str, np.ndarray | None]) -> dict[str, np.ndarray]:
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
 def _matching_classes(spellings: list[str], class_names: Sequence[str]) -> dict[str, list[int]]:
+    """Return the classes that each spelling may mean. An exact match rules out the others."""
     alike: dict[str, list[int]] = {}
     for number, name in enumerate(class_names):
         alike.setdefault(folded(name), []).append(number)
-    loose = {spelling: alike.get(folded(spelling), []) for spelling in spellings}
-    return {spelling: [n for n in found if class_names[n] == spelling] or found for spelling, found in loose.items()}
+    candidates = {spelling: alike.get(folded(spelling), []) for spelling in spellings}
+    return {
+        spelling: [n for n in found if class_names[n] == spelling] or found for spelling, found in candidates.items()
+    }
 
 
 def _whole_numbers(values: np.ndarray, name: str) -> np.ndarray:
@@ -206,120 +340,21 @@ def _first_label(labels: np.ndarray, n_classes: int, stated: int | None) -> int:
     return fitting[0]
 
 
-PLACES = {"pool": "pool", "val": "validation set"}
-
-
-def find_duplicate_rows(blocks: Iterable[np.ndarray], others: Iterable[np.ndarray]) -> list[int]:
-    """The rows that are among `others` too. Both come as blocks of rows, so that neither is ever whole in memory."""
-    known = {hash(vector.tobytes()) for block in others for vector in block}
-    return [row for row, vector in enumerate(v for block in blocks for v in block) if hash(vector.tobytes()) in known]
-
-
-def twin_notes(parts: Collection[str], blocks: Callable[[str], Iterable[np.ndarray]]) -> list[str]:
-    return [
-        f"These rows of the {place} are in the test set too, which flatters accuracy: {first_few(twins)}."
-        for part, place in PLACES.items()
-        if part in parts and "test" in parts and (twins := find_duplicate_rows(blocks(part), blocks("test")))
-    ]
-
-
-_BLOCK_ROWS = 4096
-
-
-def checked(bank: Bank) -> Bank:
-    """Lists and tensors become arrays. Vectors are not copied: they are normalised as they are read."""
-    given = {name: getattr(bank, name) for name in (*VECTORS, *LABELS, "pool_names")}
-    try:
-        arrays = {name: np.asanyarray(value) for name, value in given.items() if value is not None}
-
-        def blocks(name: str) -> Iterator[np.ndarray]:
-            for start in range(0, len(arrays[name]), _BLOCK_ROWS):
-                yield unit_rows(arrays[name][start : start + _BLOCK_ROWS], name, start)
-
-        check_shapes({name: array.shape for name, array in arrays.items()} | {"class_names": (len(bank.class_names),)})
-        labels = {name: array for name, array in arrays.items() if name in LABELS}
-        if wrong := [name for name, array in labels.items() if array.dtype.kind not in "iu"]:
-            raise InputError(f"{wrong[0]!r} must hold integers.")
-        class_numbers(labels, bank.class_names, first_label=0)
-        if not 0 < bank.logit_scale < math.inf:
-            raise InputError(f"'logit_scale' must be above 0, not {bank.logit_scale:g}.")
-        for name in arrays.keys() & set(VECTORS):
-            for _ in blocks(name):  # which refuses NaN and zeros
-                pass
-    except (ValueError, TypeError) as error:
-        raise InputError(f"Cannot use the bank {bank.name!r}. {error}") from None
-    names = tuple(map(readable, bank.class_names))
-    notes = (*bank.notes, *doubts(names, bank.logit_scale), *twin_notes(arrays, blocks))
-    return dataclasses.replace(bank, **arrays, class_names=names, notes=tuple(dict.fromkeys(notes)))
-
-
-def cut_down(bank: Bank, settings: BankSettings) -> Bank:
-    """Keep as many views and rows as the settings allow. The rows depend on the sizes alone, never on labels."""
-    train_views = 0 if settings.views == 0 and settings.train_views is None else settings.train_views
-    bank = dataclasses.replace(
-        bank,
-        pool_views=_first(bank.pool_views, settings.views),
-        pool_train_views=_first(bank.pool_train_views, train_views),
-    )
-    changes: dict[str, Any] = {}
-    for seed, part in enumerate(PARTS):
-        vectors, size = getattr(bank, part), settings.size_of(part)
-        if vectors is None or size is None or size >= len(vectors):
-            continue
-        rows = np.sort(np.random.default_rng(seed).permutation(len(vectors))[:size])
-        for name, array in vars(bank).items():
-            if name.partition("_")[0] == part and array is not None:
-                changes[name] = np.asarray(array[rows]) if size else None
-    return dataclasses.replace(bank, split=f"{bank.split}; subset", **changes) if changes else bank
-
-
-def _first(views: np.ndarray | None, count: int | None) -> np.ndarray | None:
+def _first_views(views: np.ndarray | None, count: int | None) -> np.ndarray | None:
     if views is None or count is None or count >= views.shape[1]:
         return views
     return views[:, :count] if count else None
 
 
-_PROBED_CLASSES = 4
-_LEAST_COSINE = 0.9  # one model agrees with itself to 0.99 in any precision, and two models hardly at all
-
-Encode = Callable[[str, Sequence[str]], np.ndarray]
-"""Unit embeddings of class names in a template."""
-
-
-def backbone_name(bank: Bank, asked: str | None) -> str | None:
-    """A folder may be a copy of the model that the bank names, for working offline; `check_origin` sees to that."""
-    own = bank.backbone
-    if asked and own and not _any_folder(asked, own) and canonical_name(asked) != canonical_name(own):
-        raise _another(bank, asked)
-    return asked or bank.backbone
-
-
-def check_origin(bank: Bank, name: str, encode: Encode) -> None:
-    """A folder's name does not say what it holds, so it must give the bank's own class embeddings."""
-    if bank.backbone is None or bank.template is None or not _any_folder(name, bank.backbone):
-        return
-    own = np.asarray(bank.text[:_PROBED_CLASSES], np.float32)
-    names = bank.class_names[:_PROBED_CLASSES]
-    if _agree(encode(bank.template, names), own):
-        return
-    # A stored file may hold SigLIP 2's embeddings of the texts with their capitals.
-    texts = [bank.template.replace("{}", each) for each in names]
-    has_capitals = any(text != text.lower() for text in texts)
-    if not (has_capitals and _agree(load_backbone(name).encode_text(texts, as_written=True).numpy(), own)):
-        raise _another(bank, name)
-
-
-def _agree(given: np.ndarray, own: np.ndarray) -> bool:
-    return (
-        given.shape == own.shape and ((given * own).sum(axis=1) / np.linalg.norm(own, axis=1)).mean() >= _LEAST_COSINE
-    )
+def _embeddings_agree(given: np.ndarray, own: np.ndarray) -> bool:
+    return given.shape == own.shape and ((given * own).sum(axis=1) / np.linalg.norm(own, axis=1)).mean() >= _MIN_COSINE
 
 
 def _any_folder(*names: str) -> bool:
     return any(Path(canonical_name(name)).is_absolute() for name in names)
 
 
-def _another(bank: Bank, name: str) -> InputError:
+def _wrong_backbone(bank: Bank, name: str) -> InputError:
     return InputError(
         f"These embeddings were made with {bank.backbone!r}, and {name!r} is not that model as it was then. "
         "Give `backbone` that model, or embed the images again with `apl embed`."

@@ -1,33 +1,46 @@
-"""Memory-mapped arrays, and references to them that are cheap to pickle.
+"""Memory-mapped arrays, through which processes share a bank instead of each holding a copy.
 
-How a bank's large arrays reach another process without a copy for each.
+A large array is pickled as the path of a file, which the receiving process maps. An array that has no file of its own
+is written to a temporary one. That is removed with the array or, if the process is killed, by the next process that
+writes one.
 """
 
+import contextlib
 import math
 import mmap
-import multiprocessing.context
-import multiprocessing.heap
-import sys
+import os
+import tempfile
+import uuid
 import weakref
 from dataclasses import dataclass
-from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from apl_gym.errors import InputError
+from apl_gym.utils.files import file_lock
 
-MAP_ABOVE_BYTES = 8 << 20  # so that envs and workers share the array
+MAP_ABOVE_BYTES = 8 << 20
+"""The size above which an array is mapped, so that envs and workers share it."""
+
+MAX_PICKLED_BYTES = 256 << 20
+"""The size up to which a pickle holds an array's values beside its temporary file, and so can outlive that."""
+
+_TEMPORARY_PREFIX = "apl-gym-array-"
+_temporary_files: dict[int, Path] = {}  # by the id of the array, for as long as that lives
 
 
 def is_bulky(size: int) -> bool:
-    """Whether an array of this many bytes is too large to read whole, or to copy into a pickle."""
+    """Tell whether an array of this many bytes is too large to read whole from its file, or to copy from there."""
     return size > 8 * MAP_ABOVE_BYTES
 
 
 def open_array(file: Path) -> np.ndarray:
-    """Unless it is bulky, the array can be changed as if it had been read whole: the file never is."""
+    """Read a .npy file, or map it if it is large.
+
+    Unless it is bulky, the array can be changed as if it had been read whole. The file never changes.
+    """
     if (size := file.stat().st_size) <= MAP_ABOVE_BYTES:
         return np.load(file)
     return np.load(file, mmap_mode="r" if is_bulky(size) else "c")
@@ -35,7 +48,7 @@ def open_array(file: Path) -> np.ndarray:
 
 @dataclass(frozen=True)
 class MappedArray:
-    """Where a mapped array lies: the leading `shape` of a `whole` array in a file."""
+    """A reference to a read-only mapped array: the leading `shape` of an array of shape `whole` in a file."""
 
     file: Path
     offset: int
@@ -44,9 +57,8 @@ class MappedArray:
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, array: object) -> Self | None:
-        if not isinstance(array, np.ndarray):
-            return None
+    def of(cls, array: np.ndarray) -> Self | None:
+        """Return the reference to an array, or None if it is not the leading part of what a file holds."""
         whole = array
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
@@ -59,9 +71,11 @@ class MappedArray:
 
     @property
     def whole_bytes(self) -> int:
+        """The size of the whole array in the file."""
         return math.prod(self.whole) * self.dtype.itemsize
 
     def open(self) -> np.ndarray:
+        """Map the array in this process."""
         try:
             whole = np.memmap(self.file, self.dtype, "r", self.offset, self.whole)
         except (OSError, ValueError) as error:
@@ -69,58 +83,92 @@ class MappedArray:
         return whole[tuple(map(slice, self.shape))]
 
 
-# An arena is a nameless file that the system frees when its last user ends, however that ends.
-_ARENAS: dict[int, multiprocessing.heap.Arena] = {}  # by the id of the array, for as long as that lives
-_HANDLES: weakref.WeakKeyDictionary[Any, dict[Any, bytes]] = weakref.WeakKeyDictionary()  # by worker and arena
-
-
 @dataclass(frozen=True)
 class SharedArray:
-    """An array in shared memory, which only the worker that it was made for can open."""
+    """A reference to an array's temporary file.
 
-    handle: bytes
-    dtype: np.dtype
-    shape: tuple[int, ...]
+    Attributes:
+        file: The .npy file.
+        values: The array itself, up to `MAX_PICKLED_BYTES`. It is used only if the file has gone.
+    """
 
-    @classmethod
-    def of(cls, array: np.ndarray, worker: object) -> Self:
-        arena, handles = _arena_with(array), _HANDLES.setdefault(worker, {})
-        key = weakref.ref(arena)
-        if key not in handles:  # a worker cannot be handed one file twice
-            handles[key] = bytes(ForkingPickler.dumps(arena))
-        return cls(handles[key], array.dtype, array.shape)
+    file: Path
+    values: np.ndarray | None
 
     def open(self) -> np.ndarray:
-        """What a worker writes stays its own, as in a copy. Windows has no file to map so, and gets it read-only."""
-        arena = ForkingPickler.loads(self.handle)
-        if sys.platform == "win32":
-            return np.ndarray(self.shape, self.dtype, memoryview(arena.buffer).toreadonly())
-        return np.ndarray(self.shape, self.dtype, mmap.mmap(arena.fd, arena.size, access=mmap.ACCESS_COPY))
+        """Map the array in this process. What is written to it stays in this process, as with a copy."""
+        try:
+            return np.load(self.file, mmap_mode="c")
+        except (OSError, ValueError, EOFError):
+            if self.values is not None:
+                return self.values
+            raise InputError(
+                f"This bank was pickled by reference to {self.file}, which is gone: it lasts only as long as the "
+                "original bank. To keep a large bank, or send it to another machine, write it with "
+                "apl_gym.bank.npz.save_bank."
+            ) from None
 
 
-def _arena_with(array: np.ndarray) -> multiprocessing.heap.Arena:
-    arena = _ARENAS.get(id(array))
-    if arena is None:
-        weakref.finalize(array, _ARENAS.pop, id(array), None)
-    elif np.array_equal(np.ndarray(array.shape, array.dtype, arena.buffer), array):  # its owner may have changed it
-        return arena
-    arena = multiprocessing.heap.Arena(array.nbytes)
-    np.ndarray(array.shape, array.dtype, arena.buffer)[...] = array
-    _ARENAS[id(array)] = arena
-    return arena
-
-
-def for_pickling(value: object) -> object:
-    """A field of a bank, or a reference to it. Only a starting worker gets one that would not last."""
+def pack(value: object) -> object:
+    """Return what stands for a field of a bank in its pickle: a reference for a large array, or else the value."""
     if not isinstance(value, np.ndarray):
         return value
-    worker, mapped = multiprocessing.context.get_spawning_popen(), MappedArray.of(value)
-    if mapped is not None and (worker is not None or is_bulky(mapped.whole_bytes)):
+    if (mapped := MappedArray.of(value)) is not None and is_bulky(mapped.whole_bytes):
         return mapped
-    if worker is not None and value.nbytes > MAP_ABOVE_BYTES and not value.dtype.hasobject:
-        return SharedArray.of(value, worker)
-    return np.asarray(value)
+    values = np.asarray(value)
+    if value.nbytes > MAP_ABOVE_BYTES and not value.dtype.hasobject:
+        with contextlib.suppress(OSError):  # without room for the file, each process gets a copy
+            return SharedArray(_temporary_file(value), values if value.nbytes <= MAX_PICKLED_BYTES else None)
+    return values
 
 
-def unpickled(value: object) -> object:
+def unpack(value: object) -> object:
+    """Return the field for which `pack` gave this value."""
     return value.open() if isinstance(value, MappedArray | SharedArray) else value
+
+
+def _temporary_file(array: np.ndarray) -> Path:
+    """Return a file that holds the array as it is now. It is written again only if the array has been changed."""
+    if (file := _temporary_files.get(id(array))) is not None and _holds(file, array):
+        return file
+    folder = Path(tempfile.gettempdir())
+    _remove_leftovers(folder)
+    file = folder / f"{_TEMPORARY_PREFIX}{uuid.uuid4().hex}.npy"
+    with contextlib.ExitStack() as cleanup:
+        # The lock is held for as long as the file exists, so a file whose lock is free has lost its process.
+        cleanup.callback(_remove, file)
+        cleanup.enter_context(file_lock(file.with_suffix(".lock"), wait=False))
+        file.touch(mode=0o600, exist_ok=False)
+        np.save(file, array, allow_pickle=False)
+        weakref.finalize(array, _release, id(array), os.getpid(), cleanup.pop_all())
+    _temporary_files[id(array)] = file
+    return file
+
+
+def _holds(file: Path, array: np.ndarray) -> bool:
+    try:
+        stored = np.load(file, mmap_mode="r")
+    except (OSError, ValueError, EOFError):
+        return False
+    return stored.dtype == array.dtype and np.array_equal(stored, array)
+
+
+def _release(array_id: int, owner: int, cleanup: contextlib.ExitStack) -> None:
+    _temporary_files.pop(array_id, None)
+    if os.getpid() == owner:  # a forked child must leave its parent's file
+        cleanup.close()
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """Remove the temporary files of processes that have died. Those in use, and other users', stay."""
+    for file in folder.glob(f"{_TEMPORARY_PREFIX}*.npy"):
+        with contextlib.suppress(OSError, InputError):
+            with file_lock(file.with_suffix(".lock"), wait=False):
+                pass
+            _remove(file)
+
+
+def _remove(file: Path) -> None:
+    for path in (file, file.with_suffix(".lock")):
+        with contextlib.suppress(OSError):  # Windows refuses while the file is mapped; it is then a leftover
+            path.unlink()

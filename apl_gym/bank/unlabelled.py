@@ -1,7 +1,4 @@
-"""Images without labels or splits, each known by its content.
-
-Embeddings of the files, folders and pictures that a classifier is shown.
-"""
+"""Images without labels or splits: those of a labelling project, and those that a classifier is shown."""
 
 import os
 import warnings
@@ -16,30 +13,40 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from apl_gym.backbones import loading as backbones
+from apl_gym.backbones import loading
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.build import CPU_BATCH, open_vectors
-from apl_gym.bank.scan import digest_of, examine, fault_list
+from apl_gym.bank.scan import check_images, digest_of, fault_list
 from apl_gym.config.env_settings import BankSettings
-from apl_gym.data.image_folders import Tree
-from apl_gym.data.images import as_shown, view_numbers
+from apl_gym.data.image_folders import FolderTree
+from apl_gym.data.images import upright_rgb, view_numbers
 from apl_gym.errors import InputError
 from apl_gym.utils.progress import batches
 from apl_gym.utils.text import first_few, shown
 
+ImageInput = str | os.PathLike[str] | Image
+Pictures = ImageInput | Iterable[ImageInput]
+
 
 @dataclass(frozen=True, eq=False)
 class Collection:
-    """Copies of one image share an id. Rows follow the ids, so their order owes nothing to names."""
+    """Unlabelled images, each with an id that copies of it share.
+
+    Rows are in the order of the ids, so that their order owes nothing to the files' names.
+
+    Attributes:
+        root: The images' folder, or None if only their embeddings are known.
+        ids: Each image's id by its name, which is a path from `root`.
+    """
 
     root: Path | None
-    ids: Mapping[str, str]  # by name, which is a path from `root`
+    ids: Mapping[str, str]
 
     @classmethod
     def of_folder(cls, folder: Path) -> Self:
-        """Every readable image, at any depth."""
-        names = list(Tree(folder).images(""))
-        digests, faults = examine(folder, names)
+        """Collect every readable image in a folder, at any depth, with the digest of its content as its id."""
+        names = list(FolderTree(folder).images(""))
+        digests, faults = check_images(folder, names)
         unreadable = fault_list({shown(name): fault for name, fault in faults.items()}, 10)
         if not digests:
             raise InputError(f"{folder} has no images" + (f" that can be read:{unreadable}" if faults else "."))
@@ -49,7 +56,10 @@ class Collection:
 
     @classmethod
     def of_bank(cls, bank: Bank, root: Path | None) -> Self:
-        """A vector's last bits change when it is computed again, so a name is the better id where there is one."""
+        """Collect a bank's pool.
+
+        An embedding's last bits change when it is computed again, so the id comes from the name where there is one.
+        """
         if bank.pool_names is None:
             return cls(None, {str(row): digest_of(vector.tobytes()).hex() for row, vector in enumerate(bank.pool)})
         names = list(map(str, bank.pool_names.tolist()))
@@ -59,7 +69,7 @@ class Collection:
 
     @cached_property
     def names(self) -> dict[str, list[str]]:
-        """Those of each id, in the order of the rows."""
+        """The names of each id, in the order of the rows."""
         names: dict[str, list[str]] = {image: [] for image in sorted(self.ids.values())}
         for name, image in self.ids.items():
             names[image].append(name)
@@ -67,10 +77,11 @@ class Collection:
 
     @cached_property
     def rows(self) -> dict[str, int]:
+        """The row of each id."""
         return {image: row for row, image in enumerate(self.names)}
 
     def find(self, image: str | os.PathLike[str]) -> str:
-        """The id for an id, a name or a file's path."""
+        """Return the id of an image that is given by its id, its name or its path."""
         if not isinstance(image, str | os.PathLike):
             raise InputError(f"An image is given by its question, its name or its path, not by {image!r:.60}.")
         if (name := os.fspath(image)) in self.names:
@@ -82,53 +93,60 @@ class Collection:
         return self.ids[name]
 
     def files(self, image: str) -> list[Path]:
-        """Where the image should be. A name from an embedding file cannot lead out of `root`."""
+        """Return the paths where an id's image should be. A name from an embedding file cannot lead out of `root`."""
         if self.root is None:
             return []
         paths = (Path(os.path.normpath(self.root / name)) for name in self.names.get(image, ()))
         return [path for path in paths if path.is_relative_to(self.root)]
 
     def embedded(self, backbone: str, settings: BankSettings) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """A vector for each row, and any views by their name in a bank. Only what the cache lacks is computed."""
+        """Embed the images, computing only what the cache lacks.
+
+        Returns:
+            The embeddings, shape `(N, D)`, and any views, shape `(N, L, D)`, by their field's name in a bank.
+        """
         augmented = view_numbers(settings.views or 0, settings.train_views or 0)
         digests = list(map(bytes.fromhex, self.names))
         wanted = [
             (names[0], digest, augmented.values()) for names, digest in zip(self.names.values(), digests, strict=True)
         ]
         with open_vectors(backbone, settings) as vectors:
-            vectors.embed(self.root or Path(), lambda: wanted)
+            vectors.embed_missing(self.root or Path(), lambda: wanted)
             arrays = {
-                name: np.concatenate(list(vectors.of_images(digests, numbers)))
+                name: np.concatenate(list(vectors.image_embeddings(digests, numbers)))
                 for name, numbers in {"pool": range(1), **augmented}.items()
             }
         return arrays.pop("pool")[:, 0], arrays
 
     def bank_rows(self) -> Sequence[int]:
-        """For each row, the place of its first name in `ids`: its row in the bank that it came from."""
+        """Return, for each row, its row in the bank that it came from: the place of its first name in `ids`."""
         places = {name: place for place, name in enumerate(self.ids)}
         return [places[names[0]] for names in self.names.values()]
 
 
-Picture = str | os.PathLike[str] | Image
-Pictures = Picture | Iterable[Picture]
-
-
 def embed_pictures(given: Pictures, backbone: str, settings: BankSettings) -> tuple[list[str | None], np.ndarray]:
-    """Each image's path, if it has one, and its vector, rounded as a bank's are."""
-    items = _listed([given] if isinstance(given, str | os.PathLike | Image) else given)
+    """Embed files, folders and PIL images.
+
+    Returns:
+        Each image's path, if it has one, and the embeddings, shape `(n, D)`, rounded to fp16 as a bank's are.
+
+    Raises:
+        InputError: If an image cannot be read.
+    """
+    items = _expand_folders([given] if isinstance(given, str | os.PathLike | Image) else given)
     places = {item: os.path.abspath(item) for item in items if isinstance(item, str)}  # noqa: PTH100 (links stay)
-    digests, faults = examine(Path(), list(places.values()))
+    digests, faults = check_images(Path(), list(places.values()))
     if faults:
         named = {shown(path): faults[place] for path, place in places.items() if place in faults}
         raise InputError(f"{len(named):,} of the images cannot be read:{fault_list(named, 10)}")
     files = Collection(Path(), {place: digest.hex() for place, digest in digests.items()})
     from_files = files.embedded(backbone, settings)[0] if places else np.zeros(0)
-    from_memory = _from_memory([item for item in items if isinstance(item, Image)], backbone, settings)
+    from_memory = _embed_in_memory([item for item in items if isinstance(item, Image)], backbone, settings)
     vectors = [from_files[files.rows[files.ids[places[i]]]] if isinstance(i, str) else next(from_memory) for i in items]
     return [item if isinstance(item, str) else None for item in items], np.array(vectors)
 
 
-def _listed(given: Iterable[Picture]) -> list[str | Image]:
+def _expand_folders(given: Iterable[ImageInput]) -> list[str | Image]:
     items: list[str | Image] = []
     for item in given:
         if isinstance(item, Image):
@@ -142,8 +160,8 @@ def _listed(given: Iterable[Picture]) -> list[str | Image]:
     return items
 
 
-def _from_memory(images: list[Image], backbone: str, settings: BankSettings) -> Iterator[np.ndarray]:
+def _embed_in_memory(images: list[Image], backbone: str, settings: BankSettings) -> Iterator[np.ndarray]:
     for batch in batches(images, CPU_BATCH):
-        model = backbones.load_backbone(backbone, settings.device, settings.precision)
-        pixels = torch.stack([model.preprocess(as_shown(image)) for image in batch])
+        model = loading.load_backbone(backbone, settings.device, settings.precision)
+        pixels = torch.stack([model.preprocess(upright_rgb(image)) for image in batch])
         yield from model.encode_images(pixels).numpy().astype(np.float16)

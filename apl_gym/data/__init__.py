@@ -1,1 +1,1 @@
-"""Sources of images."""
+"""Readers of users' files: lists of images, class names, descriptions and confusion matrices."""

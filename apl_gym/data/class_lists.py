@@ -1,6 +1,5 @@
-"""Class names as people type them or save them."""
+"""The reader for lists of class names, as people type them or save them."""
 
-import csv
 import json
 import os
 import re
@@ -9,22 +8,31 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from apl_gym.data.label_tables import (
-    HEADER_WITHIN_LINES,
-    HEADINGS,
-    SPREADSHEET_SUFFIXES,
-    TABLE_SUFFIXES,
-    heading,
-    read_lines,
-    table_faults,
-)
+from apl_gym.data.label_tables import HEADINGS, TABLE_SUFFIXES, heading_key
 from apl_gym.errors import InputError
-from apl_gym.utils import text as limits
-from apl_gym.utils.text import first_few, folded, from_cell, readable, shown
+from apl_gym.utils.text import (
+    DELIMITERS,
+    HEADER_WITHIN_LINES,
+    SPREADSHEET_SUFFIXES,
+    DecodedText,
+    Table,
+    check_class_count,
+    first_few,
+    folded,
+    from_cell,
+    read_table,
+    read_text,
+    readable,
+    reading,
+    shown,
+)
 
 ClassList = str | os.PathLike[str] | Iterable[str]
+"""Class names: a list, one text with commas between them, or the path of a file."""
 
-_DELIMITERS = ",;\t|"
+MAX_CLASS_NAME = 200
+MAX_CLASS_LIST_BYTES = 20 * 10**6
+
 _UNREAD_SUFFIXES = (".rtf", ".doc", ".docx", ".odt", ".pages", ".pdf", ".yaml", ".yml", ".xml", ".npy", ".npz", ".pkl")
 _FILE_SUFFIXES = (*TABLE_SUFFIXES, *SPREADSHEET_SUFFIXES, *_UNREAD_SUFFIXES, ".json", ".names", ".md")
 _HEADINGS = ("classnames", "name", "names", "classes", "categories", *HEADINGS["label"])
@@ -33,10 +41,14 @@ _NUMBER = re.compile(r"^(\d+)(?:[.):]\s+|[.)](?=[^\W\d])|\s+|[,;|]\s*)(?=\S)")
 
 
 def class_list(given: ClassList) -> list[str]:
-    """From a list, a text with commas, or a file. Two spellings of one name count once."""
+    """Return the class names in a list, a text with commas, or a file. Two spellings of one name count once.
+
+    Raises:
+        InputError: If the file cannot be read, a name is not valid, or there are too few or too many.
+    """
     if isinstance(given, os.PathLike) or (isinstance(given, str) and _is_file_name(given)):
         path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path's raises on "~" and an unknown user)
-        with table_faults(path, "class list"):
+        with reading(path, "class list"):
             return _distinct(_from_file(path))
     if not isinstance(given, Iterable):
         raise InputError(f"The classes must be a list of names, or a file of them, not {given!r:.60}.")
@@ -44,10 +56,15 @@ def class_list(given: ClassList) -> list[str]:
 
 
 def class_name(typed: object) -> str:
+    """Return one typed class name in its clean form.
+
+    Raises:
+        InputError: If it is blank, too long or not text.
+    """
     if not isinstance(typed, str):
         raise InputError(f"A class name must be text, not {typed!r:.60}.")
-    if len(name := readable(typed)) > limits.MAX_CLASS_NAME:
-        raise InputError(f"The class name {name[:40]!r}… is longer than {limits.MAX_CLASS_NAME} characters.")
+    if len(name := readable(typed)) > MAX_CLASS_NAME:
+        raise InputError(f"The class name {name[:40]!r}… is longer than {MAX_CLASS_NAME} characters.")
     if not name or shown(name) != name:
         raise InputError(f"The class name {typed!r} is blank, or not valid text.")
     return name
@@ -55,7 +72,7 @@ def class_name(typed: object) -> str:
 
 def _is_file_name(text: str) -> bool:
     exists = os.path.isfile(os.path.expanduser(text))  # noqa: PTH111, PTH113 (these never raise)
-    is_one_name = not set(text) & set(_DELIMITERS + "\n")
+    is_one_name = not set(text) & set(DELIMITERS + "\n")
     return exists or (
         is_one_name and (text.lower().endswith(_FILE_SUFFIXES) or text.startswith(("/", "./", "../", "~/")))
     )
@@ -65,28 +82,26 @@ def _distinct(typed: Iterable[str]) -> list[str]:
     names = [class_name(name) for name in typed]
     first = {folded(name): name for name in reversed(names)}
     counts = Counter(map(folded, names))
-    limits.check_class_count(len(counts), "Put commas between the names, or give a file with one on each line.")
+    check_class_count(len(counts), "Put commas between the names, or give a file with one on each line.")
     if twice := [first[key] for key, count in counts.items() if count > 1]:
         warnings.warn(f"These classes are listed more than once, and count once: {first_few(twice)}.", stacklevel=2)
     return [first[key] for key in counts]
 
 
 def _from_file(path: Path) -> Iterable[str]:
-    if path.stat().st_size > limits.MAX_CLASS_LIST_BYTES:
-        raise InputError(f"It is larger than {limits.MAX_CLASS_LIST_BYTES:,} bytes.")
+    text = read_text(path, max_bytes=MAX_CLASS_LIST_BYTES)
     if path.suffix.lower() in _UNREAD_SUFFIXES:
         raise InputError("Save the names as plain text, with one on each line.")
-    lines, is_unicode = read_lines(path)
-    if not is_unicode and (doubtful := [line.strip() for line in lines if not line.isascii()]):
+    if not text.is_unicode and (doubtful := [line.strip() for line in text.lines if not line.isascii()]):
         warnings.warn(f"{path.name} is not UTF-8. If {doubtful[0]!r} looks wrong, save it as UTF-8.", stacklevel=2)
-    lines = [line for line in lines if not line.startswith("```")]  # as pasted from a chat or a README
+    lines = [line for line in text.lines if not line.startswith("```")]  # as pasted from a chat or a README
     if path.suffix.lower() == ".json":
         return _from_json("".join(lines))
     return _from_table(lines) if path.suffix.lower() in (".csv", ".tsv", ".tab") else _from_text(lines)
 
 
 def _from_json(text: str) -> list[str]:
-    """A list, or a mapping between names and their numbers in either direction."""
+    """Read a JSON list, or a mapping between names and their numbers in either direction."""
     try:
         found = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -102,7 +117,7 @@ def _from_json(text: str) -> list[str]:
 
 
 def _from_text(lines: list[str]) -> list[str]:
-    """A name on each line, or all on one. Comments, a title, bullets and numbering are not part of them."""
+    """Read a name from each line, or all from one. Comments, a title, bullets and numbering are dropped."""
     lines = [line.strip() for line in lines if readable(line) and not re.match(r"\s*#+(\s|$)", line)]
     if lines[:1] == ["["]:  # a printed list, over several lines
         lines = [" ".join(lines)]
@@ -110,11 +125,11 @@ def _from_text(lines: list[str]) -> list[str]:
         return _from_table(lines)
     elif len(lines) > 1 and lines[0].endswith(":"):
         lines = lines[1:]
-    elif len(lines) > 2 and heading(lines[0]) in _HEADINGS:
+    elif len(lines) > 2 and heading_key(lines[0]) in _HEADINGS:
         warnings.warn(f"The first line, {lines.pop(0)!r}, is taken as a heading and not as a class.", stacklevel=2)
     if len(lines) == 1:
         line = re.sub(r"^\[([^]]*)]$", r"\1", lines[0])  # as Python prints a list
-        names = _cells([line], _delimiter([line]))[0]
+        names = _cells([line])[0]
     else:
         names = [_BULLET.sub("", line).rstrip(",;").strip() for line in _unnumbered(lines)]
         if several := [name for name in names if "," in name and not name.startswith('"')]:
@@ -123,15 +138,15 @@ def _from_text(lines: list[str]) -> list[str]:
 
 
 def _has_columns(lines: list[str]) -> bool:
-    """A spreadsheet can be saved as .txt too. Commas alone do not make columns: "tench, Tinca tinca" is a name."""
+    """Tell whether a .txt file holds a table. Commas alone do not make columns: "tench, Tinca tinca" is a name."""
     bare = [_BULLET.sub("", line) for line in _unnumbered(lines)]
     titles = re.split("[,;]", lines[0])
-    has_header = len(titles) > 1 and all(titles) and any(heading(title) in _HEADINGS for title in titles)
+    has_header = len(titles) > 1 and all(titles) and any(heading_key(title) in _HEADINGS for title in titles)
     return all(re.search(r"\t|[,;]." if has_header else r"\t|[,;]\d+$", line) for line in bare)
 
 
 def _unnumbered(lines: list[str]) -> list[str]:
-    """Numbers go only where they count the lines, and the names differ without them: "1 euro" and "2 euro" stay."""
+    """Drop leading numbers if they count the lines and the names differ without them: "1 euro" and "2 euro" stay."""
     numbers = [int(match[1][:9]) for line in lines if (match := _NUMBER.match(line))]
     names = [_NUMBER.sub("", line) for line in lines]
     counts = any(numbers == list(range(first, first + len(lines))) for first in (0, 1))
@@ -139,11 +154,11 @@ def _unnumbered(lines: list[str]) -> list[str]:
 
 
 def _from_table(lines: list[str]) -> list[str]:
-    """The column with a heading such as "class"; or else the only row, or the only column of words."""
+    """Read the column with a heading such as "class", or else the only row, or the only column of words."""
     lines = [line for line in lines if not re.match(r"sep=.\s*$|#+\s", line)]
-    rows = [row for row in _cells(lines, _delimiter(lines)) if any(row)]
+    rows = [row for row in _cells(lines) if any(row)]
     for number, row in enumerate(rows[:HEADER_WITHIN_LINES]):
-        titles = list(map(heading, row))
+        titles = list(map(heading_key, row))
         title = next((name for name in (*HEADINGS["label"][:2], *_HEADINGS) if name in titles), None)
         # In an only row, or below the top of an only column, "target" or "label" is more likely a class.
         if title and (title.startswith("class") or (len(rows) > 1 and (number == 0 or len(row) > 1))):
@@ -159,15 +174,12 @@ def _from_table(lines: list[str]) -> list[str]:
     return names[1:] if has_pandas_header else names
 
 
-def _delimiter(lines: list[str]) -> str:
-    """The one that splits the most rows."""
-    some = lines[:HEADER_WITHIN_LINES]
-    return max(_DELIMITERS, key=lambda delimiter: sum(len(row) > 1 for row in _cells(some, delimiter)))
+def _cells(lines: list[str]) -> list[list[str]]:
+    """Split the lines at the delimiter that splits the most of the first ones."""
+    first = read_table(DecodedText(lines[:HEADER_WITHIN_LINES]), _delimiter_score, has_header=False)
+    table = Table(DecodedText(lines), first.delimiter)
+    return [list(map(from_cell, row.cells)) for row in table.rows()]
 
 
-def _cells(lines: list[str], delimiter: str) -> list[list[str]]:
-    try:
-        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        return [[from_cell(cell.strip()) for cell in row] for row in rows]
-    except csv.Error as error:
-        raise InputError(f"The names cannot be read: {error}. Is a quotation mark left open?") from None
+def _delimiter_score(table: Table) -> int:
+    return 1 + sum(len(row.cells) > 1 for row in table.rows())  # above 0, since one column is a table too

@@ -1,6 +1,6 @@
-"""Pair class names with the keys of a table that may spell them differently.
+"""Visual descriptions of classes, from the shipped, model-written sets or a user's own.
 
-Visual descriptions of classes: the shipped, model-written sets and the user's own.
+A file may spell the classes differently from the data set, so its keys are matched to the class names.
 """
 
 import difflib
@@ -17,102 +17,6 @@ from pathlib import Path
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.utils.text import first_few, folded
 
-# Runs of letters, runs of digits, and the marks that tell "C++" from "C", "A-" from "A" and "-1" from "1".
-_WORD = re.compile(r"\d+|[^\W\d]+|(?<!\S)-(?=\d)|(?<=\w)-(?!\S)|[^\w\s\-\u2010-\u2015/\\.,:;?!'\u2019\"()\[\]]")
-_ACCENT = re.compile(r"(?<=[a-z])[\u0300-\u036f]+")
-_YEAR = re.compile(r"(?:19|20)\d\d")
-# Three letters must stay, since "TTS" is not the plural of "TT".
-_PLURALS = ((r"(?<=[a-z]{3})s$", ""), (r"(?<=[sxzho])es$", ""), (r"(?<=[a-z]{2})ies$", "y"))
-
-
-@dataclass
-class Matches:
-    """What was found for each class name. A name that is in neither dict fits no key."""
-
-    keys: dict[str, str] = field(default_factory=dict)
-    ambiguous: dict[str, list[str]] = field(default_factory=dict)
-    """The keys that fit a name, where there are several, or where they fit another name as well."""
-    guessed: list[str] = field(default_factory=list)
-    """Names in `keys` whose key could mean something else, as "glasses" does beside "glass"."""
-
-
-def match_names(names: Iterable[str], keys: Iterable[str]) -> Matches:
-    """Pair names with keys, one to one, by the strictest rule that applies. Both are taken and given in folded form."""
-    names, spare = list(dict.fromkeys(names)), set(keys)
-    matches = Matches({name: name for name in names if name in spare})
-    spare -= matches.keys.keys()
-    for name_forms, key_forms, is_guess in _RULES:
-        waiting = [name for name in names if name not in matches.keys and name not in matches.ambiguous]
-        if not waiting:
-            break
-        names_by_form, keys_by_form = _by_form(names, name_forms), _by_form(spare, key_forms)
-        for name in waiting:
-            fitting = sorted({key for form in name_forms(name) for key in keys_by_form[form]})
-            claimants = {other for key in fitting for form in key_forms(key) for other in names_by_form[form]}
-            if len(fitting) == len(claimants) == 1:
-                matches.keys[name] = fitting[0]
-                spare.remove(fitting[0])
-                if is_guess:
-                    matches.guessed.append(name)
-            elif fitting:
-                matches.ambiguous[name] = fitting
-    return matches
-
-
-_Forms = Callable[[str], set[Hashable]]
-
-
-def _by_form(names: Iterable[str], forms: _Forms) -> dict[Hashable, list[str]]:
-    groups = defaultdict(list)
-    for name in names:
-        for form in forms(name) if _words(name) else ():
-            groups[form].append(name)
-    return groups
-
-
-def _words(name: str) -> list[str]:
-    unaccented = folded(_ACCENT.sub("", unicodedata.normalize("NFD", name)))
-    return _WORD.findall(unaccented.replace("&", " and "))
-
-
-def _joined(words: Iterable[str]) -> str:
-    """Only a gap between digits counts: "1.5" is not "15"."""
-    return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(words))
-
-
-def _unpunctuated(name: str) -> set[Hashable]:
-    return {_joined(_words(name))}
-
-
-def _year_apart(name: str) -> set[Hashable]:
-    words = _words(name)
-    return {(*filter(_YEAR.fullmatch, words), _joined(word for word in words if not _YEAR.fullmatch(word)))}
-
-
-def _alternatives(name: str) -> set[Hashable]:
-    return {_joined(_words(part)) for part in name.split(" or ")}
-
-
-def _singulars(name: str) -> set[Hashable]:
-    text = " ".join(_words(name))
-    return {_joined(form.split()) for form in (text, *(re.sub(*rule, text) for rule in _PLURALS))}
-
-
-def _unordered(name: str) -> set[Hashable]:
-    return {tuple(sorted(_words(name)))}
-
-
-# The forms of a name, the forms of a key, and whether a shared form makes the pair only likely.
-_RULES: tuple[tuple[_Forms, _Forms, bool], ...] = (
-    (_unpunctuated, _unpunctuated, False),
-    (_year_apart, _year_apart, False),
-    (_unpunctuated, _alternatives, False),
-    (_singulars, _singulars, True),
-    (_unordered, _unordered, True),
-    (_alternatives, _alternatives, True),
-)
-
-
 BUILTIN = "builtin"
 FORMAT_VERSION = 1
 SHIPPED_FOLDER = Path(__file__).with_name("described")
@@ -120,6 +24,7 @@ MAX_LISTED_CLASSES = 20
 
 DescriptionSource = str | Path | Mapping[str, str | Sequence[str]]
 _Table = dict[str, tuple[str, ...]]
+_Forms = Callable[[str], set[Hashable]]
 
 _EXPECTED_SHAPE = '{"class name": ["description", ...], ...}'
 
@@ -141,30 +46,54 @@ _COMPLEMENT = re.compile(
     re.IGNORECASE,
 )
 
+# Runs of letters, runs of digits, and the marks that tell "C++" from "C", "A-" from "A" and "-1" from "1".
+_WORD = re.compile(r"\d+|[^\W\d]+|(?<!\S)-(?=\d)|(?<=\w)-(?!\S)|[^\w\s\-\u2010-\u2015/\\.,:;?!'\u2019\"()\[\]]")
+_ACCENT = re.compile(r"(?<=[a-z])[\u0300-\u036f]+")
+_YEAR = re.compile(r"(?:19|20)\d\d")
+# Three letters must stay, since "TTS" is not the plural of "TT".
+_PLURALS = ((r"(?<=[a-z]{3})s$", ""), (r"(?<=[sxzho])es$", ""), (r"(?<=[a-z]{2})ies$", "y"))
+
+
+@dataclass
+class Matches:
+    """The result of `match_names`. A name that is in neither dict fits no key."""
+
+    keys: dict[str, str] = field(default_factory=dict)
+    ambiguous: dict[str, list[str]] = field(default_factory=dict)
+    """The keys that fit a name, where there are several, or where they fit another name as well."""
+    guessed: list[str] = field(default_factory=list)
+    """Names in `keys` whose key could mean something else, as "glasses" does beside "glass"."""
+
 
 def shipped_sets() -> tuple[str, ...]:
-    """The names of the description sets that come with the package."""
+    """Return the names of the description sets that come with the package."""
     return tuple(sorted(path.stem for path in SHIPPED_FOLDER.glob("*.json")))
 
 
 def class_descriptions(source: DescriptionSource, class_names: Sequence[str]) -> tuple[tuple[str, ...], ...]:
-    """The descriptions of each class, in the order of `class_names`.
+    """Return the descriptions of each class, in the order of `class_names`.
 
-    `source` is "builtin" (the shipped set that covers the most of these classes), a shipped set's name, the path of
-    a JSON file of {class name: [descriptions]}, or such a mapping. A single string counts as a list of one. An empty
-    list gives an empty tuple, which stands for the name alone. Names and keys are paired one to one, and may be
-    spelt differently (see `match_names`). A class with no entry, or with no clear one, is an `InputError`. Spare
-    entries and blank descriptions are ignored.
+    Names and keys are paired one to one, and may be spelt differently. Spare entries and blank descriptions are
+    ignored.
+
+    Args:
+        source: "builtin" (the shipped set that covers the most of these classes), a shipped set's name, the path of a
+            JSON file of `{class name: [descriptions]}`, or such a mapping. A single string counts as a list of one.
+            An empty list stands for the name alone.
+        class_names: The classes to describe.
+
+    Raises:
+        InputError: If the source cannot be read, or a class has no entry or no clear one.
     """
     origin, table = _load(source, class_names)
     spellings = {folded(name): name for name in class_names}
     matches = match_names(spellings, table)
     if matches.ambiguous:
-        doubts = [
+        unclear = [
             f"{spellings[name]!r} fits {' and '.join(map(repr, keys))}" for name, keys in matches.ambiguous.items()
         ]
         raise InputError(
-            f"{origin} does not make clear which entry is for which class: {first_few(doubts, separator='; ')}. "
+            f"{origin} does not make clear which entry is for which class: {first_few(unclear, separator='; ')}. "
             "Give each of these classes an entry under its own name."
         )
     if len(matches.keys) < len(spellings):
@@ -178,7 +107,7 @@ def class_descriptions(source: DescriptionSource, class_names: Sequence[str]) ->
 
 
 def described_name(name: str, description: str, join: str = "fitting") -> str:
-    """A name and its description as one phrase, to which the caller adds the full stop.
+    """Join a name and its description into one phrase, to which the caller adds the full stop.
 
     The "fitting" join is ", which is" or ", which has", and a description that brings its own verb ("is striped",
     "often has spots") keeps it. The "literal" join is PCB's: ", which is/has ", and the description as written.
@@ -196,8 +125,34 @@ def described_name(name: str, description: str, join: str = "fitting") -> str:
     return f"{name}, which {'is' if _COMPLEMENT.match(phrase) else 'has'} {phrase}"
 
 
+def match_names(names: Iterable[str], keys: Iterable[str]) -> Matches:
+    """Pair class names with keys, one to one, by the strictest rule that applies.
+
+    Both are taken and returned as `folded` gives them.
+    """
+    names, spare = list(dict.fromkeys(names)), set(keys)
+    matches = Matches({name: name for name in names if name in spare})
+    spare -= matches.keys.keys()
+    for name_forms, key_forms, is_guess in _RULES:
+        waiting = [name for name in names if name not in matches.keys and name not in matches.ambiguous]
+        if not waiting:
+            break
+        names_by_form, keys_by_form = _by_form(names, name_forms), _by_form(spare, key_forms)
+        for name in waiting:
+            fitting = sorted({key for form in name_forms(name) for key in keys_by_form[form]})
+            claimants = {other for key in fitting for form in key_forms(key) for other in names_by_form[form]}
+            if len(fitting) == len(claimants) == 1:
+                matches.keys[name] = fitting[0]
+                spare.remove(fitting[0])
+                if is_guess:
+                    matches.guessed.append(name)
+            elif fitting:
+                matches.ambiguous[name] = fitting
+    return matches
+
+
 def _load(source: DescriptionSource, class_names: Sequence[str]) -> tuple[str, _Table]:
-    """The source as messages call it, and its descriptions by folded name."""
+    """Return what messages call the source, and its descriptions by `folded` name."""
     if isinstance(source, Mapping):
         origin = "The mapping of descriptions"
         return origin, _checked_table(source, origin)
@@ -214,11 +169,11 @@ def _load(source: DescriptionSource, class_names: Sequence[str]) -> tuple[str, _
             return f"The shipped description set {name!r}", _shipped_table(name)
         if re.fullmatch(r"[\w-]*", source) and not Path(source).is_file():
             raise unknown_name("description set", source, (BUILTIN, *shipped_sets()))
-    return f"The descriptions file {source}", _read_table(Path(source).expanduser())
+    return f"The descriptions file {source}", _read_json(Path(source).expanduser())
 
 
 def _shipped_table(name: str) -> _Table:
-    return _read_table(SHIPPED_FOLDER / f"{name}.json")
+    return _read_json(SHIPPED_FOLDER / f"{name}.json")
 
 
 def _best_shipped_set(class_names: Sequence[str]) -> str:
@@ -233,11 +188,11 @@ def _best_shipped_set(class_names: Sequence[str]) -> str:
 
 
 def _coverage(matches: Matches) -> tuple[int, int]:
-    """How many classes have an entry, and then how many have it under their own spelling."""
+    """Count the classes that have an entry, and those that have it under their own spelling."""
     return len(matches.keys) + len(matches.ambiguous), sum(name == key for name, key in matches.keys.items())
 
 
-def _read_table(path: Path) -> _Table:
+def _read_json(path: Path) -> _Table:
     origin = f"The descriptions file {path}"
     try:
         content = json.loads(path.read_bytes(), object_pairs_hook=lambda pairs: _without_clashes(pairs, origin))
@@ -271,7 +226,7 @@ def _json_fault(error: json.JSONDecodeError) -> str:
 
 
 def _without_clashes(entries: Iterable[tuple[object, object]], origin: str) -> dict[str, object]:
-    """Takes pairs, because a dict would already have dropped the first of two equal JSON keys."""
+    """Refuse two different entries for one class. It takes pairs, since a dict drops the first of two equal keys."""
     by_key: dict[str, tuple[str, object]] = {}
     for name, entry in entries:
         if not isinstance(name, str):
@@ -311,3 +266,54 @@ def _missing_classes(origin: str, class_names: Sequence[str], table: _Table, mat
         f"{origin} has no entry for {len(missing)} of {len(class_names)} classes: "
         f"{first_few(entries, MAX_LISTED_CLASSES)}. Every class needs one; an empty list, [], means the name alone."
     )
+
+
+def _by_form(names: Iterable[str], forms: _Forms) -> dict[Hashable, list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        for form in forms(name) if _words(name) else ():
+            groups[form].append(name)
+    return groups
+
+
+def _words(name: str) -> list[str]:
+    unaccented = folded(_ACCENT.sub("", unicodedata.normalize("NFD", name)))
+    return _WORD.findall(unaccented.replace("&", " and "))
+
+
+def _joined(words: Iterable[str]) -> str:
+    """Join words, keeping only the gaps between digits: "1.5" is not "15"."""
+    return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(words))
+
+
+def _unpunctuated(name: str) -> set[Hashable]:
+    return {_joined(_words(name))}
+
+
+def _year_apart(name: str) -> set[Hashable]:
+    words = _words(name)
+    return {(*filter(_YEAR.fullmatch, words), _joined(word for word in words if not _YEAR.fullmatch(word)))}
+
+
+def _alternatives(name: str) -> set[Hashable]:
+    return {_joined(_words(part)) for part in name.split(" or ")}
+
+
+def _singulars(name: str) -> set[Hashable]:
+    text = " ".join(_words(name))
+    return {_joined(form.split()) for form in (text, *(re.sub(*rule, text) for rule in _PLURALS))}
+
+
+def _unordered(name: str) -> set[Hashable]:
+    return {tuple(sorted(_words(name)))}
+
+
+# The forms of a name, the forms of a key, and whether a shared form makes the pair only likely.
+_RULES: tuple[tuple[_Forms, _Forms, bool], ...] = (
+    (_unpunctuated, _unpunctuated, False),
+    (_year_apart, _year_apart, False),
+    (_unpunctuated, _alternatives, False),
+    (_singulars, _singulars, True),
+    (_unordered, _unordered, True),
+    (_alternatives, _alternatives, True),
+)

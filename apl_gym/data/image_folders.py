@@ -1,4 +1,4 @@
-"""A folder for each class, with or without train, val and test above them."""
+"""The reader for a folder of images: a subfolder for each class, with or without train, val and test above them."""
 
 import itertools
 from collections import defaultdict
@@ -7,23 +7,26 @@ from os import scandir
 from pathlib import Path
 
 from apl_gym.data.images import SUFFIXES
-from apl_gym.data.source import PART_NAMES, Source, own_source
+from apl_gym.data.source import PART_NAMES, Source, make_source
 from apl_gym.errors import InputError
 from apl_gym.utils.text import check_class_count, first_few, folded
 
-SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin"}
-NO_CLASS = "not in a class's folder"
+_SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin"}
+_NO_CLASS = "not in a class's folder"
 
 
-class Tree:
-    """Lists the folders and images under `root`, and remembers what it passed over. A folder's name ends in "/"."""
+class FolderTree:
+    """Lists the folders and images under `root`, and records in `skipped` what it passed over, by reason.
+
+    Names are paths from `root`. A folder's name ends in "/", and that of `root` itself is empty.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self.skipped: dict[str, list[str]] = defaultdict(list)
 
     def children(self, folder: str = "") -> tuple[list[str], list[str]]:
-        """The folders and the images directly in `folder`."""
+        """Return the folders and the images directly in `folder`, sorted by name."""
         try:
             entries = sorted(scandir(self.root / folder), key=lambda entry: entry.name)
         except OSError as error:
@@ -31,7 +34,7 @@ class Tree:
         folders, images = [], []
         for entry in entries:
             name = folder + entry.name
-            if entry.name.startswith(".") or entry.name.lower() in SYSTEM_FILES:
+            if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES:
                 self.skipped["hidden or system files"].append(name)
             elif entry.is_symlink() and self._leads_back(name):
                 self.skipped["links that lead in a circle"].append(name)
@@ -44,6 +47,7 @@ class Tree:
         return folders, images
 
     def images(self, folder: str) -> Iterator[str]:
+        """Yield the images in `folder`, at any depth."""
         folders, images = self.children(folder)
         yield from images
         for inner in folders:
@@ -57,12 +61,13 @@ class Tree:
         return any((self.root / above).resolve().is_relative_to(target) for above in Path(name).parents)
 
 
-def folder_name(folder: str) -> str:
-    return folder.removesuffix("/").rpartition("/")[2]
-
-
 def read_folder(path: Path) -> Source:
-    tree = Tree(_innermost(path.absolute()))
+    """Read a folder of class folders.
+
+    Raises:
+        InputError: If it has fewer than two classes, or it is not clear which level holds the classes.
+    """
+    tree = FolderTree(_innermost(path.absolute()))
     entries: dict[str, list[tuple[str, str]]] = defaultdict(list)
     deeper = []
     for part, class_folders in _class_folders(tree):
@@ -74,7 +79,7 @@ def read_folder(path: Path) -> Source:
             deeper += [name for name in names if "/" in name.removeprefix(folder)][:1]
             if not names:
                 tree.skipped["folders without images"].append(folder)
-    strays = tree.skipped[NO_CLASS]
+    strays = tree.skipped[_NO_CLASS]
     if not any(entries.values()):
         found = f"has images ({first_few(strays, 2)}), but none in a class's folder" if strays else "has no images"
         hint = " To label them yourself, use `apl label`." if strays else ""
@@ -84,19 +89,24 @@ def read_folder(path: Path) -> Source:
             f"At least two classes are needed, but the only folder with images in {tree.root} is {labels.pop()!r}. "
             "If the classes' folders are inside that one, give its path."
         )
-    notes = [f"Images that are {NO_CLASS} are left out: {first_few(strays, 3)}."] if strays else []
+    notes = [f"Images that are {_NO_CLASS} are left out: {first_few(strays, 3)}."] if strays else []
     if empty := tree.skipped["folders without images"]:
         notes.append(f"These folders hold no images, and are left out: {first_few(empty)}.")
     if split_file := next(path.glob("split_zhou_*.json"), None):
         notes.append(f"{split_file.name} is not used. To use it, give the set's name, with this folder as data_root.")
     if deeper:
         notes.append(f"Folders inside a class's folder count as that class, as for {deeper[0]}.")
-    return own_source(path, tree.root, entries, tree.skipped, notes)
+    return make_source(path, tree.root, entries, tree.skipped, notes)
 
 
-def _check_level(tree: Tree, class_folders: list[str]) -> None:
-    """Folders that all hold the same subfolders may be parts or sources, with the classes a level further down."""
-    contents = [Tree(tree.root).children(folder) for folder in class_folders]
+def folder_name(folder: str) -> str:
+    """Return the last part of a folder's path."""
+    return folder.removesuffix("/").rpartition("/")[2]
+
+
+def _check_level(tree: FolderTree, class_folders: list[str]) -> None:
+    """Refuse folders that all hold the same subfolders: the classes may be a level further down."""
+    contents = [FolderTree(tree.root).children(folder) for folder in class_folders]
     inner = {tuple(folded(folder_name(folder)) for folder in folders) for folders, _ in contents}
     if len(contents) > 1 and len(inner) == 1 and len(names := inner.pop()) > 1 and not any(i for _, i in contents):
         raise InputError(
@@ -106,18 +116,19 @@ def _check_level(tree: Tree, class_folders: list[str]) -> None:
 
 
 def _innermost(root: Path) -> Path:
-    """Unpacking an archive often leaves all the images inside one more folder."""
-    tree = Tree(root)
-    folders, loose = tree.children()
+    """Descend through the single folders that unpacking an archive often leaves around the images."""
+    tree = FolderTree(root)
+    folders, images = tree.children()
     filled = list(itertools.islice((folder for folder in folders if any(tree.images(folder))), 2))
-    if len(filled) == 1 and not loose and tree.children(filled[0])[0]:
+    if len(filled) == 1 and not images and tree.children(filled[0])[0]:
         return _innermost(root / filled[0])
     return root
 
 
-def _class_folders(tree: Tree) -> Iterator[tuple[str, list[str]]]:
-    folders, loose = tree.children()
-    tree.skipped[NO_CLASS] += loose
+def _class_folders(tree: FolderTree) -> Iterator[tuple[str, list[str]]]:
+    """Yield each part with its class folders."""
+    folders, images = tree.children()
+    tree.skipped[_NO_CLASS] += images
     parts = {folder: PART_NAMES.get(folded(folder_name(folder))) for folder in folders}
     # "train" and "pool" can be classes too; beside "val" or "test", they are parts.
     if len(set(parts.values()) - {None}) < 2:
@@ -125,8 +136,8 @@ def _class_folders(tree: Tree) -> Iterator[tuple[str, list[str]]]:
         return
     for folder, part in parts.items():
         if part:
-            class_folders, loose = tree.children(folder)
-            tree.skipped[NO_CLASS] += loose
+            class_folders, images = tree.children(folder)
+            tree.skipped[_NO_CLASS] += images
             yield part, class_folders
         else:
-            tree.skipped[NO_CLASS] += tree.images(folder)
+            tree.skipped[_NO_CLASS] += tree.images(folder)

@@ -1,10 +1,6 @@
-"""A table with a path, a label and perhaps a split in each row."""
+"""The reader for a label table, which has an image's path, its label and perhaps its split in each row."""
 
-import contextlib
-import csv
 import functools
-import io
-import itertools
 import posixpath
 import re
 from collections import defaultdict
@@ -12,123 +8,103 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from bs4 import UnicodeDammit
-
-from apl_gym.data.source import PART_NAMES, Source, own_source
+from apl_gym.data.source import PART_NAMES, Source, make_source
 from apl_gym.errors import InputError
-from apl_gym.utils.text import first_few, folded, from_cell, loose
+from apl_gym.utils.text import Table, first_few, folded, from_cell, loose, read_table, reading
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
-SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
-HEADER_WITHIN_LINES = 50
 # What R, databases and spreadsheets write for a missing value.
 NO_VALUE = re.compile(r"na|n/a|nan|<na>|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
-# Without spaces and punctuation. Where a table has several for one column, the first is used.
+# The headings of each column, as `heading_key` gives them. Where a table has several for one column, the first is used.
 HEADINGS = {
     "path": ("path", "filepath", "imagepath", "imgpath", "file", "filename", "imagefile", "image", "imagename", "img"),
     "label": ("classname", "labelname", "label", "labels", "class", "category", "target"),
     "split": ("split", "splits", "datasplit", "set", "subset", "partition"),
 }
+_NO_HEADER = "It needs a header that names the columns 'path' and 'label', and perhaps 'split'."
 
 
 class Row(NamedTuple):
+    """One row of a label table, with the number of the line on which it starts."""
+
     line: int
     path: str
     label: str
     split: str = ""
 
 
-def read_table(path: Path, data_root: Path | None = None) -> Source:
-    """Paths in the table start at its folder or, if the images are not there, at `data_root`."""
+def read_label_table(path: Path, data_root: Path | None = None) -> Source:
+    """Read a label table whose paths start at its own folder or, if the images are not there, at `data_root`.
+
+    Raises:
+        InputError: If a row is incomplete, an image has two labels, or none of the images is found.
+    """
     rows, notes = read_rows(path)
-    with table_faults(path):
-        _check(rows)
-        root, find = _root(rows, [folder.expanduser().absolute() for folder in (path.parent, data_root) if folder])
+    with reading(path, "table"):
+        _check_rows(rows)
+        root, find = _find_root(rows, [folder.expanduser().absolute() for folder in (path.parent, data_root) if folder])
         entries, repeats = _entries(rows, find)
     if odd := [f"{row.label!r} in line {row.line}" for row in rows if NO_VALUE.fullmatch(row.label)]:
         notes.append(f"These labels count as classes, but look like missing values: {first_few(odd, 3)}.")
-    return own_source(path, root, entries, {"repeated rows": repeats}, notes)
+    return make_source(path, root, entries, {"repeated rows": repeats}, notes)
 
 
 def read_rows(path: Path) -> tuple[list[Row], list[str]]:
-    """The rows as they stand, with any cell perhaps empty, and what the user should know about them."""
-    with table_faults(path):
-        lines, is_unicode = read_lines(path)
-        rows = _whole_numbers(list(_rows(lines)))
-    notes = list(_column_notes(lines))
-    if not is_unicode and (doubtful := sorted({row.label for row in rows if not row.label.isascii()})):
+    """Read a label table without looking for its images.
+
+    Returns:
+        The rows, in which any cell may be empty, and what the user should know about them.
+
+    Raises:
+        InputError: If the file cannot be read, has no header, or has a row that cannot be parsed.
+    """
+    with reading(path, "table"):
+        table = read_table(path, _has_header, refusal=_NO_HEADER)
+        rows = _whole_numbers(list(_parse_rows(table)))
+        notes = list(_column_notes(table))
+    if not table.source.is_unicode and (doubtful := sorted({row.label for row in rows if not row.label.isascii()})):
         notes.append(f"{path.name} is not UTF-8. If {first_few(doubtful, 3)} looks wrong, save it as UTF-8.")
     return rows, notes
 
 
-def read_lines(path: Path) -> tuple[list[str], bool]:
-    """A text file's lines, and whether it was saved as Unicode."""
-    if path.suffix.lower() in SPREADSHEET_SUFFIXES:
-        raise InputError("Save a spreadsheet as CSV.")
-    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
-    lines = io.StringIO(decoded.unicode_markup or "", newline="").readlines()
-    return lines, str(decoded.original_encoding).startswith("utf")
-
-
-@contextlib.contextmanager
-def table_faults(path: Path, kind: str = "table") -> Iterator[None]:
-    """Names the file in every fault."""
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except InputError as error:
-        raise InputError(f"Cannot use the {kind} {path}. {error}") from None
-
-
-def _rows(lines: list[str]) -> Iterator[Row]:
-    header_line, delimiter, header = _header(lines)
-    columns = _columns(header)
-    reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True)
-    line = header_line + 1
-    try:
-        for cells in reader:
-            cells = [cell.strip() for cell in cells] + [""] * len(header)
-            values = [from_cell(cells[column]) for column in columns]
-            if any(cells[len(header) :]):
-                raise InputError(f"Line {line} has more cells than the header. Quote a cell that has {delimiter!r}.")
-            if any(delimiter in value and "\n" in value for value in values):
-                raise InputError(f"Line {line} opens a quotation mark that it does not close.")
-            if any(values) and list(map(heading, values)) != [header[column] for column in columns]:
-                yield Row(line, *values)
-            line = header_line + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"Line {line} cannot be read: {error}. Is a quotation mark left open?") from None
-
-
-def _header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """The header is the first line in which some delimiter sets a path column apart from a label column."""
-    for (number, line), delimiter in itertools.product(enumerate(lines[:HEADER_WITHIN_LINES], 1), ",;\t|"):
-        cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True))
-        header = list(map(heading, cells))
-        if all(set(header) & set(HEADINGS[column]) for column in ("path", "label")):
-            return number, delimiter, header
-    first = next((line.strip()[:80] for line in lines if line.strip()), None)
-    found = f"It starts with {first!r}" if first else "It is empty"
-    raise InputError(f"It needs a header that names the columns 'path' and 'label', and perhaps 'split'. {found}.")
-
-
-def heading(cell: str) -> str:
+def heading_key(cell: str) -> str:
+    """Return a heading in lower case, without spaces and punctuation."""
     return re.sub(r"[\W_]", "", cell.casefold())
 
 
-def _columns(header: list[str]) -> list[int]:
+def _has_header(table: Table) -> bool:
+    header = set(map(heading_key, table.header))
+    return all(header.intersection(HEADINGS[column]) for column in ("path", "label"))
+
+
+def _used_columns(header: list[str]) -> list[int]:
+    """Return the indices of the path column, the label column and any split column."""
     used = [next((name for name in names if name in header), None) for names in HEADINGS.values()]
     if twice := [name for name in used if name and header.count(name) > 1]:
         raise InputError(f"Two columns are called {twice[0]!r}. Rename the one that should not be used.")
     return [header.index(name) for name in used if name]
 
 
-def _column_notes(lines: list[str]) -> Iterator[str]:
-    """Columns that are not used, though the user may expect it."""
-    header_line, delimiter, header = _header(lines)
-    titles, *rows = csv.reader(lines[header_line - 1 :], delimiter=delimiter, skipinitialspace=True)
-    used = _columns(header)
+def _parse_rows(table: Table) -> Iterator[Row]:
+    """Yield the rows that hold anything, without repeats of the header."""
+    header, delimiter = list(map(heading_key, table.header)), table.delimiter
+    columns = _used_columns(header)
+    for line, given in table.body():
+        cells = given + [""] * len(header)
+        values = [from_cell(cells[column]) for column in columns]
+        if any(cells[len(header) :]):
+            raise InputError(f"Line {line} has more cells than the header. Quote a cell that has {delimiter!r}.")
+        if any(delimiter in value and "\n" in value for value in values):
+            raise InputError(f"Line {line} opens a quotation mark that it does not close.")
+        if any(values) and list(map(heading_key, values)) != [header[column] for column in columns]:
+            yield Row(line, *values)
+
+
+def _column_notes(table: Table) -> Iterator[str]:
+    """Yield a note for each column that is not used, though the user may expect it to be."""
+    titles, rows = table.header, [row.cells for row in table.body()]
+    header = list(map(heading_key, titles))
+    used = _used_columns(header)
     for (kind, names), chosen in zip(HEADINGS.items(), used, strict=False):
         for column in (column for column, name in enumerate(header) if name in names and column != chosen):
             yield f"The {kind} comes from the column {titles[chosen]!r}; {titles[column]!r} is not used."
@@ -139,7 +115,14 @@ def _column_notes(lines: list[str]) -> Iterator[str]:
                 yield f"The column {titles[column]!r} looks like a split, but is not used. To use it, call it 'split'."
 
 
-def _check(rows: list[Row]) -> None:
+def _whole_numbers(rows: list[Row]) -> list[Row]:
+    """Read "1.0" as "1" if all labels are whole numbers: pandas writes them so once their column has had a gap."""
+    if not all(re.fullmatch(r"-?\d+(\.0+)?", row.label) for row in rows if row.label):
+        return rows
+    return [row._replace(label=row.label.partition(".")[0]) for row in rows]
+
+
+def _check_rows(rows: list[Row]) -> None:
     if not rows:
         raise InputError("It has a header, but no rows.")
     split = any(row.split for row in rows)
@@ -155,16 +138,10 @@ def _check(rows: list[Row]) -> None:
         raise InputError(f"Mend or remove these rows: {first_few(faults, 10, '; ')}.")
 
 
-def _whole_numbers(rows: list[Row]) -> list[Row]:
-    """pandas writes the class 1 as 1.0 once its column has had a gap."""
-    if not all(re.fullmatch(r"-?\d+(\.0+)?", row.label) for row in rows if row.label):
-        return rows
-    return [row._replace(label=row.label.partition(".")[0]) for row in rows]
-
-
-def _root(rows: list[Row], folders: list[Path]) -> tuple[Path, Callable[[str], str]]:
+def _find_root(rows: list[Row], folders: list[Path]) -> tuple[Path, Callable[[str], str]]:
+    """Return the first folder that has any of the images, and its path resolver."""
     for folder in folders:
-        find = _finder(folder)
+        find = _path_resolver(folder)
         if any(_exists(folder / find(row.path)) for row in rows):
             return folder, find
     raise InputError(
@@ -173,12 +150,8 @@ def _root(rows: list[Row], folders: list[Path]) -> tuple[Path, Callable[[str], s
     )
 
 
-def _exists(path: Path) -> bool:
-    return posixpath.exists(path)  # Path.exists raises on a name that is too long.
-
-
-def _finder(root: Path) -> Callable[[str], str]:
-    """A function from a path as it was typed on Windows or macOS to the file's real name under `root`."""
+def _path_resolver(root: Path) -> Callable[[str], str]:
+    """Return a function from a path as it was typed on Windows or macOS to the file's real name under `root`."""
 
     @functools.cache
     def listing(folder: Path) -> dict[str, list[str]]:
@@ -200,7 +173,12 @@ def _finder(root: Path) -> Callable[[str], str]:
     return find
 
 
+def _exists(path: Path) -> bool:
+    return posixpath.exists(path)  # Path.exists raises on a name that is too long.
+
+
 def _entries(rows: list[Row], find: Callable[[str], str]) -> tuple[dict[str, list[tuple[str, str]]], list[str]]:
+    """Return the (path, label) pairs of each part, and the lines that only repeat another."""
     entries, repeats = defaultdict(list), []
     first_rows: dict[str, Row] = {}
     seen = set()

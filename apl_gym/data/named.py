@@ -1,67 +1,49 @@
-"""Downloading a named set through torchvision.
-
-The paper's data sets, found in CoOp's layout or in torchvision's.
-"""
+"""The paper's data sets by name: found in CoOp's layout or torchvision's, or else downloaded through torchvision."""
 
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from rich.console import Console
 
 from apl_gym.data import layouts
-from apl_gym.data.layouts import read_split_file
-from apl_gym.data.source import DEFAULT_TEMPLATE, NOT_PUBLISHED, PUBLISHED, Source
+from apl_gym.data.source import DEFAULT_TEMPLATE, NOT_PUBLISHED, PUBLISHED, Draw, Source
 from apl_gym.errors import InputError
 from apl_gym.utils.files import data_folder, file_lock
 from apl_gym.utils.text import check_class_count, readable
 
 
-def download_set(torchvision_class: str, root: Path, is_there: Callable[[], bool]) -> None:
-    """torchvision takes a half-unpacked folder for a whole one, so it works aside, and the result is moved in."""
-    from torchvision import datasets
-
-    aside = root / f".download-{torchvision_class}"
-    with file_lock(
-        aside.with_suffix(".lock"), busy=f"Waiting for another process that is downloading {torchvision_class}."
-    ):
-        if is_there():
-            return
-        Console(stderr=True).print(f"Downloading {torchvision_class} to {root}", markup=False)
-        shutil.rmtree(aside, ignore_errors=True)
-        try:
-            getattr(datasets, torchvision_class)(str(aside), download=True)
-            _move_in(aside, root)
-        finally:
-            shutil.rmtree(aside, ignore_errors=True)
-
-
-def _move_in(folder: Path, target: Path) -> None:
-    """What the user already has there, such as a split file, stays."""
-    for child in list(folder.iterdir()):
-        if not (target / child.name).exists():
-            child.rename(target / child.name)
-        elif child.is_dir():
-            _move_in(child, target / child.name)
-
-
 @dataclass(frozen=True, kw_only=True)
 class NamedSet:
+    """A data set that `data=` takes by name.
+
+    Attributes:
+        name: The name that users give.
+        n_classes: The number of classes in the whole set.
+        template: The zero-shot prompt.
+        places: Where it may be, CoOp's layout first: its folder under the data root, and its images' under that.
+        landmark: A glob that the images' folder must match for the set to count as present.
+        read: Lists its images, given those two folders.
+        split_file: The name of CoOp's split file, which replaces `read` if it is found.
+        draw: The parts to draw without that file.
+        torchvision: The class in `torchvision.datasets` that downloads it.
+        by_hand: How to get a set that cannot be downloaded, with "{}" for its folder.
+    """
+
     name: str
     n_classes: int
     template: str = DEFAULT_TEMPLATE
-    places: tuple[tuple[str, str], ...]  # the set's folder under the root, and its images' under that; CoOp's first
-    landmark: str = ""  # what the images' folder must hold for the set to be there
+    places: tuple[tuple[str, str], ...]
+    landmark: str = ""
     read: Callable[[Path, Path], layouts.Listing]
     split_file: str | None = None
-    draw: Literal["nothing", "val", "val and test"] = "nothing"  # without the split file
-    torchvision: str | None = None  # the class that downloads it
+    draw: Draw = "nothing"
+    torchvision: str | None = None
     by_hand: str = ""
 
     def locate(self, root: Path) -> tuple[Path, Path] | None:
-        """The set's folder and its images' folder. `root` may also be the set's own folder."""
+        """Return the set's folder and its images' folder, if present. `root` may also be the set's own folder."""
         places = [(root / folder, images) for folder, images in self.places]
         for folder, images in self.places:
             top, _, below = folder.partition("/")
@@ -157,11 +139,16 @@ NAMED_SETS = {
 
 
 def read_named(named: NamedSet, data_root: Path | None, *, download: bool) -> Source:
+    """List a named set's images. One that is absent is downloaded first, if `download` allows.
+
+    Raises:
+        InputError: If the set is absent, incomplete or not in a known layout.
+    """
     root = data_folder(data_root)
     folder, images = named.locate(root) or _fetch(named, root, download)
-    split_file = _split_file(named, root, folder)
+    split_file = _find_split_file(named, root, folder)
     try:
-        listing = read_split_file(split_file) if split_file else named.read(folder, images)
+        listing = layouts.read_split_file(split_file) if split_file else named.read(folder, images)
         check_class_count(n_classes := len(listing.class_names))
         if any(((part.labels < 0) | (part.labels >= n_classes)).any() for part in listing.parts.values()):
             raise ValueError(f"a label is not one of the {n_classes} classes")
@@ -172,7 +159,7 @@ def read_named(named: NamedSet, data_root: Path | None, *, download: bool) -> So
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{folder} is not as {named.name} needs it: {error!r}.") from None
 
-    draw: Literal["nothing", "val", "val and test"] = "nothing" if split_file else named.draw
+    draw: Draw = "nothing" if split_file else named.draw
     notes = []
     if draw != "nothing":
         notes.append(
@@ -193,7 +180,7 @@ def read_named(named: NamedSet, data_root: Path | None, *, download: bool) -> So
     )
 
 
-def _split_file(named: NamedSet, root: Path, folder: Path) -> Path | None:
+def _find_split_file(named: NamedSet, root: Path, folder: Path) -> Path | None:
     if named.split_file is None:
         return None
     folders = [folder, *(root / place for place, _ in named.places), root]
@@ -209,7 +196,7 @@ def _fetch(named: NamedSet, root: Path, download: bool) -> tuple[Path, Path]:
     if not download:
         raise InputError(f"{absent} `apl embed {named.name}` or its environment will download it.")
     try:
-        download_set(named.torchvision, root, is_there=lambda: named.locate(root) is not None)
+        _download(named.torchvision, root, is_there=lambda: named.locate(root) is not None)
     except Exception as error:  # torchvision passes on whatever the network and the archive raise.
         raise InputError(
             f"{absent} Downloading it failed: {error}. Try again, or put its images in {root / folder / images}."
@@ -217,3 +204,30 @@ def _fetch(named: NamedSet, root: Path, download: bool) -> tuple[Path, Path]:
     if found := named.locate(root):
         return found
     raise InputError(f"{absent} The download did not bring the expected folders.")
+
+
+def _download(torchvision_class: str, root: Path, is_there: Callable[[], bool]) -> None:
+    """Download into a staging folder and move the result in: torchvision takes a half-unpacked set for a whole one."""
+    from torchvision import datasets
+
+    staging = root / f".download-{torchvision_class}"
+    busy = f"Waiting for another process that is downloading {torchvision_class}."
+    with file_lock(staging.with_suffix(".lock"), busy=busy):
+        if is_there():
+            return
+        Console(stderr=True).print(f"Downloading {torchvision_class} to {root}", markup=False)
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            getattr(datasets, torchvision_class)(str(staging), download=True)
+            _move_in(staging, root)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _move_in(folder: Path, target: Path) -> None:
+    """Move a folder's content into `target`. What the user already has there, such as a split file, stays."""
+    for child in list(folder.iterdir()):
+        if not (target / child.name).exists():
+            child.rename(target / child.name)
+        elif child.is_dir():
+            _move_in(child, target / child.name)

@@ -1,7 +1,4 @@
-"""Seeded splits and subsets of a list of images.
-
-A data set as lists of image files, before anything is embedded.
-"""
+"""A data set as lists of image files, before anything is embedded, and its seeded splits and subsets."""
 
 import hashlib
 from collections import Counter
@@ -15,6 +12,7 @@ import numpy as np
 from apl_gym.errors import InputError
 from apl_gym.utils.text import check_class_count, first_few, folded, readable
 
+DEFAULT_TEMPLATE = "a photo of a {}."
 PUBLISHED = "published"
 NOT_PUBLISHED = "seeded (not the published one)"
 _PART_WORDS = {
@@ -23,81 +21,65 @@ _PART_WORDS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 PART_NAMES = {word + end: part for word, part in _PART_WORDS.items() for end in ("", " set", "set")}
+"""The part ("pool", "val" or "test") that each usual name of a split stands for."""
+
+Draw = Literal["nothing", "val", "val and test"]
+"""The parts that a data set's files do not give, and that are drawn from its pool."""
 
 
 @dataclass(frozen=True)
-class Images:
-    names: Sequence[str]  # paths with forward slashes, from the source's root
+class ImageList:
+    """Image files with their classes.
+
+    Attributes:
+        names: Paths from the source's root, with forward slashes.
+        labels: Class indices, shape `(n,)`.
+    """
+
+    names: Sequence[str]
     labels: np.ndarray
 
     @classmethod
-    def of(cls, pairs: Sequence[tuple[str, int]]) -> Self:
+    def from_pairs(cls, pairs: Sequence[tuple[str, int]]) -> Self:
+        """Make the list from (path, class index) pairs."""
         return cls([name for name, _ in pairs], np.array([label for _, label in pairs], np.int64))
 
     def __len__(self) -> int:
         return len(self.names)
 
     def take(self, rows: np.ndarray) -> Self:
+        """Return the images at these indices."""
         return type(self)([self.names[row] for row in rows], self.labels[rows])
-
-
-def plain_name(name: str) -> str:
-    """A path without what differs between two copies of one data set: file type, letter case, form of accents."""
-    return folded(name.rpartition(".")[0] or name)
-
-
-def shuffled_rows(images: Images, purpose: bytes) -> np.ndarray:
-    """A random order in which each image draws its place from its own name, so adding one moves no other."""
-    names = (plain_name(name).encode(errors="surrogatepass") for name in images.names)
-    draws = (hashlib.blake2b(name, digest_size=8, salt=purpose) for name in names)
-    return np.argsort(np.fromiter((int.from_bytes(draw.digest()) for draw in draws), np.uint64), kind="stable")
-
-
-def subset(images: Images, size: int | None) -> Images:
-    if size is None or size >= len(images):
-        return images
-    return images.take(np.sort(shuffled_rows(images, b"subset")[:size]))
-
-
-def split_by_class(images: Images, *, with_test: bool) -> dict[str, Images]:
-    """Each class 50/20/30 into pool, val and test; or, without a test part, 80/20."""
-    order = shuffled_rows(images, b"split")
-    order = order[np.argsort(images.labels[order], kind="stable")]
-    part_of = np.empty(len(images), np.int8)
-    part_of[order] = np.concatenate(
-        [np.repeat((0, 1, 2), _sizes(int(count), with_test)) for count in np.bincount(images.labels, minlength=1)]
-    )
-    parts = ("pool", "val", "test") if with_test else ("pool", "val")
-    return {part: images.take(np.flatnonzero(part_of == number)) for number, part in enumerate(parts)}
-
-
-def _sizes(count: int, with_test: bool) -> tuple[int, int, int]:
-    val = round(0.2 * count)
-    if not with_test:
-        return count - val, val, 0
-    # A tiny class gives its first image to the pool and its second to the test.
-    pool = min(count, max(1, round(0.5 * count)))
-    val = min(val, max(0, count - pool - 1))
-    return pool, val, count - pool - val
-
-
-DEFAULT_TEMPLATE = "a photo of a {}."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
+    """A labelled data set of image files, as every reader in `formats` gives it.
+
+    Attributes:
+        name: The data set's name in results.
+        root: The folder at which the images' paths start.
+        class_names: The name of each class index.
+        listed: The images of each part ("pool", "val", "test"), as the files give them.
+        draw: The parts that are still to be drawn from the pool.
+        split: Where the split comes from, for the results.
+        template: The zero-shot prompt, with "{}" for the class name.
+        skipped: The files that were passed over, by reason.
+        notes: What the user should know before trusting a result.
+    """
+
     name: str
     root: Path
     class_names: tuple[str, ...]
-    listed: Mapping[str, Images]  # by part, as the files say
-    draw: Literal["nothing", "val", "val and test"] = "nothing"  # what is still to be drawn from the pool
+    listed: Mapping[str, ImageList]
+    draw: Draw = "nothing"
     split: str = "given"
     template: str = DEFAULT_TEMPLATE
-    skipped: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by reason
-    notes: tuple[str, ...] = ()  # what the user should know before trusting a result
+    skipped: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
     def without(self, names: Collection[str]) -> Self:
-        """As if these images had never been there: a class that had no others goes with them."""
+        """Return the source as if these images had never been there. A class that had no others goes with them."""
         kept = {
             part: images.take(np.flatnonzero([name not in names for name in images.names]))
             for part, images in self.listed.items()
@@ -110,28 +92,39 @@ class Source:
         return replace(
             self,
             class_names=tuple(self.class_names[label] for label in np.flatnonzero(stays)),
-            listed={part: Images(images.names, numbers[images.labels]) for part, images in kept.items()},
+            listed={part: ImageList(images.names, numbers[images.labels]) for part, images in kept.items()},
         )
 
-    def parts(self) -> dict[str, Images]:
-        """Those of pool, val and test that have images."""
+    def parts(self) -> dict[str, ImageList]:
+        """Return the images of each part that has any, after drawing those that the files do not give."""
         parts = dict(self.listed)
         if self.draw != "nothing":
             parts |= split_by_class(parts["pool"], with_test=self.draw == "val and test")
         return {part: parts[part] for part in ("pool", "val", "test") if parts.get(part)}
 
 
-def own_source(
+def make_source(
     path: Path,
     root: Path,
     entries: Mapping[str, Sequence[tuple[str, str]]],
     skipped: Mapping[str, Sequence[str]],
     notes: Sequence[str] = (),
 ) -> Source:
-    """A user's data, from (image, class name) pairs by part."""
-    class_names, numbers = _classes(Counter(label for pairs in entries.values() for _, label in pairs))
+    """Make a source from what a reader found in a user's files: number the classes, and settle the split.
+
+    Args:
+        path: The file or folder that the user named.
+        root: The folder at which the images' paths start.
+        entries: The (image path, class name) pairs of each part. Without a split, all are in "pool".
+        skipped: The files that were passed over, by reason.
+        notes: What the user should know.
+
+    Raises:
+        InputError: If there are no training images, too few or too many classes, or a blank class name.
+    """
+    class_names, numbers = _number_classes(Counter(label for pairs in entries.values() for _, label in pairs))
     listed = {
-        part: Images.of(sorted(((name, numbers[label]) for name, label in pairs), key=_by_name))
+        part: ImageList.from_pairs(sorted(((name, numbers[label]) for name, label in pairs), key=_sort_key))
         for part, pairs in entries.items()
         if pairs
     }
@@ -156,12 +149,53 @@ def own_source(
     )
 
 
-def _by_name(pair: tuple[str, int]) -> tuple[str, str]:
-    return plain_name(pair[0]), pair[0]
+def subset(images: ImageList, size: int | None) -> ImageList:
+    """Return a seeded subset of at most `size` images, chosen without regard to labels."""
+    if size is None or size >= len(images):
+        return images
+    return images.take(np.sort(_shuffled_rows(images, b"subset")[:size]))
 
 
-def _classes(spellings: Counter[str]) -> tuple[tuple[str, ...], dict[str, int]]:
-    """The classes in alphabetical order, each by its commonest spelling, and the class number of every spelling."""
+def split_by_class(images: ImageList, *, with_test: bool) -> dict[str, ImageList]:
+    """Split each class 50/20/30 into pool, val and test, or 80/20 into pool and val."""
+    order = _shuffled_rows(images, b"split")
+    order = order[np.argsort(images.labels[order], kind="stable")]
+    part_of = np.empty(len(images), np.int8)
+    part_of[order] = np.concatenate(
+        [np.repeat((0, 1, 2), _split_sizes(int(count), with_test)) for count in np.bincount(images.labels, minlength=1)]
+    )
+    parts = ("pool", "val", "test") if with_test else ("pool", "val")
+    return {part: images.take(np.flatnonzero(part_of == number)) for number, part in enumerate(parts)}
+
+
+def _split_sizes(count: int, with_test: bool) -> tuple[int, int, int]:
+    val = round(0.2 * count)
+    if not with_test:
+        return count - val, val, 0
+    # A tiny class gives its first image to the pool and its second to the test.
+    pool = min(count, max(1, round(0.5 * count)))
+    val = min(val, max(0, count - pool - 1))
+    return pool, val, count - pool - val
+
+
+def _shuffled_rows(images: ImageList, purpose: bytes) -> np.ndarray:
+    """Return a random order in which each image's place comes from its own name, so that adding one moves no other."""
+    names = (_image_key(name).encode(errors="surrogatepass") for name in images.names)
+    draws = (hashlib.blake2b(name, digest_size=8, salt=purpose) for name in names)
+    return np.argsort(np.fromiter((int.from_bytes(draw.digest()) for draw in draws), np.uint64), kind="stable")
+
+
+def _image_key(name: str) -> str:
+    """Return a path without what differs between copies of a data set: file type, letter case, form of accents."""
+    return folded(name.rpartition(".")[0] or name)
+
+
+def _sort_key(pair: tuple[str, int]) -> tuple[str, str]:
+    return _image_key(pair[0]), pair[0]
+
+
+def _number_classes(spellings: Counter[str]) -> tuple[tuple[str, ...], dict[str, int]]:
+    """Return the classes in alphabetical order, each in its commonest spelling, and every spelling's class index."""
     commonest = {folded(name): readable(name) for name in sorted(spellings, key=lambda name: (spellings[name], name))}
     check_class_count(len(commonest))
     # A folder's name that is not valid Unicode arrives with surrogates, which no tokenizer takes.

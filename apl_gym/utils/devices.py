@@ -12,7 +12,11 @@ ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in 
 
 
 def choose_device(name: str = "auto") -> torch.device:
-    """`auto` is the GPU where there is one."""
+    """Return the device of this name. "auto" is the GPU where there is one.
+
+    Raises:
+        InputError: If the name is unknown, or there is no such GPU.
+    """
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -29,7 +33,10 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def choose_precision(precision: str, device: torch.device) -> str:
-    """That of the towers' matrix products. `auto` is bf16 only where the hardware has it: emulated, it is slow."""
+    """Return "fp32" or "bf16", the precision of a backbone's matrix products.
+
+    "auto" is bf16 only where the hardware has it, since it is slow when emulated.
+    """
     if precision == "auto":
         if device.type == "cuda":
             native = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -43,16 +50,17 @@ def choose_precision(precision: str, device: torch.device) -> str:
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """Return the torch dtype for `choose_precision`'s choice."""
     return torch.bfloat16 if choose_precision(precision, device) == "bf16" else torch.float32
 
 
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`rows @ weight.T + bias` through torch's private oneDNN operator, which has no gradient."""
+    """Compute `rows @ weight.T + bias` with torch's private oneDNN operator, which has no gradient."""
     return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight, bias, "none", [], "")
 
 
 def dot_rows(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T` for (..., D) and (K, D), through oneDNN where that pays and no gradient is wanted."""
+    """Compute `left @ right.T` for shapes `(..., D)` and `(K, D)`, with oneDNN where that is faster and allowed."""
     needs_gradient = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
     large = left.numel() * len(right) >= 1 << 22
     if ONEDNN and large and left.is_cpu and left.dtype == torch.float32 and not needs_gradient:

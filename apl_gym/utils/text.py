@@ -13,13 +13,7 @@ from typing import NamedTuple, TextIO
 
 from apl_gym.errors import InputError
 
-MAX_PIXELS = 150_000_000
-MAX_IMAGE_BYTES = 2 * 10**9
 MAX_CLASSES = 50_000
-MAX_CLASS_NAME = 200
-MAX_CLASS_LIST_BYTES = 20 * 10**6
-MAX_EMBEDDING_BYTES = 128 * 10**9
-
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 50
 SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
@@ -36,17 +30,17 @@ class DecodedText:
     """The content of a text file.
 
     Attributes:
-        text: The text, with its line ends as they were saved.
+        lines: The lines, with their ends as they were saved.
         is_unicode: Whether it was saved as Unicode. If not, letters outside ASCII may have been misread.
     """
 
-    text: str
+    lines: list[str]
     is_unicode: bool = True
 
-    @cached_property
-    def lines(self) -> list[str]:
-        """The lines with their ends, split only at CR, LF and CRLF."""
-        return io.StringIO(self.text, newline="").readlines()
+    @property
+    def text(self) -> str:
+        """The lines as one string."""
+        return "".join(self.lines)
 
 
 class TableRow(NamedTuple):
@@ -126,7 +120,8 @@ def read_text(path: Path, *, max_bytes: int | None = None) -> DecodedText:
     if max_bytes is not None:
         check_file_size(path, max_bytes)
     decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
-    return DecodedText(decoded.unicode_markup or "", str(decoded.original_encoding).startswith("utf"))
+    lines = io.StringIO(decoded.unicode_markup or "", newline="").readlines()
+    return DecodedText(lines, str(decoded.original_encoding).startswith("utf"))
 
 
 def read_table(
@@ -142,8 +137,8 @@ def read_table(
 
     Args:
         source: A file, or text that is decoded already.
-        accept: Tests one way to read the text, by its header or its shape. It may give a score instead of a bool:
-            the highest above 0 wins. Ties go to the earlier line, and then to the earlier delimiter.
+        accept: Tests one way to read the text, by its header or its shape. Lines are tried from the top, each with
+            every delimiter, and the first `True` wins. If it gives scores instead, the first highest above 0 wins.
         refusal: The error's first sentence, if no way is accepted.
         has_header: Whether `accept` looks for a header, which may stand below some lines of titles.
         delimiters: The delimiters to try.
@@ -157,11 +152,16 @@ def read_table(
     best, best_score, fault = None, 0.0, None
     for title_lines in range(min(len(text.lines), HEADER_WITHIN_LINES) if has_header else 1):
         for delimiter in delimiters:
+            table = Table(text, delimiter, title_lines)
             try:
-                if (score := accept(table := Table(text, delimiter, title_lines))) > best_score:
-                    best, best_score = table, score
+                score = accept(table)
             except InputError as error:  # a wrong delimiter can leave a quotation mark open
                 fault = fault or error
+                continue
+            if score is True:
+                return table
+            if score > best_score:
+                best, best_score = table, score
     if best is None:
         first = next((line.strip()[:80] for line in text.lines if line.strip()), None)
         raise fault or InputError(f"{refusal} {f'It starts with {first!r}' if first else 'It is empty'}.")

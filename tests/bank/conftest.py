@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from apl_gym.backbones import loading as backbones
+from apl_gym.backbones import loading
 from apl_gym.bank.build import open_bank
 from apl_gym.config.env_settings import BankSettings
 
@@ -43,7 +43,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def model(monkeypatch):
     model = CountingBackbone()
-    monkeypatch.setattr(backbones, "load_backbone", model.load)
+    monkeypatch.setattr(loading, "load_backbone", model.load)
     return model
 
 

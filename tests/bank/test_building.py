@@ -3,6 +3,8 @@ import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,15 +15,12 @@ from data.trees import class_folders, named_set, picture, write_images, write_li
 from PIL import Image
 
 from apl_gym.backbones.loading import load_backbone
-from apl_gym.bank import build as building
-from apl_gym.bank import build as vectors
-from apl_gym.bank import memmap as mapping
-from apl_gym.bank import scan as screening
+from apl_gym.bank import build, memmap, scan
 from apl_gym.bank.cache import BankWriter, cached_banks
 from apl_gym.bank.npz import save_bank
 from apl_gym.config.env_settings import ViewSettings
+from apl_gym.data.formats import DEMO_FILES
 from apl_gym.errors import AplError, BackboneError, InputError
-from apl_gym.utils import text as limits
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="the child must inherit the test's backbone")
 VECTORS = 20 * 6 + 4
@@ -74,16 +73,16 @@ def test_each_row_holds_its_own_image_label_and_views(images, model, opened):
 def test_a_cached_bank_opens_without_the_model_and_without_reading_images(
     images, model, opened, assert_same, monkeypatch
 ):
-    monkeypatch.setattr(screening, "SETTLED_NANOSECONDS", 0)
+    monkeypatch.setattr(scan, "SETTLED_NANOSECONDS", 0)
     first = opened(images)
-    monkeypatch.delattr(screening, "decode")
+    monkeypatch.delattr(scan, "decode")
     assert_same(opened(images), first)
     assert opened(images, views=2, pool_size=4).pool_views.shape == (4, 2, 48)
     assert (model.loads, model.images) == (1, VECTORS)
 
 
 def test_only_a_changed_or_added_image_is_embedded_again(images, model, opened, monkeypatch):
-    monkeypatch.setattr(screening, "SETTLED_NANOSECONDS", 0)
+    monkeypatch.setattr(scan, "SETTLED_NANOSECONDS", 0)
     picture("old").save(file := images / "train/cat/x.bmp")
     opened(images)
     before, model.images = file.stat(), 0
@@ -165,7 +164,7 @@ def test_a_published_split_with_skipped_images_is_marked(tmp_path, model, opened
 
 
 def test_an_image_file_past_the_limit_is_refused_unread(images, model, opened, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_IMAGE_BYTES", 5000)
+    monkeypatch.setattr(scan, "MAX_IMAGE_BYTES", 5000)
     (images / "train/cat/huge.tif").write_bytes(bytes(5001))
     with pytest.raises(InputError, match=r"huge\.tif: the file is too large"):
         opened(images)
@@ -287,9 +286,9 @@ def test_a_damaged_bank_is_put_together_again(images, model, opened, assert_same
 
 
 def test_vectors_are_not_gathered_in_memory(tmp_path, model, opened, monkeypatch):
-    monkeypatch.setattr(mapping, "MAP_ABOVE_BYTES", 1 << 16)
+    monkeypatch.setattr(memmap, "MAP_ABOVE_BYTES", 1 << 16)
     monkeypatch.setattr(model, "encode_images", lambda batch: batch.repeat(1, 500))
-    monkeypatch.setattr(vectors, "BLOCK_IMAGES", 2)
+    monkeypatch.setattr(build, "BLOCK_IMAGES", 2)
     folder = class_folders(tmp_path / "many", count=50)
     opened(folder, pool_size=2, val_size=0, test_size=2)
     tracemalloc.start()
@@ -324,7 +323,22 @@ def test_a_bank_whose_capitals_were_read_otherwise_is_made_again_from_the_cached
     images, model, opened, monkeypatch, template, banks
 ):
     with monkeypatch.context() as earlier:
-        earlier.setattr(building, "TEXT_PREFIX", b"text")
+        earlier.setattr(build, "TEXT_PREFIX", b"text")
         opened(images, template=template)
     opened(images, template=template)
     assert (len(list(cached_banks())), model.images) == (banks, VECTORS)
+
+
+def test_a_ready_bank_loads_no_model_library():
+    code = f"""
+import sys
+import gymnasium as gym
+from apl_app.commands.datasets import data
+
+data({str(DEMO_FILES["demo"])!r})
+assert "torch" not in sys.modules
+gym.make("apl_gym:APL-DemoCLIP-v0", learner="residual").reset(seed=0)
+loaded = sys.modules.keys() & {{"torchvision", "open_clip", "transformers", "timm"}}
+assert not loaded, loaded
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -9,12 +9,10 @@ import numpy as np
 import pytest
 from support import made_up_bank
 
-from apl_gym.bank import memmap as mapping
-from apl_gym.bank import npz as archive
+from apl_gym.bank import memmap, npz
 from apl_gym.bank.npz import load_bank, save_bank
 from apl_gym.data.formats import DEMO_FILES
 from apl_gym.errors import InputError
-from apl_gym.utils import text as limits
 
 BANK = made_up_bank(per_class=5, pool_names=np.array([f"é{n}.png" for n in range(20)]), backbone="some/model")
 ARRAYS = {
@@ -39,9 +37,9 @@ def with_value(name, index, value):
 
 @pytest.fixture(params=["in memory", "mapped"])
 def written(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(archive, "BLOCK_BYTES", 300)
+    monkeypatch.setattr(npz, "BLOCK_BYTES", 300)
     if request.param == "mapped":
-        monkeypatch.setattr(mapping, "MAP_ABOVE_BYTES", 1000)
+        monkeypatch.setattr(memmap, "MAP_ABOVE_BYTES", 1000)
 
     def written(changes, save=np.savez):
         save(tmp_path / "mine.npz", **{name: value for name, value in (ARRAYS | changes).items() if value is not None})
@@ -137,11 +135,11 @@ def test_a_header_that_claims_more_than_the_file_holds_is_refused(written):
         load_bank(path)
 
 
-@pytest.mark.parametrize("limit", ["MAX_CLASSES", "MAX_EMBEDDING_BYTES"])
+@pytest.mark.parametrize("limit", ["apl_gym.utils.text.MAX_CLASSES", "apl_gym.bank.npz.MAX_EMBEDDING_BYTES"])
 def test_limits_are_checked_before_any_array_is_read(written, monkeypatch, limit):
-    monkeypatch.setattr(limits, limit, 3)
+    monkeypatch.setattr(limit, 3)
     for reader in ("read", "blocks"):
-        monkeypatch.delattr(archive.Archive, reader)
+        monkeypatch.delattr(npz.NpzReader, reader)
     with pytest.raises(InputError, match="the limit is"):
         load_bank(written({}))
 
@@ -167,8 +165,8 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
 
 
 def test_a_large_file_is_mapped_in_little_memory_and_pickles_by_reference(tmp_path, cache, monkeypatch, opened):
-    monkeypatch.setattr(mapping, "MAP_ABOVE_BYTES", 1 << 16)
-    monkeypatch.setattr(archive, "BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr(memmap, "MAP_ABOVE_BYTES", 1 << 16)
+    monkeypatch.setattr(npz, "BLOCK_BYTES", 1 << 16)
     large = made_up_bank(per_class=500, dim=512, views=3)
     save_bank(large, tmp_path / "large.npz")
     tracemalloc.start()
@@ -245,3 +243,11 @@ def test_a_demo_bank_is_small_and_real(opened, name, backbone, dim):
     assert (bank.pool_views.shape, len(bank.val), len(bank.test)) == ((1000, 2, dim), 250, 750)
     assert ((bank.test.astype(float) @ bank.text.T).argmax(1) == bank.test_labels).mean() > 0.6
     assert 0.9 < np.einsum("nd,nld->nl", bank.pool, bank.pool_views, dtype=float).mean() < 0.995
+
+
+def test_a_bank_gives_its_arrays_by_part_and_by_name():
+    bank = dataclasses.replace(BANK, val=None, val_labels=None, pool_labels=None)
+    assert (list(bank.embeddings), list(bank.labels)) == (["pool", "test"], ["test"])
+    assert bank.embeddings["test"] is BANK.test
+    assert bank.labels["test"] is BANK.test_labels
+    assert bank.arrays.keys() == {"pool", "pool_views", "pool_names", "test", "test_labels", "text"}

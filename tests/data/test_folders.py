@@ -3,10 +3,11 @@ import unicodedata
 import pytest
 from data.trees import class_folders, labelled, write_images, write_lines
 
-from apl_gym.data.formats import find_data
+from apl_gym.data import formats
+from apl_gym.data.formats import DataFormat, find_data, has_suffix
 from apl_gym.data.image_folders import read_folder
+from apl_gym.data.source import make_source
 from apl_gym.errors import InputError
-from apl_gym.utils import text as limits
 
 
 def sizes(source):
@@ -120,7 +121,7 @@ def test_a_folder_that_is_no_data_set_says_why(tmp_path, names, message):
 
 
 def test_too_many_classes_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_CLASSES", 2)
+    monkeypatch.setattr("apl_gym.utils.text.MAX_CLASSES", 2)
     with pytest.raises(InputError, match="3 classes; the limit is 2"):
         read_folder(class_folders(tmp_path, "abc", 1))
 
@@ -154,3 +155,16 @@ def test_a_folder_that_a_sets_name_hides_gets_a_warning(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match=r"write \./demo"):
         find_data("demo", None, download=False)
     assert find_data("./demo", None, download=False).class_names == ("cat", "dog")
+
+
+def test_a_new_format_is_a_reader_and_a_line(tmp_path, monkeypatch):
+    def read_pairs(path, _):
+        return make_source(path, path.parent, {"pool": [line.split() for line in path.read_text().splitlines()]}, {})
+
+    pairs = DataFormat("a list (.pairs)", has_suffix(".pairs"), read_pairs)
+    monkeypatch.setattr(formats, "FORMATS", (*formats.FORMATS, pairs))
+    (tmp_path / "zoo.PAIRS").write_text("a.png dog\nb.png cat")
+    assert find_data(tmp_path / "zoo.PAIRS", None, download=False).class_names == ("cat", "dog")
+    (tmp_path / "zoo.other").touch()
+    with pytest.raises(InputError, match=r"an embedding file \(.npz\) or a list \(.pairs\)"):
+        find_data(tmp_path / "zoo.other", None, download=False)

@@ -14,7 +14,7 @@ from apl_gym.bank.npz import save_bank
 from apl_gym.config.env_settings import BankSettings
 from apl_gym.data.formats import find_data
 from apl_gym.data.layouts import read_split_file
-from apl_gym.data.source import Images, split_by_class
+from apl_gym.data.source import ImageList, split_by_class
 from apl_gym.errors import InputError
 
 SEEDED = "seeded (not the published one)"
@@ -193,7 +193,7 @@ def test_seeded_splits_have_the_published_size_in_every_class(shared_splits, fil
     published = read_split_file(shared_splits / f"split_zhou_{file}.json").parts
     drawn = list(published.values())[: len(sizes)]
     ours = split_by_class(
-        Images([name for part in drawn for name in part.names], np.concatenate([part.labels for part in drawn])),
+        ImageList([name for part in drawn for name in part.names], np.concatenate([part.labels for part in drawn])),
         with_test=with_test,
     )
     assert tuple(map(len, ours.values())) == sizes

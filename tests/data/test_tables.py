@@ -5,7 +5,7 @@ from data.trees import class_folders, labelled, write_images
 
 from apl_gym.data.formats import find_data
 from apl_gym.data.image_folders import read_folder
-from apl_gym.data.label_tables import read_table
+from apl_gym.data.label_tables import read_label_table
 from apl_gym.errors import InputError
 
 ROWS = [
@@ -49,7 +49,7 @@ def read(tmp_path):
 
     def read(content):
         (tmp_path / "table.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(tmp_path / "table.csv")
+        return read_label_table(tmp_path / "table.csv")
 
     return read
 
@@ -65,16 +65,16 @@ def test_paths_may_be_absolute_or_start_at_the_data_root(read, tmp_path):
     assert labelled(read(CLEAN.replace("img/", f"{tmp_path}/img/"))) == EXPECTED
     table = tmp_path / "img/table.csv"
     table.write_text(CLEAN, encoding="utf-8")
-    assert labelled(read_table(table, tmp_path)) == EXPECTED
+    assert labelled(read_label_table(table, tmp_path)) == EXPECTED
     with pytest.raises(InputError, match=r"None of its images, such as 'img/a 1\.png'"):
-        read_table(table)
+        read_label_table(table)
 
 
 def test_a_table_without_splits_gives_what_its_folders_give(tmp_path):
     folders = read_folder(class_folders(tmp_path))
     rows = [f"{name}/{n}.png,{name}\n" for n in range(10) for name in ("dog", "cat")]
     (tmp_path / "table.csv").write_text("path,label\n" + "".join(rows))
-    assert labelled(read_table(tmp_path / "table.csv")) == labelled(folders)
+    assert labelled(read_label_table(tmp_path / "table.csv")) == labelled(folders)
 
 
 def test_names_are_preferred_to_numbers_and_numbers_alone_get_a_note(read):

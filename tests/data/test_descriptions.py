@@ -10,7 +10,6 @@ from torchvision.datasets import Flowers102
 from apl_gym.data.descriptions import SHIPPED_FOLDER, class_descriptions, described_name, shipped_sets
 from apl_gym.errors import InputError
 
-SPLITS = Path(__file__).parents[2] / "shared" / "data" / "splits"
 CLASS_COUNTS = {
     "aircraft": 100,
     "caltech101": 100,
@@ -302,10 +301,10 @@ def test_a_shipped_set_has_five_short_descriptions_for_each_class(name, n_classe
     assert [text for texts in described for text in texts if not 3 <= len(text.split()) <= 10] == []
 
 
-@pytest.mark.skipif(not SPLITS.is_dir(), reason="CoOp's split files are not in ../shared/data/splits")
 @pytest.mark.parametrize(("name", "split_file"), SPLIT_FILES.items())
-def test_a_shipped_set_has_the_published_split_s_names(name, split_file):
-    names = {label: class_name for _, label, class_name in json.loads((SPLITS / split_file).read_bytes())["train"]}
+def test_a_shipped_set_has_the_published_split_s_names(shared_splits, name, split_file):
+    rows = json.loads((shared_splits / split_file).read_bytes())["train"]
+    names = {label: class_name for _, label, class_name in rows}
     assert list(shipped_file(name)["descriptions"]) == [names[label] for label in sorted(names)]
 
 
