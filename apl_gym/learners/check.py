@@ -16,7 +16,6 @@ from torch import Tensor
 from apl_gym.backbones.loading import load_backbone
 from apl_gym.bank.bank import Bank
 from apl_gym.config.env_settings import EnvSettings, build_settings
-from apl_gym.config.overrides import deep_merge
 from apl_gym.core.classes import Classes
 from apl_gym.core.learner import Head, Learner
 from apl_gym.core.pool import Pool
@@ -71,8 +70,7 @@ def check_learner(learner: str | type[Learner] | Learner, **keywords: Any) -> No
     """
     kind = learner_class(learner)
     name = learner if isinstance(learner, str) else kind.__name__
-    defaults = kind.default_settings(keywords.get("preset", "default")) | _DEFAULTS
-    checker = _Checker(build_settings(deep_merge(defaults, keywords | {"learner": learner}, EnvSettings)))
+    checker = _Checker(build_settings(_DEFAULTS | keywords | {"learner": learner}, kind.default_settings))
     try:
         with _keeping_global_generators():
             doubts = checker.run()

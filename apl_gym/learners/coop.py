@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 from typing_extensions import override
 
-from apl_gym.config.env_settings import EnvSettings, PromptSettings
+from apl_gym.config.env_settings import EnvSettings
+from apl_gym.config.learner_settings import PromptSettings
 from apl_gym.core.classes import Classes, ClassTexts, TextClassifier
 from apl_gym.core.learner import Head, TextHead, is_oracle_label
 from apl_gym.core.pool import Pool

@@ -111,7 +111,8 @@ class NearestWords(NamedTuple):
         vector: The vector's row in `Prompts.context`.
         class_name: The class that owns the vector, or None if all classes share it.
         position: The vector's position in its context, from 0.
-        words: The nearest tokens' texts, the nearest first. A token may be only a piece of a word.
+        words: The nearest tokens' texts, the nearest first. A token may be only a piece of a word, and one that
+            has no visible text, such as SigLIP's lone space, is shown as `<token 262>`.
         distances: The Euclidean distance from the vector to each of those tokens' embeddings.
     """
 

@@ -69,19 +69,15 @@ class Residual(Learner):
 
         influence = influence_on_mean(ridge)
         unevenness = unevenness_of(targets[trusted], ridge.weights, influence)
-        # The part of it that the pool does not share says only where the labeller looked.
+        # Unevenness that the pool does not share says only where the labeller looked.
         one_sided = unevenness * (1 - pool_agreement(self.pool, trusted_ids, targets[trusted])) if unevenness else 0.0
         unevenness -= one_sided
 
         if settings.prior == "auto":
             per_class = float(weights.sum()) / n_classes
-            # It fades, since the weight that is best for squared error lets zero-shot's confident mistakes stand.
+            # The prior fades, since the best weight for squared error lets zero-shot's confident mistakes stand.
             self.prior = likeliest_prior(ridge, targets[trusted], zero_shot[trusted]) / (1 + per_class / _HALVED_AT)
-            # Wrong labels shrink it too, just when it is needed. Unlike poor names, they disagree with each other.
-            unsupported = 1 - float(label_support(inputs[trusted], targets[trusted]).mean())
-            left_out = float((targets[trusted].sum(dim=0) < 0.5).float().mean())
-            floor = max(min(_NOISY_PRIOR, _FLOOR_SLOPE * unsupported), _ONE_SIDED_PRIOR * one_sided * left_out)
-            if floor > self.prior:
+            if (floor := prior_floor(inputs[trusted], targets[trusted], one_sided)) > self.prior:
                 self.prior = max(self.prior, floor * trust_in_names(self.pool, trusted_ids, targets[trusted]))
             self.scale = settings.scale / max(1, self.prior / _SUREST_PRIOR)
             # A class with a label would take the images of those without.
@@ -159,6 +155,16 @@ def likeliest_prior(ridge: Ridge, targets: Tensor, zero_shot: Tensor) -> float:
     weighted = ridge.precision_times(guesses)
     likeliest = ((weighted * targets).sum() + _PRIOR_PRECISION) / ((weighted * guesses).sum() + _PRIOR_PRECISION)
     return float(likeliest.clamp(min=0))
+
+
+def prior_floor(inputs: Tensor, targets: Tensor, one_sided: float) -> float:
+    """Return the least weight that good names should keep, if the labels are noisy or leave classes out.
+
+    Wrong labels shrink the likeliest weight just when it is needed. Unlike poor names, they disagree with each other.
+    """
+    unsupported = 1 - float(label_support(inputs, targets).mean())
+    left_out = float((targets.sum(dim=0) < 0.5).float().mean())
+    return max(min(_NOISY_PRIOR, _FLOOR_SLOPE * unsupported), _ONE_SIDED_PRIOR * one_sided * left_out)
 
 
 def influence_on_mean(ridge: Ridge) -> Tensor:

@@ -21,8 +21,10 @@ from apl_gym.mixture.space import WhitenedPool, typical_eigenvalue
 from apl_gym.utils.devices import dot_rows
 
 # Distillation.
-_RIDGE, _LEAST_VARIANCE = 0.25, 1e-3
-_RELATIVE_RATE, _REGRESSION_WEIGHT = 0.25, 8.0  # chosen on validation data
+_RIDGE = 0.25  # in typical eigenvalues
+_LEAST_VARIANCE = 1e-3  # of an even share, for a pool that is nearly all copies
+_RELATIVE_RATE = 0.25  # the learning rate over the token embeddings' spread; chosen on validation data
+_REGRESSION_WEIGHT = 8.0  # against the divergence; chosen on validation data
 _TINY = 1e-8
 
 

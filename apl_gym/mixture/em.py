@@ -2,7 +2,7 @@
 
 The classifier is a weighted sum of three: the mixture's discriminant, ridge regression, and zero-shot. Their weights
 are called the *scales*. Cross-validation on the labels tunes the scales and finds wrong labels, and a last correction
-makes the classifier agree with the others.
+makes the classifier agree with the labels that are believed.
 """
 
 import itertools
@@ -26,12 +26,15 @@ from apl_gym.utils.devices import dot_rows
 
 # Chosen together on validation data.
 _RIDGE_PENALTY = 0.5
-_START_RIDGE, _START_ZERO_SHOT, _E_STEP_SCALE = 25.0, 0.5, 0.63
+_START_RIDGE, _START_ZERO_SHOT = 25.0, 0.5  # their weights in the scores of the first E step
+_E_STEP_SCALE = 0.63  # the inverse temperature of the later ones
 _LAST_LABEL_WEIGHT = 0.2  # of `label_weight`: once the pool is sorted, the labels need not lead
-_PRIOR_TILT, _EVENING, _OFFSET = 0.4, 1 / 3, 0.75
-_SIZE_WEIGHT = 2.0
+_PRIOR_TILT = 0.4  # the power of a component's variance by which the means are shrunk less along it
+_EVENING = 1 / 3  # the power of a class's squared length by which its discriminant is divided
+_OFFSET = 0.75  # the factor on that squared length in the bias, which Fisher has at 1/2
+_SIZE_WEIGHT = 2.0  # of the log class shares in the bias
 
-# The default scales. "Lone" is for a pool of one image a class.
+# The default scales. "Guess" is the zero-shot probabilities' weight, and "lone" is for a pool of one image a class.
 _MIXTURE_SCALE, _RIDGE_SCALE, _ZERO_SHOT_SCALE, _GUESS = 0.175, 2.5, 0.25, 0.5
 _LONE_RIDGE_SCALE, _LONE_GUESS = 15.0, 0.3
 _ENOUGH_ROWS = 9  # a class, for the mixture to count in full
@@ -45,7 +48,7 @@ _RATES = (0.0, 0.02, *(twentieths / 20 for twentieths in range(1, 19)))
 _RATE_PRIOR = 4  # labels taken as right beforehand
 _SURPRISE = 0.005  # the chance that the classifier knows nothing of an image
 _RULED_OUT = 0.002  # a rate of 0 starts at a probability of 0.2, so this is a Bayes factor of about 100
-_SURE, _SLIP = 0.9, 0.1
+_SURE, _SLIP = 0.9, 0.1  # how clean a label must be to be believed: from a noisy oracle, and from any other
 
 # The margin correction.
 _MARGIN = 0.2  # in logits; a wider one moves unlabelled images too, and costs accuracy

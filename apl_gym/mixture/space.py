@@ -11,15 +11,16 @@ from apl_gym.config.learner_settings import TransductiveSettings
 from apl_gym.core.pool import Pool, centre
 from apl_gym.utils.devices import dot_rows
 
-_ROWS_PER_CLASS = 20
+_ROWS_PER_CLASS = 20  # the fewest that a large pool is thinned to
 _TYPICAL_RANK = 128
 _LEAST_VARIANCE = 0.05  # of an even share, for a pool that is nearly all copies
-_TEXT_LENGTH, _AT_DIMENSIONS = 4.3, 320
-_DISPERSION, _ABSENT_LABELS = 1.5, 0.1
+_TEXT_LENGTH, _AT_DIMENSIONS = 4.3, 320  # a whitened name's length, and the dimensions from which it is that long
+_DISPERSION = 1.5  # agents ask less evenly than chance would
+_ABSENT_LABELS = 0.1  # added to each class's count, so that none has a share of 0
 _BLOCK_ROWS, _COUNTED_ROWS = 512, 1024
 # Between these, a sign of uneven sizes goes from counting in full to counting for nothing. Chosen on validation data.
-_CENTRAL, _APART = 0.06, 0.12
-_ECHOED, _UNECHOED = 0.35, 0.15
+_CENTRAL, _APART = 0.06, 0.12  # the mean cosine among the excess labels
+_ECHOED, _UNECHOED = 0.35, 0.15  # the share of the labels' excess that zero-shot finds in the pool
 _COSINE_SPREAD = 0.2  # between random images, seen from the pool's mean
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
+from scipy.spatial.distance import cdist
 from scipy.special import softmax
 from support import made_up_bank, made_up_env, play, unit
 
@@ -139,15 +140,16 @@ def test_reloaded_prompts_score_exactly_alike(model, combine, request, tmp_path)
 def test_files_that_are_not_these_prompts_are_refused(tiny_clip, tmp_path):
     env, file = coop_env(tiny_clip, {"steps": 1}, rounds=1), tmp_path / "prompts.safetensors"
     play(env)
-    with pytest.raises(InputError, match="Cannot write"):
-        env.learner.prompts.save(tmp_path / "absent" / "prompts.safetensors")
     env.learner.prompts.save(file)
+    with pytest.raises(InputError, match="Cannot write"):
+        env.learner.prompts.save(file / "prompts.safetensors")
     with safe_open(file, "pt") as saved:
         metadata, content = saved.metadata(), file.read_bytes()
     tensors = {"context": env.learner.prompts.context.cpu()}
     for damage, message in (
         (lambda: file.write_bytes(content[:-9]), "Cannot read"),
-        (lambda: save_file(tensors, file), "holds no prompts"),
+        (lambda: save_file(tensors, file), "not saved prompts"),
+        (lambda: save_file(tensors, file, metadata), "is damaged"),
         (lambda: save_file(tensors, file, metadata | {"version": "2"}), "later apl-gym"),
         (file.unlink, "Cannot read"),
     ):
@@ -219,3 +221,51 @@ def test_on_clip_the_first_labels_beat_zero_shot(clip, learner):
     env = made_up_env("demo-clip", backbone=clip, learner=learner, evaluate_on="val", rounds=1)
     gains = [steps[1][2]["accuracy"] - steps[0][2]["accuracy"] for steps in (play(env, seed) for seed in range(2))]
     assert np.mean(gains) > 0
+
+
+def test_nearest_words_are_those_of_a_search_through_the_whole_vocabulary(tiny_clip, monkeypatch):
+    monkeypatch.setattr("apl_gym.learners.prompts._VECTORS_AT_ONCE", 5)
+    env = coop_env(tiny_clip, {"steps": 2, "learning_rate": 0.05}, shots=1, device="cpu")
+    env.reset(seed=0)
+    prompts, backbone = env.learner.prompts, env.learner.layout.backbone
+    distances = cdist(prompts.context, backbone.model.token_embedding.weight)
+    for entry, row in zip(prompts.nearest_words(3), distances, strict=True):
+        tokens = row.argsort()[:3]
+        assert entry.words == tuple(backbone.tokenizer.decode([token]).strip() for token in tokens)
+        np.testing.assert_allclose(entry.distances, row[tokens], rtol=1e-5)
+
+
+def untrained_prompts(backbone, prompt, **keywords):
+    learner = coop_env(backbone, prompt, **keywords).learner
+    return Prompts(learner.layout, learner.first_context(np.random.default_rng(0)))
+
+
+@pytest.mark.parametrize("model", ["tiny_clip", "tiny_siglip"])
+def test_saved_prompts_that_were_set_from_a_template_give_back_its_words(model, request, tmp_path):
+    prompt = {"context": "shared", "start": "a photo of {} texture."}
+    untrained_prompts(request.getfixturevalue(model), prompt).save(tmp_path / "prompts.safetensors")
+    nearest = Prompts.load(tmp_path / "prompts.safetensors").nearest_words(2)
+    assert [entry.words[0] for entry in nearest] == ["a", "photo", "of", "texture"]
+    assert all(entry.distances[0] == 0 < entry.distances[1] for entry in nearest)
+    assert str(nearest[1]).startswith("all classes, position 1: photo (0.0000), ")
+
+
+@pytest.mark.parametrize(
+    ("context", "vectors", "owner"),
+    [("shared", [0, 1], None), ("class", [0, 1], "dog"), ("description", [0, 1, 2, 3], "dog")],
+)
+def test_nearest_words_say_whose_each_vector_is(tiny_clip, context, vectors, owner):
+    prompts = untrained_prompts(tiny_clip, {"context": context, "start": "the {} toy."}, descriptions=DESCRIPTIONS)
+    found = [(*entry[:3], entry.words) for entry in prompts.nearest_words(1, class_name="dog")]
+    assert found == [(vector, owner, vector % 2, (["the", "toy"][vector % 2],)) for vector in vectors]
+    assert prompts.nearest_words(1)[-1][:2] == (len(prompts.context) - 1, owner and "quick dog")
+
+
+def test_nearest_words_refuse_a_wrong_count_or_class_and_stop_at_the_vocabularys_size(tiny_siglip):
+    prompts = untrained_prompts(tiny_siglip, {})
+    assert len(prompts.nearest_words(1000)[0].words) == 120
+    for count in (0, 1.5, "dog"):
+        with pytest.raises(InputError, match="number of words"):
+            prompts.nearest_words(count)
+    with pytest.raises(InputError, match="Did you mean 'dog'"):
+        prompts.nearest_words(class_name="dgo")

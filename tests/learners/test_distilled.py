@@ -3,7 +3,7 @@ import torch
 from support import made_up_bank, made_up_env, play, unit
 
 from apl_gym import Prompts
-from apl_gym.learners.transductive import regression_probes, within_reach
+from apl_gym.learners.transductive import limit_spread, regression_probes
 
 
 def distilled_env(backbone, **keywords):
@@ -46,8 +46,8 @@ def test_a_snapshot_holds_the_prompts_and_the_judgement_of_the_labels(tiny_clip)
 
 def test_a_teacher_surer_than_zero_shot_is_scaled_down_and_no_other():
     zero_shot = torch.tensor([[1.0, -1.0], [-3.0, 3.0]])
-    assert within_reach(torch.tensor([[8.0, -8.0], [0.0, 0.0]]), zero_shot).tolist() == [[4, -4], [0, 0]]
-    assert within_reach(zero_shot / 2, zero_shot).tolist() == (zero_shot / 2).tolist()
+    assert limit_spread(torch.tensor([[8.0, -8.0], [0.0, 0.0]]), zero_shot).tolist() == [[4, -4], [0, 0]]
+    assert limit_spread(zero_shot / 2, zero_shot).tolist() == (zero_shot / 2).tolist()
 
 
 def test_the_rate_follows_the_size_of_the_token_embeddings_unless_it_is_given(tiny_clip):

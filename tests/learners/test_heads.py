@@ -17,8 +17,8 @@ def test_a_stored_head_gives_the_learners_logits(learner, keywords, tiny_clip):
     for advance in (env.reset, lambda: play(env)):
         advance()
         head = env.learner.head()
-        tensors, facts = head.stored()
-        restored = HEADS[head.kind].restored(tensors, json.loads(json.dumps(facts)), backbone=None)
+        tensors, metadata = head.to_tensors()
+        restored = HEADS[head.kind].from_tensors(tensors, json.loads(json.dumps(metadata)), backbone=None)
         torch.testing.assert_close(restored.logits(features), env.learner.logits(features), atol=1e-4, rtol=1e-4)
 
 
@@ -30,5 +30,5 @@ def test_a_linear_head_stored_with_a_favour_and_no_logit_weight_scores_as_it_did
         "bias": torch.tensor([0.0, 3.0]),
         "favour": torch.tensor([1.0, 0.0]),
     }
-    head = HEADS["linear"].restored(tensors, {"log_shares": None, "probability_weight": 4.0}, backbone=None)
+    head = HEADS["linear"].from_tensors(tensors, {"log_shares": None, "probability_weight": 4.0}, backbone=None)
     torch.testing.assert_close(head.logits(torch.tensor([[1.0, 0.0]])), torch.tensor([[1 + 2.0, 3 + 2.0]]))

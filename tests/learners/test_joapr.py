@@ -10,13 +10,13 @@ from sklearn.metrics import roc_auc_score
 from support import made_up_bank, made_up_env, play, unit
 
 import apl_gym.envs.active_prompt
-from apl_gym.config.env_settings import env_settings
 from apl_gym.config.learner_settings import RobustSettings, ScheduleSettings
+from apl_gym.envs.keywords import resolve_settings
 from apl_gym.errors import DivergenceError, InputError
 from apl_gym.learners.gradient import GradientLearner
+from apl_gym.learners.residual import Residual
 from apl_gym.training import joapr, warm_up
-from apl_gym.training import warm_up as clean_share
-from apl_gym.training.losses import GCE, Lesson
+from apl_gym.training.losses import GCE, TrainingSet
 from apl_gym.training.partition import Split
 
 ROBUST = ["gce", "joapr", "joapr_star"]
@@ -30,13 +30,13 @@ def model(features):
     return features @ torch.tensor(np.log(P)).float()
 
 
-def lesson(**changes):
+def training_set(**changes):
     parts = {"targets": torch.eye(2)[[0, 0, 0]], "weights": torch.tensor([1, 1, 0.5]), "pool_mean": torch.zeros(3)}
-    return replace(Lesson(features=IMAGES, views=None, zero_shot=model, epochs=10, **parts), **changes)
+    return replace(TrainingSet(features=IMAGES, views=None, zero_shot=model, epochs=10, **parts), **changes)
 
 
 def objective(kind, views=None, **settings):
-    return kind(lesson(views=views), RobustSettings(**settings), np.random.default_rng(0))
+    return kind(training_set(views=views), RobustSettings(**settings), np.random.default_rng(0))
 
 
 def test_gce_and_the_warm_up_losses_by_hand():
@@ -90,8 +90,8 @@ def test_mixup_blends_images_and_targets_alike_and_keeps_the_larger_share():
 def test_the_warm_up_ends_when_the_model_fits_as_many_labels_as_look_clean():
     ranks = torch.tensor([[4.0, 3, 2, 1]]).expand(6, 4)  # two of the three wrong classes are in the lower half
     six = {"features": ranks, "weights": torch.ones(6), "pool_mean": torch.zeros(4), "zero_shot": lambda each: each}
-    mixed = lesson(targets=torch.eye(4)[[0, 0, 0, 1, 2, 3]], **six)
-    assert clean_share.estimate(mixed).share == pytest.approx(0.5)
+    mixed = training_set(targets=torch.eye(4)[[0, 0, 0, 1, 2, 3]], **six)
+    assert warm_up.estimate_clean_share(mixed).share == pytest.approx(0.5)
     half_fitted, two_thirds_fitted = ranks, torch.eye(4)[[0, 0, 0, 1, 0, 0]]  # the goal is 1.4 · 0.5 − 0.15
     automatic, fixed = warm_up.WarmUp(mixed, "auto"), warm_up.WarmUp(mixed, 50)
     assert automatic.is_over(0, two_thirds_fitted)
@@ -170,8 +170,8 @@ def test_a_fixed_warm_up_is_the_papers_algorithm_without_an_anchor():
     rows = np.arange(0, 320, 4)
     parts = {"features": torch.tensor(BANK.pool[rows]), "weights": torch.ones(80), "pool_mean": torch.zeros(128)}
     targets, text = torch.eye(8)[np.random.default_rng(0).integers(8, size=80)], torch.tensor(BANK.text)
-    guessed = lesson(targets=targets, zero_shot=lambda features: 20 * features @ text.T, **parts)
-    assert [warm_up.WarmUp(guessed, setting).anchor for setting in ("auto", 1)] == [0.5, 0]
+    guessed = training_set(targets=targets, zero_shot=lambda features: 20 * features @ text.T, **parts)
+    assert [warm_up.WarmUp(guessed, setting).zero_shot_share for setting in ("auto", 1)] == [0.5, 0]
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
@@ -220,7 +220,7 @@ def test_a_model_that_has_run_off_is_reported():
         objective(joapr.JoAPR).begin_epoch(0, lambda features: math.nan * model(features))
 
 
-@pytest.mark.parametrize("learner", ["transductive", "distilled", "upl", apl_gym.envs.active_prompt.Learner])
+@pytest.mark.parametrize("learner", ["transductive", "distilled", "upl", Residual])
 def test_other_learners_refuse_before_anything_is_embedded(learner, monkeypatch):
     monkeypatch.setattr(apl_gym.envs.active_prompt, "embed_data", lambda *_: pytest.fail("images were embedded"))
     with pytest.raises(InputError, match="training='gce' needs a learner that takes gradient steps"):
@@ -228,6 +228,8 @@ def test_other_learners_refuse_before_anything_is_embedded(learner, monkeypatch)
 
 
 def test_joapr_brings_more_steps_and_the_preset_the_published_warm_up():
-    assert [env_settings(training=training).prompt.steps for training in ("plain", *ROBUST)] == [10, 10, 30, 30]
-    assert env_settings(training="joapr", prompt={"steps": 3}).prompt.steps == 3
-    assert env_settings(preset="paper").robust == RobustSettings(warm_up=1, warm_up_loss="penalised", equal_parts=True)
+    assert [resolve_settings(training=training).prompt.steps for training in ("plain", *ROBUST)] == [10, 10, 30, 30]
+    assert resolve_settings(training="joapr", prompt={"steps": 3}).prompt.steps == 3
+    assert resolve_settings(preset="paper").robust == RobustSettings(
+        warm_up=1, warm_up_loss="penalised", equal_parts=True
+    )

@@ -12,10 +12,10 @@ from stand_in_device import StandIn, send_envs_elsewhere
 from support import made_up_bank, made_up_env, play
 from torch.nn.functional import cross_entropy
 
-from apl_gym.backbones import text_tower as tower
+from apl_gym.backbones import text_tower
 from apl_gym.backbones.loading import load_backbone
 from apl_gym.errors import InputError
-from apl_gym.learners.cocoop import ConditionalHead, Parameters
+from apl_gym.learners.cocoop import CoCoOpParameters, ConditionalHead
 from apl_gym.learners.coop import most_confident
 from apl_gym.learners.registry import HEADS
 
@@ -33,7 +33,7 @@ def random_head(env, trainable=False):
     torch.manual_seed(0)
     first = env.learner.first_parameters(np.random.default_rng(0))
     parts = (part + 0.05 * torch.randn_like(part) for part in first._replace(hidden_bias=first.hidden_bias.abs()))
-    return ConditionalHead(env.learner.layout, Parameters(*(part.requires_grad_(trainable) for part in parts)))
+    return ConditionalHead(env.learner.layout, CoCoOpParameters(*(part.requires_grad_(trainable) for part in parts)))
 
 
 def test_cocoops_logits_are_the_librarys_with_shifted_word_embeddings(tiny_siglip):
@@ -54,10 +54,10 @@ def test_cocoops_logits_are_the_librarys_with_shifted_word_embeddings(tiny_sigli
 
 
 def test_images_in_blocks_give_the_gradient_of_coops_layout_one_by_one_and_keep_no_activations(tiny_clip, monkeypatch):
-    monkeypatch.setitem(tower._CHUNK_ROWS, "cpu", 80)
+    monkeypatch.setitem(text_tower._CHUNK_ROWS, "cpu", 80)
     env = prompt_env(tiny_clip, "cocoop", descriptions=DESCRIPTIONS, device="cpu")
     head, features, labels = random_head(env, True), torch.tensor(env.bank.test[::24]), torch.arange(5) % 4
-    assert head.layout.contexts_at_once == 2
+    assert head.layout.contexts_per_pass == 2
     contexts, kept = head.parameters.contexts(features), []
     expected = torch.stack([head.layout.classifier(contexts[row]).logits(features[row]) for row in range(5)])
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()) or tensor, lambda x: x):
@@ -81,13 +81,13 @@ def test_cocoop_starts_as_its_template_and_learns(tiny_clip):
 def test_a_stored_conditional_head_scores_alike_and_knows_its_model(tiny_clip, tiny_siglip):
     env = prompt_env(tiny_clip, "cocoop")
     head, features = random_head(env), torch.tensor(env.bank.test[:3])
-    tensors, facts = head.stored()
+    tensors, facts = head.to_tensors()
     stored = load(save({name: each.contiguous() for name, each in tensors.items()})), json.loads(json.dumps(facts))
-    restored = HEADS[head.kind].restored(*stored, lambda: head.layout.backbone)
+    restored = HEADS[head.kind].from_tensors(*stored, lambda: head.layout.backbone)
     assert torch.equal(restored.logits(features), head.logits(features))
     assert restored.logits(features[:0]).shape == (0, 4)
     with pytest.raises(InputError, match="another model"):
-        HEADS[head.kind].restored(*stored, lambda: load_backbone(tiny_siglip))
+        HEADS[head.kind].from_tensors(*stored, lambda: load_backbone(tiny_siglip))
 
 
 @pytest.mark.parametrize(("learner", "training"), [("coop", "joapr"), ("cocoop", "joapr"), ("upl", "plain")])
@@ -107,13 +107,13 @@ def test_a_snapshot_or_a_pickle_goes_on_as_the_learner_would(tiny_clip, learner,
 @pytest.mark.parametrize("training", ["plain", "joapr"])
 @pytest.mark.parametrize("schedule", ["fast", "paper"])
 def test_text_passes_counts_what_the_tower_does(tiny_clip, learner, training, schedule, monkeypatch):
-    monkeypatch.setitem(tower._CHUNK_ROWS, "cpu", 16)
+    monkeypatch.setitem(text_tower._CHUNK_ROWS, "cpu", 16)
     prompt = {"schedule": schedule, "steps": 2, "epochs": 2, "batch_size": 1}
     env = prompt_env(tiny_clip, learner, training=training, prompt=prompt, robust={"warm_up": 0}, device="cpu")
     learned = env.learner  # it is asked before any episode, as `apl compare` does
     expected = learned.text_passes(3) + learned.judging_passes(3, views=1)
     env.reset(seed=0)
-    call, halves = tower.TextTower.__call__, []
+    call, halves = text_tower.TextTower.__call__, []
 
     def counted(self, chunks, context):
         halves.append(copies := sum(len(chunk.pooled) for chunk in chunks) / len(NAMES))
@@ -122,7 +122,7 @@ def test_text_passes_counts_what_the_tower_does(tiny_clip, learner, training, sc
             embeddings.register_hook(lambda _: halves.append(copies))
         return embeddings
 
-    monkeypatch.setattr(tower.TextTower, "__call__", counted)
+    monkeypatch.setattr(text_tower.TextTower, "__call__", counted)
     env.learner.fit(np.arange(3), torch.eye(4)[:3], torch.ones(3))
     env.learner.logits(torch.tensor(env.bank.test[:5]))
     assert sum(halves) / 2 == expected + learned.scoring_passes(5)
@@ -160,7 +160,7 @@ def test_upl_is_coop_on_each_classs_surest_guesses_whatever_the_labels(tiny_clip
     [("residual", "joapr", "paper"), ("cocoop", "joapr", "default"), ("upl", "plain", "default")],
 )
 def test_on_a_stand_in_device_the_episode_is_the_cpus(tiny_clip, learner, training, preset, monkeypatch):
-    monkeypatch.setitem(tower._CHUNK_ROWS, "cpu", 32)
+    monkeypatch.setitem(text_tower._CHUNK_ROWS, "cpu", 32)
     keywords = {"prompt": {"steps": 2}, "residual": {"epochs": 3}, "rounds": 1, **SMALL, "test_size": 4}
 
     def on(device):

@@ -6,7 +6,7 @@ import torch
 from scipy.special import softmax
 from support import made_up_bank, made_up_env, play, unit
 
-from apl_gym.core import pool as vectors
+from apl_gym.core import pool
 from apl_gym.training import ridge
 
 FIXED = {"prior": 0.3, "intercept": False}
@@ -131,8 +131,8 @@ def test_a_pool_of_identical_images_gives_finite_probabilities():
 
 def test_a_bank_that_is_read_in_pieces_plays_the_same_episode(monkeypatch):
     expected = play(made_up_env())[-1]
-    monkeypatch.setitem(vectors._RESIDENT_BYTES, "cpu", 0)
-    monkeypatch.setitem(vectors._BATCH_VECTORS, "cpu", 7)
+    monkeypatch.setitem(pool._RESIDENT_BYTES, "cpu", 0)
+    monkeypatch.setitem(pool._BATCH_VECTORS, "cpu", 7)
     obs, _, info = play(made_up_env())[-1]
     np.testing.assert_allclose(obs["probabilities"], expected[0]["probabilities"], atol=1e-4)
     assert info["accuracy"] == expected[2]["accuracy"]

@@ -12,9 +12,8 @@ from support import made_up_bank, made_up_env, play, unit
 from apl_gym.bank.npz import load_bank
 from apl_gym.core.trust import names_are_meaningful
 from apl_gym.mixture import em
-from apl_gym.mixture.blend import correction
-from apl_gym.mixture.em import weigh
-from apl_gym.mixture.space import balanced, expected_shares
+from apl_gym.mixture.em import margin_correction, posterior_over_scales
+from apl_gym.mixture.space import balanced_responsibilities, expected_shares
 
 
 def clusters(n_classes=10, per_class=40, noise=0.16, **changes):
@@ -39,7 +38,7 @@ def well_named(bank):
 
 def weigh_two(mixture_scores, ridge_scores, targets):
     scores = torch.stack([mixture_scores, ridge_scores, torch.zeros_like(targets)], dim=2)
-    return weigh(scores, torch.tensor([0.175, 2.5, 0.25]), targets)
+    return posterior_over_scales(scores, torch.tensor([0.175, 2.5, 0.25]), targets)
 
 
 def accuracy(bank, learner="transductive", seeds=(0, 1), **keywords):
@@ -61,7 +60,7 @@ def test_the_discriminant_is_fishers_with_the_covariance_inverted_in_full():
 def test_sizes_are_evened_where_their_spread_could_be_error_and_left_where_it_is_not():
     def sizes(tilt):
         scores = torch.tensor(np.random.default_rng(0).normal(size=(600, 3)) + tilt).float()
-        shares, bias = balanced(scores, torch.zeros(3), 0.15)
+        shares, bias = balanced_responsibilities(scores, torch.zeros(3), 0.15)
         np.testing.assert_allclose(shares, softmax(scores + bias, axis=1), atol=1e-5)
         return softmax(scores, axis=1).sum(axis=0), shares.sum(dim=0).numpy()
 
@@ -119,11 +118,11 @@ def test_the_classifier_is_the_weighted_sum_of_its_parts_intercept_included():
     env = made_up_env(bank, learner="transductive", initial_labels=30, transductive={"cross_check": False})
     obs, _ = env.reset(seed=0)
     learner, targets = env.learner, torch.eye(3, device=env.task.device)[obs["labels"]]
-    problem = em.Problem(learner.space, obs["labelled_indices"], targets, learner.settings)
+    problem = em.Mixture(learner.space, obs["labelled_indices"], targets, learner.settings)
     mixture, ridge = problem.fit(targets.sum(dim=1), learner.settings.steps)
     assert ridge.bias.abs().max() > 0.2
     parts = mixture(problem.labelled), ridge(problem.labelled) + problem.labelled_guess, problem.zero_shot
-    expected = torch.stack(parts, dim=2) @ problem.usual_scales
+    expected = torch.stack(parts, dim=2) @ problem.default_scales
     found = learner.logits(env.episode.pool.features(obs["labelled_indices"]))
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
 
@@ -208,13 +207,13 @@ def test_wrong_labels_are_overruled_once_the_oracle_is_seen_to_err():
 
 def test_the_correction_lifts_a_contradicted_label_and_leaves_other_directions_alone():
     rows, logits = torch.eye(3), torch.tensor([[0.0, 2], [5, 0], [0, 5]])
-    change = correction(rows, logits, torch.tensor([0, 0, 1]))
+    change = margin_correction(rows, logits, torch.tensor([0, 0, 1]))
     assert (logits + rows @ change.T).argmax(dim=1).tolist() == [0, 0, 1]
     assert not change[:, 1:].any()
 
 
 def test_copies_with_different_labels_do_not_blow_the_correction_up():
-    change = correction(torch.ones(2, 3), torch.tensor([[1.0, 0], [1, 0]]), torch.tensor([0, 1]))
+    change = margin_correction(torch.ones(2, 3), torch.tensor([[1.0, 0], [1, 0]]), torch.tensor([0, 1]))
     assert change.abs().max() < 1
 
 

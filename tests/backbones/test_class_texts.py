@@ -8,9 +8,8 @@ from tiny_models import save_gemma_tokenizer
 from torch.nn.functional import normalize
 
 from apl_gym.backbones.loading import load_backbone
-from apl_gym.bank import bank as origin
-from apl_gym.config.env_settings import env_settings
-from apl_gym.core.classes import Classes, Wording
+from apl_gym.core.classes import Classes, ClassTexts
+from apl_gym.envs.keywords import resolve_settings
 from apl_gym.errors import InputError
 
 NAMES = ("Dog", "brown fox", "F/A-18", "ox (wild)")
@@ -48,25 +47,25 @@ def siglip2(tmp_path_factory):
 def test_a_prompt_of_words_embeds_as_its_sentence_does(backbone):
     tower = backbone.text_tower
     for template, described in TEMPLATES.items():
-        wording = Wording(tower, template, NAMES, [["Has fur", "is red"], [], ["wings"], []])
+        texts = ClassTexts(tower, template, NAMES, [["Has fur", "is red"], [], ["wings"], []])
         endings = [", which has fur", ", which is red", "", ", which has wings", ""]
         sentences = [described.format(*text) for text in zip(("Dog", *NAMES), endings, strict=True)]
-        ours = normalize(tower(tower.prepare(wording.plain_prompts())))
+        ours = normalize(tower(tower.prepare(texts.plain_prompts())))
         torch.testing.assert_close(ours, backbone.encode_text(sentences), atol=1e-5, rtol=1e-4, msg=template)
 
 
 def test_the_words_to_learn_are_the_templates_own(backbone):
     encode = backbone.text_tower.vocabulary.encode
-    wording = Wording(backbone.text_tower, "a photo of {} on a mat.", NAMES, None)
-    assert wording.before == encode("a photo of")
-    assert wording.before + wording.after == encode("a photo of on a mat")
+    texts = ClassTexts(backbone.text_tower, "a photo of {} on a mat.", NAMES, None)
+    assert texts.before == encode("a photo of")
+    assert texts.before + texts.after == encode("a photo of on a mat")
 
 
 @pytest.mark.parametrize("template", ["{}.", "a big {} toy."])
 @pytest.mark.parametrize(("first", "last"), [("one", ""), ("", " here"), ("one", " here")])
 def test_a_name_is_spaced_as_a_word_wherever_the_context_stands(siglip2, template, first, last):
     encode = siglip2.text_tower.vocabulary.encode
-    prompts = Wording(siglip2.text_tower, template, NAMES, None).prompts([(encode(first), encode(last))] * 4)
+    prompts = ClassTexts(siglip2.text_tower, template, NAMES, None).prompts([(encode(first), encode(last))] * 4)
     assert prompts == [encode(f"{first} {name}{last}.".strip()) for name in NAMES]
 
 
@@ -80,22 +79,34 @@ def test_text_is_lower_cased_where_the_tokenizers_files_ask_for_it(siglip2):
 def test_zero_shot_takes_the_literal_join(tiny_clip):
     bank = made_up_bank(class_names=NAMES, template="a photo of a {}.")
     descriptions = dict.fromkeys(NAMES, "has fur, etc.")
-    settings = env_settings(backbone=tiny_clip, precision="fp32", descriptions=descriptions, prompt={"join": "literal"})
+    settings = resolve_settings(
+        backbone=tiny_clip, precision="fp32", descriptions=descriptions, prompt={"join": "literal"}
+    )
     ours = Classes.of(bank, settings, torch.device("cpu")).zero_shot.weights / bank.logit_scale
     sentences = [f"a photo of a {name}, which is/has has fur, etc.." for name in NAMES]
     torch.testing.assert_close(ours, load_backbone(tiny_clip, "cpu", "fp32").encode_text(sentences), atol=1e-5, rtol=0)
 
 
 def test_a_file_with_the_embeddings_of_capitals_still_knows_its_backbone(siglip2, monkeypatch):
-    monkeypatch.setattr(origin, "_LEAST_COSINE", 0.9999)  # a random tower gives all texts much the same embedding
+    # A random tower gives all texts much the same embedding.
+    monkeypatch.setattr("apl_gym.bank.bank._MIN_COSINE", 0.9999)
     names, template = ("DOG", "FOX", "CAT", "OX"), "A {}."
 
     def check(texts, **how):
         text = siglip2.encode_text(texts, **how).numpy()
         bank = made_up_bank(dim=siglip2.dim, class_names=names, template=template, text=text, backbone=siglip2.name)
-        return Classes.of(bank, env_settings(precision="fp32"), torch.device("cpu")).backbone
+        return Classes.of(bank, resolve_settings(precision="fp32"), torch.device("cpu")).backbone
 
-    monkeypatch.setattr(origin, "load_backbone", lambda name: siglip2)
+    monkeypatch.setattr("apl_gym.bank.bank.load_backbone", lambda name: siglip2)
     assert check([template.format(name) for name in names], as_written=True) is siglip2
     with pytest.raises(InputError, match="is not that model"):
         check(["something else"] * 4)
+
+
+def test_every_token_has_a_word_and_a_texts_tokens_spell_it(backbone):
+    tower = backbone.text_tower
+    vocabulary = tower.vocabulary
+    words = [vocabulary.word(token) for token in vocabulary.encode("a photo of")]
+    assert "".join(word for word in words if not word.startswith("<token")) == "aphotoof"
+    assert all(vocabulary.word(token) for token in (*vocabulary.start, *vocabulary.end, vocabulary.pad))
+    assert vocabulary.word(len(tower.tokens) + 5) == f"<token {len(tower.tokens) + 5}>"
