@@ -1,4 +1,7 @@
-"""Train ppo_tianshou.py's policy, and judge it against `random` on fresh seeds: python examples/ppo_curve.py"""
+"""Train ppo_tianshou.py's policy, and compare it with `random` on new seeds.
+
+Usage: python examples/ppo_curve.py
+"""
 
 import argparse
 import copy
@@ -18,7 +21,7 @@ CHECKPOINTS = 6
 
 
 def play(env, act, seeds):
-    """Test accuracy in %, (seeds, rounds)."""
+    """Play episodes, and return their test accuracy in %, shape (seeds, rounds)."""
     curves = []
     for seed in range(FIRST_SEED, FIRST_SEED + seeds):
         (obs, _), done, curve = env.reset(seed=seed), False, []
@@ -30,13 +33,13 @@ def play(env, act, seeds):
 
 
 def lead(curves, others):
-    """In accuracy over all rounds, paired by seed: the mean, and half the width of its 95% interval."""
+    """Return the mean lead in accuracy over all rounds, paired by seed, and half the width of its 95% interval."""
     gains = (curves - others).mean(axis=1)
     return gains.mean(), t.ppf(0.975, len(gains) - 1) * sem(gains)
 
 
 def trained_policies(env, data, steps):
-    """The policy by the number of steps that it has had, and the CPU minutes that they all took."""
+    """Train PPO, and return copies of its policy by training step, and the CPU minutes taken."""
     ppo, policies = make_ppo(env), {}
 
     def keep(_, done):
@@ -50,6 +53,7 @@ def trained_policies(env, data, steps):
 
 
 def plot(learning, rivals, file):
+    """Draw the lead over `random` by training step, and the accuracy by round."""
     figure = Figure((9, 3.4), layout="constrained")
     left, right = figure.subplots(1, 2)
     steps = list(learning)
@@ -69,6 +73,7 @@ def plot(learning, rivals, file):
 
 
 def main(data="demo", steps=STEPS, seeds=100, out=Path("results/ppo")):
+    """Write curve.csv and curve.png into `out`, and return the table."""
     if seeds < 2:
         raise SystemExit("An interval needs at least two seeds.")
     out.mkdir(parents=True, exist_ok=True)

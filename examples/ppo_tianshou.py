@@ -1,4 +1,7 @@
-"""Tianshou's stock PPO learns what to have labelled: python examples/ppo_tianshou.py [--data NAME|PATH] [--steps N]"""
+"""Train Tianshou's stock PPO to choose what gets labelled.
+
+Usage: python examples/ppo_tianshou.py [--data NAME|PATH] [--steps N]
+"""
 
 import argparse
 
@@ -20,10 +23,12 @@ STEPS = 36_864
 
 
 def make_env(data):
+    """Make the fastest env, with flat spaces and a reward that measures learning."""
     return Shortlist(gym.make("APL-Custom-v0", data=data, learner="residual", self_training=False, reward="accuracy"))
 
 
 def make_ppo(env, seed=0):
+    """Build PPO with a small MLP that scores the shortlist's slots."""
     torch.manual_seed(seed)
     np.random.seed(seed)  # noqa: NPY002 (Tianshou shuffles its batches with NumPy's global generator)
     bodies = [Net(state_shape=env.observation_space.shape, hidden_sizes=[64, 64]) for _ in range(2)]
@@ -40,6 +45,7 @@ def make_ppo(env, seed=0):
 
 
 def train(ppo, data, steps, seed=0, **more):
+    """Train on four envs. `more` goes to Tianshou's trainer."""
     envs, batch = DummyVectorEnv([lambda: make_env(data)] * 4), min(steps, 512)
     envs.seed(seed)
     collector = Collector(ppo, envs, VectorReplayBuffer(batch + 4, 4))
@@ -50,6 +56,7 @@ def train(ppo, data, steps, seed=0, **more):
 
 
 def main(data="demo", steps=STEPS):
+    """Train, and then play one episode on a new seed."""
     env = make_env(data)
     ppo = make_ppo(env)
     train(ppo, data, steps)

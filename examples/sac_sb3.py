@@ -1,5 +1,6 @@
-"""Stable-Baselines3's stock SAC learns what to have labelled: python examples/sac_sb3.py [--data NAME|PATH] [--steps N]
+"""Train Stable-Baselines3's stock SAC to choose what gets labelled.
 
+Usage: python examples/sac_sb3.py [--data NAME|PATH] [--steps N]
 It needs `pip install stable-baselines3`.
 """
 
@@ -14,6 +15,7 @@ STEPS = 10_000
 
 
 def main(data="demo", steps=STEPS):
+    """Train, and then play one episode on a new seed."""
     env = Shortlist(gym.make("APL-Custom-v0", data=data, learner="residual", self_training=False, reward="accuracy"))
     # A round gains about 0.01, so the entropy bonus has to be far below its default.
     sac = SAC("MlpPolicy", env, buffer_size=steps, gamma=0.3, ent_coef=1e-4, seed=0, verbose=1)

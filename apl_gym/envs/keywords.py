@@ -95,7 +95,7 @@ def resolve_settings(**keywords: Any) -> EnvSettings:
     Raises:
         InputError: If a keyword is unknown, or its value is wrong.
     """
-    learner = learner_class(keywords.get("learner", EnvSettings.learner)) or Learner
+    learner = learner_class(keywords.get("learner", EnvSettings.learner))
     settings = build_settings(keywords, learner.default_settings)
     # A `Bank` or an embedding file keeps the views that it has.
     is_embedded = not isinstance(settings.data, str | os.PathLike | None) or str(settings.data).lower().endswith(".npz")

@@ -8,6 +8,7 @@ from pydantic.dataclasses import dataclass
 from apl_gym.config.overrides import CHECKED, override
 from apl_gym.core.state import Observation, Rows, check_wrappable, gradient_embeddings
 from apl_gym.errors import InputError
+from apl_gym.wrappers.task_sampler import TaskSampler
 
 MAX_BYTES = 10**9
 
@@ -41,7 +42,7 @@ class DenseState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         gym.utils.RecordConstructorArgs.__init__(self, padded=padded, max_bytes=max_bytes)
         super().__init__(env)
         self.padded = padded
-        is_sampler = env.has_wrapper_attr("largest_task")
+        is_sampler = isinstance(env.unwrapped, TaskSampler)
         self._task = task = env.get_wrapper_attr("largest_task" if is_sampler else "task")
         rows, width = task.pool_size, task.n_classes * task.dim
         if not padded and not is_sampler:

@@ -1,5 +1,5 @@
 import importlib
-import re
+import runpy
 from pathlib import Path
 
 import gymnasium as gym
@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy.spatial.distance import cdist
 from scipy.stats import ttest_rel
-from support import made_up_bank
+from support import made_up_bank, play
 
 from apl_gym.bank.npz import save_bank
+from apl_gym.wrappers import Shortlist
 
 ROOT = Path(__file__).parents[2]
 
@@ -63,10 +65,25 @@ def test_the_interval_is_that_of_a_paired_t_test(example):
     np.testing.assert_allclose([mean - half, mean + half], expected)
 
 
-def test_the_manuals_code_runs(monkeypatch, tmp_path, small):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "rl.md").read_text(encoding="utf-8"), re.DOTALL)
-    assert blocks
-    monkeypatch.setitem(gym.registry, "APL-Demo-v0", gym.make("APL-Custom-v0", data=small, learner="residual").spec)
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), {"__name__": "manual"})
-    assert Image.open("episode.gif").n_frames == 9
+@pytest.mark.parametrize("name", ["own_reward", "own_oracle", "own_wrapper", "own_rule"])
+def test_a_plugin_example_runs_as_a_script(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.partition(":")[0] for line in lines] == ["10 labels", "20 labels", "30 labels"]
+
+
+def test_the_plugin_examples_work_together_by_name(monkeypatch):
+    monkeypatch.chdir(ROOT / "examples")
+    plugins = {"reward": "own_reward:WorstClassGain", "oracle": "own_oracle:Hasty", "wrappers": ["own_wrapper:Novelty"]}
+    env = gym.make("APL-Custom-v0", data=made_up_bank(noise=0.5), learner="residual", **plugins)
+    steps = play(env)
+    assert all(obs in env.observation_space for obs, _, _ in steps)
+    assert any(reward for _, reward, _ in steps)
+    obs, _, info = steps[-1]
+    assert 0 < info["wrong_labels"] < 16
+    nearest = cdist(obs["features"], obs["labelled_features"], "cosine").min(axis=1)
+    np.testing.assert_allclose(obs["novelty"], nearest, atol=1e-5)
+    env = Shortlist(env, 16, rules="own_rule:DenseDoubt")
+    slots = env.reset(seed=0)[0][:-5].reshape(16, 7)
+    doubt, density = (slots[:, env.SLOT_FEATURES.index(name)] for name in ("doubt", "density"))
+    assert (np.diff(doubt * density) <= 1e-6).all()

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import data_equivalence
@@ -6,7 +8,7 @@ from scipy.stats import chisquare, entropy
 from support import made_up_bank, made_up_env, play
 
 from apl_gym.errors import InputError
-from apl_gym.wrappers import Shortlist
+from apl_gym.wrappers import Rule, Shortlist
 from apl_gym.wrappers.shortlist import RULES
 
 
@@ -149,8 +151,41 @@ def test_a_bad_action_is_refused_and_changes_nothing(action, message):
         ({"size": 10**9}, "65536"),
         ({"rules": []}, "rules"),
         ({"rules": ["margins"]}, "Did you mean 'margin'"),
+        ({"rules": ["absent:Mine"]}, "no module 'absent'"),
+        ({"rules": ["apl_gym:State"]}, "subclass of apl_gym.Rule"),
+        ({"rules": [np.argsort]}, "subclass of apl_gym.Rule"),
     ],
 )
 def test_bad_settings_are_refused(keywords, message):
     with pytest.raises(InputError, match=message):
         Shortlist(made_up_env(), **keywords)
+
+
+def rule(rank):
+    return type("Mine", (Rule,), {"rank": lambda self, candidates: rank(candidates)})
+
+
+@pytest.mark.parametrize("form", [lambda kind: kind, lambda kind: kind()], ids=["class", "object"])
+def test_a_users_rule_reads_the_state_and_may_stop_early(form):
+    lowest_ids = rule(lambda candidates: np.argsort(candidates.state.indices[candidates.rows])[:3])
+    env, _, _, state = begun(rules=form(lowest_ids))
+    assert env.slots[:, 0].tolist() == [*state.indices[:3], *[-1] * 13]
+
+
+@pytest.mark.parametrize(
+    ("rank", "fault"),
+    [
+        (lambda candidates: candidates.doubt, "np.float32"),
+        (lambda candidates: None, "None"),
+        (lambda candidates: candidates.doubt.argmax(), "np.int64"),
+        (lambda candidates: candidates.doubt > 0, "np.True_"),
+        (lambda candidates: [len(candidates)], "114"),
+        (lambda candidates: [-1], "-1"),
+        (lambda candidates: itertools.repeat(3), "3 twice"),
+    ],
+)
+def test_a_rules_bad_ranking_is_explained(rank, fault):
+    with pytest.raises(
+        InputError, match=f"Mine.rank must give distinct integer positions from 0 to 113.* gave {fault}"
+    ):
+        begun(rules=rule(rank))

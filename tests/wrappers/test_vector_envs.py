@@ -16,8 +16,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector.utils import iterate
 from support import made_up_bank, made_up_env, play
 
-from apl_gym.bank import memmap as mapping
-from apl_gym.bank import memmap as sharing
+from apl_gym.bank import memmap
 from apl_gym.bank.npz import load_bank, save_bank
 from apl_gym.wrappers import DenseState, Shortlist, TaskSampler
 
@@ -101,11 +100,11 @@ def test_a_spawned_process_gets_an_array_as_it_is_now_even_through_two_banks(lar
         process.start()
         process.join()
         assert process.exitcode == 0
-    key = id(bank.pool)
-    assert key in sharing._ARENAS
+    file = memmap._temporary_files[id(bank.pool)]
+    assert file.exists()
     del bank, names
     gc.collect()
-    assert key not in sharing._ARENAS
+    assert not file.exists()
 
 
 def test_a_middling_bank_can_be_changed_as_if_it_were_read_whole(large, tmp_path):
@@ -142,7 +141,7 @@ def test_an_env_that_reads_the_banks_own_array_plays_the_same_bits(dtype, monkey
     views.flags.writeable = False
     bank = dataclasses.replace(bank, pool=(2 * bank.pool).astype(dtype), pool_views=views)
     expected = play(made_up_env(bank, query_size=50))
-    monkeypatch.setattr(mapping, "MAP_ABOVE_BYTES", 0)
+    monkeypatch.setattr(memmap, "MAP_ABOVE_BYTES", 0)
     monkeypatch.setattr("apl_gym.core.pool._PIECE_VALUES", 100)
     env = made_up_env(bank, query_size=50)
     assert data_equivalence(play(env), expected, exact=True)

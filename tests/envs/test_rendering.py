@@ -11,7 +11,6 @@ from scipy.spatial.distance import cdist
 from support import made_up_bank, made_up_env, play, unit
 
 from apl_gym.envs import rendering
-from apl_gym.envs import rendering as projection
 
 
 @pytest.fixture(scope="module")
@@ -78,15 +77,15 @@ def test_the_map_is_the_same_in_every_round_and_episode(env):
     env.render()
     other = made_up_env()
     other.reset(seed=2)
-    np.testing.assert_array_equal(*(projection.projection_of(e.episode.pool).backdrop for e in (env, other)))
+    np.testing.assert_array_equal(*(rendering.projection_of(e.episode.pool).backdrop for e in (env, other)))
 
 
 def test_rows_beyond_the_sample_land_in_their_own_cluster(monkeypatch):
-    monkeypatch.setattr(projection, "ANCHORS", 150)
-    monkeypatch.setattr(projection, "BACKDROP", 300)
+    monkeypatch.setattr(rendering, "ANCHORS", 150)
+    monkeypatch.setattr(rendering, "BACKDROP", 300)
     env = made_up_env(bank := made_up_bank(n_classes=12, per_class=50, noise=0.1, views=0))
     env.reset(seed=0)
-    made = projection.projection_of(env.episode.pool)
+    made = rendering.projection_of(env.episode.pool)
     places = made.place(bank.pool)
     centres = np.median(places.reshape(12, 50, 2), axis=1)
     assert (cdist(places, centres).argmin(axis=1) == bank.pool_labels).mean() > 0.97
@@ -118,7 +117,7 @@ def test_class_names_stay_text(count, monkeypatch):
 def test_a_pool_with_nothing_to_lay_out_is_drawn(changes):
     env = made_up_env(made_up_bank(per_class=3, views=0, **changes), render_mode="rgb_array")
     assert last_frame(env).std() > 0
-    assert np.isfinite(projection.projection_of(env.episode.pool).backdrop).all()
+    assert np.isfinite(rendering.projection_of(env.episode.pool).backdrop).all()
 
 
 @pytest.mark.parametrize("count", [2, 20, 21, 200])

@@ -1,7 +1,9 @@
-"""Nothing that an agent or a learner sees depends on a label that was not paid for."""
+"""Nothing that an agent, a learner, a reward or a wrapper is shown depends on a label that was not paid for."""
 
+import contextlib
 import dataclasses
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import data_equivalence
@@ -9,6 +11,10 @@ from scipy.stats import kruskal
 from support import made_up_bank, made_up_env, play
 
 import apl_agents
+import apl_gym
+from apl_gym.errors import InputError
+
+OUTCOME = {"episode", "answers", "ms_indicator", "real_gap", "pseudo_gap", "state", "validation", "validation_before"}
 
 
 def seen_by(name, bank, **keywords):
@@ -67,6 +73,53 @@ def test_the_validation_rewards_read_validation_data_and_no_other_secret(reward)
     seen, infos = seen_by("psp", bank, reward=reward)
     assert data_equivalence(seen, seen_by("psp", with_other_secrets(bank, infos, ["test"]), reward=reward)[0], True)
     assert seen[2] != seen_by("psp", with_other_secrets(bank, infos, ["val"]), reward=reward)[0][2]
+
+
+def shown_to_plugins(bank, uses_validation):
+    """All that a user's learner, reward and wrapper are given in an episode, or can read from that; and the infos."""
+    shown = []
+
+    class Learner(apl_gym.Learner):
+        def fit(self, ids, targets, weights):
+            everything = np.arange(self.pool.size)
+            shown.extend([ids, targets, weights, self.pool.features(everything), self.pool.views(everything)])
+            self.means = targets.T @ self.pool.features(ids)
+
+        def logits(self, features):
+            return features @ self.means.T
+
+    class Reward(apl_gym.Reward):
+        def reset(self, start, rng):
+            shown.append(rng.random())
+            self.score(start)
+
+        def score(self, outcome):
+            assert {name for name in dir(outcome) if not name.startswith("_")} == OUTCOME  # so all of it is read here
+            episode = outcome.episode
+            for labelled in (outcome.answers, episode.labelled, episode.pseudo_labelled):
+                shown.extend(vars(labelled).values())
+            shown.extend([outcome.ms_indicator, outcome.real_gap, outcome.pseudo_gap])
+            shown.extend([*outcome.state.to_observation().values(), episode.logits(episode.pool.samples(np.arange(9)))])
+            with contextlib.suppress(InputError):
+                shown.extend([*vars(outcome.validation).values(), *vars(outcome.validation_before).values()])
+            return 0
+
+    class Wrapper(gym.ObservationWrapper):
+        def observation(self, observation):
+            shown.extend(observation.values())
+            return observation
+
+    Reward.uses_validation = uses_validation
+    steps = play(apl_gym.make_env(data=bank, rounds=3, learner=Learner, reward=Reward, wrappers=[Wrapper]))
+    return [np.asarray(each).tobytes() for each in shown], [info for _, _, info in steps[1:]]
+
+
+@pytest.mark.parametrize("uses_validation", [False, True])
+def test_plugins_are_shown_no_secret_but_the_validation_scores_that_a_reward_declares(uses_validation):
+    bank = made_up_bank(noise=0.5)
+    shown, infos = shown_to_plugins(bank, uses_validation)
+    assert shown == shown_to_plugins(with_other_secrets(bank, infos, ["test"]), uses_validation)[0]
+    assert (shown != shown_to_plugins(with_other_secrets(bank, infos, ["val"]), uses_validation)[0]) == uses_validation
 
 
 def test_on_a_bank_sorted_by_class_ids_say_nothing_about_labels():

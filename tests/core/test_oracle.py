@@ -101,7 +101,7 @@ def test_a_users_oracle_is_asked_for_bank_rows_and_a_clone_has_its_own():
 
 @pytest.mark.parametrize("answers", [[0, 1], [0, 1, 2, 4], [0, -1, 2, 3], ["thing 0"] * 4, [0.5] * 4, None])
 def test_a_bad_answer_is_refused(answers):
-    env = made_up_env(oracle=type("Odd", (), {"answer": lambda *_: answers})())
+    env = made_up_env(oracle=type("Odd", (Annotator,), {"answer": lambda *_: answers})())
     env.reset(seed=0)
     with pytest.raises(InputError, match="4 class numbers from 0 to 3"):
         env.step(np.ones(120))
@@ -121,7 +121,7 @@ def test_a_bad_answer_is_refused(answers):
         ({"noise": np.eye(4) - 0.1}, "not negative"),
         ({"noise": "nowhere.csv"}, "Cannot read"),
         ({"oracle": Tiring, "noise_rate": 0.1}, "not both"),
-        ({"oracle": object()}, "lacks `answer`"),
+        ({"oracle": object()}, "subclass of apl_gym.Annotator"),
         ({"shots": 2, "initial_labels": 3}, "not both"),
         ({"shots": "some"}, "shots"),
     ],
@@ -219,7 +219,7 @@ def test_the_ids_of_shots_say_nothing_about_a_candidates_class():
 
 
 def test_an_episode_whose_reset_failed_cannot_be_stepped():
-    env = made_up_env(oracle=type("Mute", (), {"answer": lambda *_: None})())
+    env = made_up_env(oracle=type("Mute", (Annotator,), {"answer": lambda *_: None})())
     env.reset(seed=0)
     with pytest.raises(InputError):
         env.reset(options={"initial_labels": 3})

@@ -1,6 +1,5 @@
 import dataclasses
 import pickle
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -10,6 +9,7 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 from support import made_up_bank, play, unit
 
 import apl_agents
+from apl_gym.core.oracle import NoisyAnnotator
 from apl_gym.envs.tasks import TaskRanges, TaskSource
 from apl_gym.errors import InputError
 from apl_gym.wrappers import Shortlist, TaskSampler
@@ -128,6 +128,8 @@ def test_one_agent_plays_every_task(name):
         ({"tasks": {"classes": 1}}, "tasks.classes"),
         ({"tasks": {"imbalanse": 2}}, "Did you mean 'tasks.imbalance'"),
         ({"initial_labels": [1, 2]}, "as a count"),
+        ({"oracle": NoisyAnnotator(np.eye(9), 270)}, "not as an object"),
+        ({"round": 3}, "Did you mean 'rounds'"),
         ({"initial_labels": 9}, "smallest task"),
         ({"max_candidates": 5}, "largest query"),
         ({"learner": "nothing"}, "Unknown learner"),
@@ -143,9 +145,3 @@ def test_misuse_is_named():
         sampler().step(np.ones(120))
     with pytest.raises(InputError, match="0 to 1"):
         sampler().reset(options={"bank": 2})
-
-
-def test_the_manuals_code_runs(capsys):
-    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
-    exec(manual.partition("```python\n")[2].partition("```")[0], {})
-    assert len(capsys.readouterr().out.splitlines()) == 3

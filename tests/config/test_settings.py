@@ -8,24 +8,24 @@ import torch
 from support import made_up_bank, made_up_env, play
 
 from apl_gym import Learner, PromptSettings
-from apl_gym.config.env_settings import env_settings
+from apl_gym.envs.keywords import resolve_settings
 from apl_gym.errors import InputError
 from apl_gym.utils.devices import choose_device, choose_precision
 
 
 def test_the_paper_preset_is_the_published_protocol_and_keywords_override_it():
-    paper = env_settings(preset="paper")
+    paper = resolve_settings(preset="paper")
     assert (paper.prompt.schedule, paper.prompt.start, paper.prompt.context) == ("paper", "random", "description")
     assert (paper.prompt.learning_rate, paper.prompt.epochs, paper.prompt.combine) == (0.002, 200, "as")
     assert (paper.descriptions, paper.ust.batch_size, paper.hybrid.gaps) == ("builtin", 32, "cosines")
     assert paper.ust.weight == 1
-    changed = env_settings(preset="paper", descriptions=None, prompt={"epochs": 3})
+    changed = resolve_settings(preset="paper", descriptions=None, prompt={"epochs": 3})
     assert changed == dataclasses.replace(paper, descriptions=None, prompt=dataclasses.replace(paper.prompt, epochs=3))
-    assert env_settings(preset="paper", prompt=PromptSettings()).prompt == PromptSettings()
+    assert resolve_settings(preset="paper", prompt=PromptSettings()).prompt == PromptSettings()
 
 
 def test_the_paper_preset_has_none_of_our_safeguards():
-    paper = env_settings(preset="paper")
+    paper = resolve_settings(preset="paper")
     assert (paper.prompt.anchor, paper.prompt.join) == (0, "literal")
     assert not paper.ust.check_names
     assert not paper.ust.plain_view
@@ -46,12 +46,12 @@ def test_the_paper_preset_has_none_of_our_safeguards():
     ],
 )
 def test_crops_are_made_where_the_paper_schedule_will_train_on_them(keywords, expected):
-    assert env_settings(preset="paper", **keywords).train_views == expected
+    assert resolve_settings(preset="paper", **keywords).train_views == expected
 
 
 def test_imagenet_shows_fifty_thousand_candidates_unless_told_otherwise():
-    assert env_settings(data="imagenet").max_candidates == 50_000
-    assert env_settings(data="imagenet", max_candidates=None).max_candidates is None
+    assert resolve_settings(data="imagenet").max_candidates == 50_000
+    assert resolve_settings(data="imagenet", max_candidates=None).max_candidates is None
 
 
 @pytest.mark.parametrize(
@@ -63,9 +63,9 @@ def test_imagenet_shows_fifty_thousand_candidates_unless_told_otherwise():
         ({"prompt": {"step": 3}}, "Did you mean 'prompt.steps'"),
         ({"hybrid": {"beta": float("nan")}}, "hybrid.beta"),
         ({"learner": "residaul"}, "Did you mean 'residual'"),
-        ({"learner": object()}, "lacks reset, fit, logits"),
+        ({"learner": object()}, "subclass of apl_gym.Learner"),
         ({"preset": "papers"}, "Did you mean 'paper'"),
-        ({"reward": "test"}, "reward='test'"),
+        ({"reward": "test"}, "Unknown reward 'test'"),
         ({"max_candidates": 3}, "below the query size"),
         ({"device": "tpu"}, "Unknown device"),
         ({"device": "cuda:99"}, "CUDA devices"),
