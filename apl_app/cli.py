@@ -18,8 +18,8 @@ from apl_gym.errors import AplError
 _OPTIONS: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
 
 
-def _plainly(command: Callable[..., None]) -> Callable[..., None]:
-    """Faults that the user can mend, and warnings, are shown as their messages alone."""
+def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a command so that an `AplError` or a warning is printed as its message alone, without a traceback."""
 
     @functools.wraps(command)
     def run(*args: Any, **kwargs: Any) -> None:
@@ -39,10 +39,10 @@ def _plainly(command: Callable[..., None]) -> Callable[..., None]:
 def run_alone(command: Callable[..., None]) -> None:
     """Run one subcommand as a program of its own."""
     alone = typer.Typer(**_OPTIONS)
-    alone.command()(_plainly(command))
+    alone.command()(_with_plain_errors(command))
     alone()
 
 
 app = typer.Typer(help="Active prompt learning: which images should be labelled?", no_args_is_help=True, **_OPTIONS)
 for _command in (compare, report, replay, train, noise, label, export, predict, data, embed):
-    app.command()(_plainly(_command))
+    app.command()(_with_plain_errors(_command))

@@ -1,46 +1,62 @@
-"""`apl compare`: agents side by side, on the same seeds, splits and learner.
+"""`apl compare` plays an experiment, `apl report` analyses its results, and `apl replay` verifies them.
 
-`apl report`: statistics, figures and tables from a folder of results.
-
-`apl replay`: recorded runs again, from their queried ids.
+Each imports what it needs only when it runs, and `compare` checks every name before it imports torch.
 """
 
 import atexit
 import gc
 import importlib
 import shlex
+from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Console
 
-from apl_app.commands import options as flags
+from apl_app.commands import options
 from apl_app.commands.datasets import DataRoot, Size
-from apl_app.commands.options import assign, count_or_all, given, option, split, split_paths
+from apl_app.commands.options import option, split, split_paths
 from apl_gym.errors import AplError, InputError
 
 if TYPE_CHECKING:
-    from rich.console import Console
-
     from apl_bench.experiment import Experiment
     from apl_bench.runner.session import Outcome
 
-_AGENTS = (
-    "Names such as psp, random or badge_pcb, or module:Class, with commas between. With _published after it, a name "
-    "is the whole published system: the paper preset, and the agent's own self-training."
+_AGENTS_HELP = (
+    "Agents with commas between: names such as psp, random or badge_pcb, your own module:Class, or "
+    "skactiveml:Strategy. With _published after it, a name is the whole published system: the paper preset, and the "
+    "agent's own self-training. With an experiment file, it picks rows by name."
 )
-_LEARNERS = (
-    "coop, cocoop, upl and distilled learn prompts; residual and transductive are far faster, and need no model. "
-    "Several, with commas between, get a table each."
+_LEARNER_HELP = (
+    "coop, cocoop, upl and distilled learn prompts; residual and transductive are far faster, and need no model; "
+    "module:Class is your own. Several, with commas between, get a table each."
 )
-_NOT_KEYWORDS = (
-    *("context", "file", "agents", "data", "learner", "seeds", "out", "finer"),
-    *("bounds", "baseline", "overlap_seeds", "jobs", "threads", "cluster", "dry_run"),
+_OVERLAP_HELP = (
+    "Seeds whose queries are compared with those of entropy, coreset and badge. With prompts all are, unless this is 0."
 )
+_KEEP_MODELS_HELP = (
+    "Keep each run's final classifier, and its prompts if it has any, in OUT/runs/ID/seed-N.model. A finished run "
+    "that lacks them is played again."
+)
+_TENSORBOARD_HELP = (
+    "Log each round's accuracy, reward and agent metrics under OUT/tensorboard, also for the runs that are there "
+    "already."
+)
+_STORED_PLUGINS_HELP = (
+    "Run the folder's copies of your learner, reward, oracle and wrappers, if the originals have changed or are not "
+    "here. This runs code from the folder, so use it only on one that you trust."
+)
+
+ResultsFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that `apl compare` wrote.")]
+RowNames = Annotated[str | None, option("Only these rows, with commas between.", "all")]
+Baseline = Annotated[str | None, option("The row that the others are tested against.", "random, or else the first")]
 
 
 class SelfTraining(StrEnum):
+    """The values of `--self-training`."""
+
     on = "on"
     off = "off"
     published = "published"
@@ -48,54 +64,83 @@ class SelfTraining(StrEnum):
 
 def compare(
     context: typer.Context,
-    agents: Annotated[str, option(_AGENTS, True)] = "psp,badge_pcb",
-    data: Annotated[str, option("Names of sets, or paths, with commas between. See `apl data`.", True)] = "demo-clip",
+    agents: Annotated[str, option(_AGENTS_HELP, True)] = "psp,badge_pcb",
+    data: Annotated[
+        str, option("Names of data sets, or paths, with commas between. See `apl data`.", True)
+    ] = "demo-clip",
     data_root: DataRoot = None,
-    learner: Annotated[str, option(_LEARNERS, True)] = "coop",
-    seeds: Annotated[int | None, option("Episodes for each agent.", "5; 1 for prompts on a CPU", min=1)] = None,
+    learner: Annotated[str, option(_LEARNER_HELP, True)] = "coop",
+    seeds: Annotated[
+        int | None, option("Episodes for each agent, with seeds from 0.", "5; 1 for prompts on a CPU", min=1)
+    ] = None,
     self_training: Annotated[
-        SelfTraining | None, option("For every agent. `published` is on for psp and psp_pcb only.", "on")
+        SelfTraining | None,
+        option("Whether the learner also gets pseudo-labels. `published` is on for psp and psp_pcb only.", "on"),
     ] = None,
     out: Annotated[Path, option("The folder for the results. Runs that it holds are not played again.", True)] = Path(
         "results"
     ),
-    backbone: flags.Backbone = None,
+    backbone: options.Backbone = None,
     preset: Annotated[str | None, option("`paper` is the published protocol; other flags override it.")] = None,
-    descriptions: Annotated[str | None, option("builtin, a JSON file, or none.")] = None,
-    template: flags.Template = None,
+    descriptions: Annotated[str | None, option("Sentences about each class: builtin, a JSON file, or none.")] = None,
+    template: options.Template = None,
     rounds: Annotated[int | None, option("Queries in an episode.", "8")] = None,
     query_size: Annotated[int | None, option("Labels in a query.", "the number of classes")] = None,
     initial_labels: Annotated[int | None, option("Random labels given before the first round.", "0")] = None,
-    max_candidates: Annotated[int | None, option("Show a seeded subset of the pool each round.")] = None,
-    reward: Annotated[str | None, option("hybrid, accuracy or likelihood.", "hybrid")] = None,
-    sampling: Annotated[str | None, option("multinomial or top_k.", "multinomial")] = None,
-    evaluate_on: flags.EvaluateOn = None,
-    views: Annotated[int | None, option("Augmented views of each pool image.", "5")] = None,
+    max_candidates: Annotated[
+        int | None, option("Show agents only a seeded subset of the pool of this size, drawn anew each round.")
+    ] = None,
+    reward: Annotated[
+        str | None,
+        option("hybrid (PSP's), the gain in validation accuracy or likelihood, or your own module:Class.", "hybrid"),
+    ] = None,
+    oracle: Annotated[str | None, option("Who answers the queries, as module:Class.", "the true labels")] = None,
+    wrappers: Annotated[
+        str | None, option("Observation wrappers, as module:Class with commas between. The first is innermost.")
+    ] = None,
+    sampling: Annotated[
+        str | None, option("How a query is drawn from an agent's weights: multinomial or top_k.", "multinomial")
+    ] = None,
+    evaluate_on: options.EvaluateOn = None,
+    views: Annotated[int | None, option("Augmented views of each pool image, for self-training.", "5")] = None,
     train_views: Annotated[
         int | None, option("Cropped and flipped views of each pool image, for the paper's schedule to train on.", "0")
     ] = None,
     pool_size: Size = None,
     val_size: Size = None,
     test_size: Size = None,
-    skip_unreadable: flags.SkipUnreadable = None,
-    device: flags.Device = None,
-    precision: flags.Precision = None,
-    finer: Annotated[
+    skip_unreadable: options.SkipUnreadable = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    assignments: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="NAME=VALUE", help="A finer setting, as prompt.steps=20 or psp.gamma=0.5."),
+        typer.Option(
+            "--set",
+            metavar="NAME=VALUE",
+            help="Any other setting, such as prompt.steps=20, or an agent's, such as psp.gamma=0.5. May be repeated.",
+        ),
     ] = None,
-    noise: Annotated[str | None, option("An oracle that errs: symmetric, pair, or a confusion matrix's file.")] = None,
+    noise: Annotated[
+        str | None, option("How the oracle errs: symmetric, pair, or the file of a confusion matrix.")
+    ] = None,
     noise_rate: Annotated[float | None, option("The share of wrong answers, such as 0.25.")] = None,
-    training: Annotated[str | None, option("plain, or for wrong answers gce, joapr or joapr_star.", "plain")] = None,
+    training: Annotated[
+        str | None, option("The learner's loss: plain, or for wrong answers gce, joapr or joapr_star.", "plain")
+    ] = None,
     shots: Annotated[str | None, option("Labels of each class given before the first round: a number, or all.")] = None,
     bounds: Annotated[
-        str | None, option("Rows without queries, by labels a class: 0,8,all is zero-shot, 8-shot, fully labelled.")
+        str | None,
+        option("Add rows without queries, by labels for each class: 0,8,all is zero-shot, 8-shot and fully labelled."),
     ] = None,
-    baseline: Annotated[str | None, option("The agent that the others are tested against.", "random")] = None,
-    overlap_seeds: Annotated[int | None, option("Seeds whose queries are set beside the heuristics'.", "1")] = None,
+    baseline: Baseline = None,
+    overlap_seeds: Annotated[int | None, option(_OVERLAP_HELP, "1")] = None,
+    keep_models: Annotated[bool, typer.Option("--keep-models", help=_KEEP_MODELS_HELP)] = False,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help=_TENSORBOARD_HELP)] = False,
     jobs: Annotated[int, option("Episodes at a time, each in a process; they share out the GPUs.", True, min=1)] = 1,
-    threads: Annotated[int | None, option("For each episode.", "1; every core for prompts", min=1)] = None,
-    cluster: Annotated[str | None, option("A Dask scheduler's address or file.", metavar="ADDRESS")] = None,
+    threads: Annotated[int | None, option("Threads for each episode.", "1; every core for prompts", min=1)] = None,
+    cluster: Annotated[
+        str | None, option("Play on a Dask cluster: its scheduler's address or file.", metavar="ADDRESS")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count the runs and estimate the time.")] = False,
     file: Annotated[
         str | None,
@@ -107,100 +152,75 @@ def compare(
     ] = None,
 ) -> None:
     """Compare sampling agents by accuracy after each round, and write results.csv. Run it again to resume."""
-    keywords = {name: value for name, value in locals().items() if value is not None and name not in _NOT_KEYWORDS}
+    from apl_bench.experiment import Experiment, check_distinct, find_experiment, read_experiment
+    from apl_bench.runner.grid import all_variants, bound_name, check_experiment, setting_groups
+    from apl_gym.config.overrides import apply_assignments
 
-    _load_libraries()
-    from rich.console import Console
-
-    from apl_bench.experiment import Experiment, check_names, find_experiment, read_experiment
-    from apl_bench.runner.grid import all_variants, bound_name, setting_groups
+    env_flags = {
+        "data_root": data_root,
+        "self_training": self_training and {"on": True, "off": False}.get(self_training, self_training.value),
+        "backbone": backbone,
+        "preset": preset,
+        "descriptions": descriptions,
+        "template": template,
+        "rounds": rounds,
+        "query_size": query_size,
+        "initial_labels": initial_labels,
+        "max_candidates": max_candidates,
+        "reward": reward,
+        "oracle": oracle,
+        "wrappers": None if wrappers is None else [name for name in split(wrappers) if name.lower() != "none"],
+        "sampling": sampling,
+        "evaluate_on": evaluate_on,
+        "views": views,
+        "train_views": train_views,
+        "pool_size": pool_size,
+        "val_size": val_size,
+        "test_size": test_size,
+        "skip_unreadable": skip_unreadable,
+        "device": device,
+        "precision": precision,
+        "noise": noise,
+        "noise_rate": noise_rate,
+        "training": training,
+        "shots": None if shots is None else _count_or_all(shots, "--shots"),
+    }
+    keywords = _without_none(env_flags)
+    keywords |= {name: None for name in ("descriptions", "noise", "oracle") if keywords.get(name, "").lower() == "none"}
 
     home = None if file is None else find_experiment(file)
     experiment = Experiment() if home is None else read_experiment(home)
-    listed = {
-        "data": split_paths(data),
-        "learners": split(learner),
-        "bounds": [count_or_all(each, "--bounds") for each in split(bounds or "")],
+    check_distinct("agent", names := split(agents))
+    fields = {
+        "agents": None if home else names,
+        "data": split_paths(data) if not home or _was_typed(context, "data") else None,
+        "learners": split(learner) if _was_typed(context, "learner") else None,
+        "bounds": None if bounds is None else [_count_or_all(each, "--bounds") for each in split(bounds)],
+        "seeds": seeds,
+        "baseline": baseline,
+        "overlap_seeds": overlap_seeds,
     }
-    changes: dict[str, Any] = {"seeds": seeds, "baseline": baseline, "overlap_seeds": overlap_seeds}
-    changes = {name: value for name, value in changes.items() if value is not None}
-    changes |= {name: value for name, value in listed.items() if given(context, name.replace("learners", "learner"))}
-    names = split(agents)
-    check_names("agent", names)
-    if home is None:
-        changes |= {"agents": names, "data": listed["data"]}
-    only = names if home and given(context, "agents") else None
-    known = sorted(setting_groups([*names, *(variant.agent for variant in all_variants(experiment))]))
-    experiment = _overridden(experiment, changes, _settings(keywords, finer or [], known))
+    groups = setting_groups([*names, *(variant.agent for variant in all_variants(experiment))])
+    keywords = apply_assignments(keywords, assignments or (), sorted(groups))
+    experiment = _with_flags(experiment, _without_none(fields), keywords)
+    only = names if home and _was_typed(context, "agents") else None
     if only and bounds:
         only = list(dict.fromkeys([*only, *map(bound_name, experiment.bounds)]))
+    check_experiment(experiment, only, home)
 
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    how: dict[str, Any] = {"only": only, "home": home, "jobs": jobs, "threads": threads, "console": console}
+    _import_runner()
+    from apl_bench.runner import session
+
+    console, out = options.plain_console(), out.expanduser()
+    shared: dict[str, Any] = {"only": only, "home": home, "jobs": jobs, "threads": threads, "keep_models": keep_models}
     if dry_run:
-        from apl_bench.runner import session as trial
-
-        trial.dry_run(experiment, out.expanduser(), **how)
-    else:
-        from apl_bench.runner.session import run_experiment
-
-        outcome = run_experiment(experiment, out.expanduser(), cluster=cluster, **how)
-        _show(outcome, experiment, console)
-
-
-def _load_libraries() -> None:
-    """Sweeping torch's million objects for garbage, as they are imported and again at exit, would take seconds."""
-    gc.disable()
-    try:
-        importlib.import_module("apl_bench.runner.session")
-    finally:
-        gc.enable()
-    atexit.register(gc.freeze)
-
-
-def _settings(keywords: dict[str, Any], finer: list[str], agents: list[str]) -> dict[str, Any]:
-    if "self_training" in keywords:
-        choice = keywords["self_training"]
-        keywords["self_training"] = choice.value if choice is SelfTraining.published else choice is SelfTraining.on
-    if "shots" in keywords:
-        keywords["shots"] = count_or_all(keywords["shots"], "--shots")
-    for name in ("descriptions", "noise"):
-        if keywords.get(name, "").lower() == "none":
-            keywords[name] = None
-    for assignment in finer:
-        assign(keywords, assignment, agents)
-    return keywords
-
-
-def _overridden(experiment: "Experiment", changes: dict[str, Any], keywords: dict[str, Any]) -> "Experiment":
-    """A flag takes the place of the file's setting, or of its grid's list."""
-    from apl_bench.experiment import as_experiment
-    from apl_gym.config.overrides import dotted, merged
-
-    if "learner" in keywords:
-        changes["learners"] = [keywords.pop("learner")]
-    fixed = {*dotted(keywords), *["learner"] * ("learners" in changes)}
-    settings = {name: value for name, value in experiment.settings.items() if name not in fixed}
-    grid = {name: values for name, values in dotted(experiment.grid).items() if name not in fixed}
-    checked = as_experiment(dict(experiment) | changes, "the flags")
-    return checked.model_copy(update={"settings": merged(settings, keywords), "grid": grid})
-
-
-def _show(outcome: "Outcome", experiment: "Experiment", console: "Console") -> None:
-    from apl_bench.analysis.significance import doubts, mismatches, verdict
-    from apl_bench.analysis.stats import studies
-    from apl_bench.comparison import show
-
-    show(outcome.results, console)
-    for study in studies(outcome.results, experiment.baseline):
-        for data in study.sets:
-            if sentences := verdict(study, data):
-                name = ", ".join(filter(None, (data, study.condition)))
-                console.print("\n  ".join([f"\nFinal accuracy on {name}, by paired tests:", *sentences]))
-        for caution in (*mismatches(study), *doubts(study)):
-            console.print(f"\n{caution}")
-    console.print(f"\nFor tests, curves and tables: apl report {shlex.quote(str(outcome.path.parent))}")
-    console.print(f"Wrote {outcome.path}" + f"; the earlier one is now {outcome.earlier}" * bool(outcome.earlier))
+        session.dry_run(experiment, out, console, **shared)
+        return
+    outcome = session.run_experiment(
+        experiment, out, cluster=cluster, tensorboard=tensorboard, console=console, **shared
+    )
+    _print_comparison(outcome, experiment, console)
+    _print_files(outcome, console, keep_models=keep_models, tensorboard=tensorboard)
     if failed := outcome.failed:
         typer.echo(f"\n{failed[0].traceback}", err=True)
         raise AplError(
@@ -209,15 +229,11 @@ def _show(outcome: "Outcome", experiment: "Experiment", console: "Console") -> N
         )
 
 
-Results = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that `apl compare` wrote.")]
-Rows = Annotated[str | None, option("Only these rows, with commas between.")]
-
-
 def report(
-    folder: Results = Path("results"),
+    folder: ResultsFolder = Path("results"),
     out: Annotated[Path | None, option("The folder for the page, the figures and the tables.", "DIR/report")] = None,
-    baseline: Annotated[str | None, option("The row that the others are tested against.", "random")] = None,
-    agents: Rows = None,
+    baseline: Baseline = None,
+    agents: RowNames = None,
 ) -> None:
     """Test the differences between agents, and write one HTML page, PDF figures, and LaTeX and Markdown tables."""
     from apl_bench.report.document import PAGE, write_report
@@ -231,19 +247,22 @@ def report(
 
 
 def replay(
-    folder: Results = Path("results"),
-    agents: Rows = None,
-    seeds: Annotated[int | None, option("Only the first of each row's seeds.", "all", min=1)] = None,
+    folder: ResultsFolder = Path("results"),
+    agents: RowNames = None,
+    seeds: Annotated[int | None, option("Replay only this many seeds of each row.", "all", min=1)] = None,
     data_root: Annotated[Path | None, option("Where the data is now, if it has moved.")] = None,
+    stored_plugins: Annotated[bool, typer.Option("--stored-plugins", help=_STORED_PLUGINS_HELP)] = False,
 ) -> None:
     """Play a folder's runs again from their recorded queries, and check that every round comes out the same."""
     from apl_bench.runner.replay import replay_folder
 
-    count = different = 0
-    runs = replay_folder(folder.expanduser(), only=split(agents or "") or None, seeds=seeds, data_root=data_root)
+    only, count, different = split(agents or "") or None, 0, 0
+    runs = replay_folder(
+        folder.expanduser(), only=only, seeds=seeds, data_root=data_root, stored_plugins=stored_plugins
+    )
     for cell, record, difference in runs:
         count, different = count + 1, different + (difference is not None)
-        typer.echo(f"{', '.join(filter(None, cell.place))}, seed {record.seed}: {difference or 'the same'}")
+        typer.echo(f"{cell.name}, seed {record.seed}: {difference or 'the same'}")
     if not count:
         raise InputError(f"No run in {folder} has finished yet.")
     if different:
@@ -252,3 +271,74 @@ def replay(
             "each run's file says which it had."
         )
     typer.echo(f"{count} of {count} runs came out the same.")
+
+
+def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _was_typed(context: typer.Context, flag: str) -> bool:
+    source = context.get_parameter_source(flag)
+    return source is not None and source.name != "DEFAULT"
+
+
+def _count_or_all(text: str, flag: str) -> int | str:
+    if text.isdecimal():
+        return int(text)
+    if text.lower() != "all":
+        raise InputError(f"{flag} takes a number of labels for each class, or all, not {text!r}.")
+    return "all"
+
+
+def _with_flags(experiment: "Experiment", fields: dict[str, Any], keywords: dict[str, Any]) -> "Experiment":
+    """Change an experiment's fields and settings. A flag takes the place of a setting, or of its list in the grid."""
+    from apl_bench.experiment import as_experiment
+    from apl_gym.config.env_settings import EnvSettings
+    from apl_gym.config.overrides import deep_merge, flatten_keys
+
+    if "learner" in keywords:
+        fields["learners"] = [keywords.pop("learner")]
+    fixed = {*flatten_keys(keywords), *(["learner"] if "learners" in fields else [])}
+    settings = {name: value for name, value in experiment.settings.items() if name not in fixed}
+    grid = {name: values for name, values in flatten_keys(experiment.grid).items() if name not in fixed}
+    checked = as_experiment(dict(experiment) | fields, "the flags")
+    return checked.model_copy(update={"settings": deep_merge(settings, keywords, EnvSettings), "grid": grid})
+
+
+def _import_runner() -> None:
+    """Import torch with the garbage collector off. Sweeping its million objects, now and at exit, takes seconds."""
+    gc.disable()
+    try:
+        importlib.import_module("apl_bench.runner.session")
+    finally:
+        gc.enable()
+    atexit.register(gc.freeze)
+
+
+def _print_comparison(outcome: "Outcome", experiment: "Experiment", console: Console) -> None:
+    from apl_bench.analysis.significance import doubts, mismatches, verdict
+    from apl_bench.analysis.stats import studies
+    from apl_bench.results.terminal import print_results
+
+    print_results(outcome.results, console)
+    for comparison in studies(outcome.results, experiment.baseline):
+        for data in comparison.sets:
+            if sentences := verdict(comparison, data):
+                name = ", ".join(filter(None, (data, comparison.condition)))
+                console.print("\n  ".join([f"\nFinal accuracy on {name}, by paired tests:", *sentences]))
+        for caution in (*mismatches(comparison), *doubts(comparison)):
+            console.print(f"\n{caution}")
+
+
+def _print_files(outcome: "Outcome", console: Console, *, keep_models: bool, tensorboard: bool) -> None:
+    from apl_bench.results.records import model_folder
+    from apl_bench.results.tensorboard_logs import LOG_FOLDER
+
+    out = outcome.path.parent
+    console.print(f"\nFor tests, curves and tables: apl report {shlex.quote(str(out))}")
+    if tensorboard:
+        console.print(f"For each run's curves: tensorboard --logdir {shlex.quote(str(out / LOG_FOLDER))}")
+    models = (model_folder(out, result.setup, result.seed) for result in outcome.results)
+    if keep_models and (first := next(filter(Path.is_dir, models), None)):
+        console.print(f"Each run's model is in a folder such as {first}, named by its `setup` and `seed` columns.")
+    console.print(f"Wrote {outcome.path}" + f"; the earlier one is now {outcome.earlier}" * bool(outcome.earlier))

@@ -1,1 +1,1 @@
-"""Results as records, as results.csv, and as tables in the terminal."""
+"""The results of runs: their records, results.csv, terminal tables and TensorBoard logs. None of it imports torch."""

@@ -1,8 +1,15 @@
-"""Files that are either whole or absent, whatever stops the program.
+"""What a results folder stores: a record of each run, the rows of results.csv, and the manifest that joins them.
 
-What is known of one round of one run. It imports nothing heavy, so that a report needs no torch.
+A run is one episode: a setup (the bank, the environment's settings and the agent) played with one seed. The folder
+holds:
 
-results.json: which runs a results.csv holds, and what its experiment says of them.
+    results.csv              a `Result` for each round, made from the records
+    results.json             the `Manifest`: which setups the rows of results.csv stand for
+    runs/ID/setup.json       a setup's settings
+    runs/ID/seed-N.json      a run's `Record`
+    runs/ID/seed-N.fits/     an unfinished slow run's fits
+    runs/ID/seed-N.model/    a run's final classifier and prompts, if they were asked for
+    files/DIGEST             copies of the files and plug-ins that the setups name
 """
 
 import contextlib
@@ -17,64 +24,62 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from apl_bench.experiment import Quote
 from apl_gym.errors import InputError
-from apl_gym.utils import files as places
+from apl_gym.utils.files import atomic_write
 
 VERSION = 1
-_ADVICE = "What was finished is kept: mend that, and run the same command again."
-
-
-class StorageError(InputError):
-    """The folder cannot be written. That is no fault of the run that wanted to."""
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StorageError(f"Cannot write {path}: {error.strerror or error}. {_ADVICE}") from None
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    try:
-        places.write_whole(path, content)
-    except InputError as error:
-        raise StorageError(f"{error} {_ADVICE}") from None
-
-
-def write_json(path: Path, content: Mapping[str, Any], indent: int | None = None) -> None:
-    write_whole(path, json.dumps({"version": VERSION, **content}, indent=indent, default=str).encode())
-
-
-def read_json(path: Path) -> dict[str, Any] | None:
-    """None for a file that is absent, damaged or not ours."""
-    try:
-        content = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    if not isinstance(content, dict) or not isinstance(version := content.pop("version", None), int):
-        return None
-    if version != VERSION:
-        raise InputError(f"{path} has format version {version}, and this apl-gym reads version {VERSION}.")
-    return content
-
-
+"""The format version of the folder's JSON files."""
 HEURISTICS = ("entropy", "coreset", "badge")
-"""Whose picks the queries are compared with, as in the paper's Table 7."""
+"""The agents whose picks a query is compared with, as in PSP's Table 7."""
 OVERLAPS = tuple(f"overlap_{name}" for name in HEURISTICS)
 LOSSES = ("value_loss", "q_loss", "actor_loss")
+"""The agent metrics that have a column in results.csv."""
 MEASURES = (
     *("round", "labels", "accuracy", "reward", "seconds", "pseudo_labels", "pseudo_accuracy"),
     *("wrong_labels", "class_balance", *OVERLAPS, *LOSSES),
 )
-"""The fields that change from round to round."""
+"""The fields of `Result` that change from round to round."""
+
+_ADVICE = "What was finished is kept: mend that, and run the same command again."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """A row of results.csv. docs/compare.md says what each column holds."""
+    """One round of one run: a row of results.csv. A failed run is a single row, whose accuracy is NaN.
+
+    Attributes:
+        data: The data set's name.
+        agent: The row's name: the agent's, or a variant's or a bound's.
+        learner: The learner's name, or its `module:Class`.
+        seed: The run's seed.
+        round: The round. Round 0 is before the first query.
+        labels: The number of labels used so far.
+        accuracy: The accuracy after the round, from 0 to 1.
+        reward: The round's reward.
+        seconds: The round's time, the agent's included.
+        self_training: Whether the learner was also given pseudo-labels.
+        backbone: The model that embedded the images.
+        preset: "default" or "paper".
+        split: Where the split comes from, and whether it is the published one.
+        evaluated_on: The part on which `accuracy` was measured, "test" or "val".
+        pseudo_labels: The number of pseudo-labels.
+        pseudo_accuracy: The share of them that is right.
+        learned_from_validation: Whether the agent learned from validation labels, which are outside the budget.
+        settings: The other settings that were given, as JSON.
+        condition: The grid's values, such as "noise_rate=0.25". Compare rows only within one condition.
+        is_bound: Whether the row makes no queries.
+        schedule: The prompts' schedule, "fast" or "paper", or "none" for a learner without prompts.
+        wrong_labels: The number of the oracle's wrong answers so far.
+        class_balance: The entropy of the true classes of the labels so far, over that of equal classes.
+        overlap_entropy: The share of the query that `entropy` would have picked too.
+        overlap_coreset: The same for `coreset`.
+        overlap_badge: The same for `badge`.
+        value_loss: SAC's value loss, as a mean over the round's gradient steps.
+        q_loss: The same for the critics' loss.
+        actor_loss: The same for the actor's loss.
+        status: "finished" or "failed".
+        error: Why the run failed.
+        setup: The id of the run's setup, which names its folder under `runs/`.
+    """
 
     data: str
     agent: str
@@ -94,7 +99,7 @@ class Result:
     pseudo_accuracy: float
     learned_from_validation: bool
     settings: str
-    # Version 2 added the fields that have defaults.
+    # Version 2 of results.csv added the fields that have defaults.
     condition: str = ""
     is_bound: bool = False
     schedule: str = ""
@@ -116,7 +121,7 @@ class _Stored(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
-        """None for a file that is absent or damaged."""
+        """Read a JSON file, or return None if it is absent or damaged."""
         try:
             return cls.model_validate(read_json(path))
         except ValidationError:
@@ -124,14 +129,26 @@ class _Stored(BaseModel):
 
 
 class Record(_Stored):
-    """One run, finished or failed."""
+    """One run, finished or failed.
+
+    Attributes:
+        setup: The id of its setup.
+        seed: Its seed.
+        rounds: For each round from 0, the `MEASURES` that are known, and the round's new labels as `queried` (rows of
+            the bank), `pool_ids` and `answers`. `metrics` holds those of the agent's metrics that have no column. A
+            run without queries also has `auroc`: how well the learner tells its right labels from its wrong ones.
+        overlap: Whether the queries were compared with the heuristics'.
+        error: Why the run failed, or "".
+        traceback: The failure's traceback.
+        seconds: The time of the whole run.
+        machine: The device, precision, threads and system that played it.
+        versions: The versions of Python and the libraries, and a digest of apl-gym's code.
+    """
 
     setup: str
     seed: int
     rounds: list[dict[str, Any]] = []
-    """`MEASURES`, and the round's new labels as `queried` (bank rows), `pool_ids` and `answers`."""
     overlap: bool = False
-    """Whether the heuristics were asked."""
     error: str = ""
     traceback: str = ""
     seconds: float = 0.0
@@ -140,20 +157,32 @@ class Record(_Stored):
 
 
 class Cell(_Stored):
-    """A row of a table on one data set."""
+    """One row of an experiment on one data set, over all its seeds. Cells with the same settings share a setup.
+
+    Attributes:
+        setup: The id of its setup.
+        bank: The bank's fingerprint.
+        seeds: The number of seeds.
+        facts: The fields of `Result` that all its runs share.
+    """
 
     setup: str
     bank: str
     seeds: int
     facts: dict[str, Any]
-    """The fields of `Result` that its runs share."""
 
     @property
     def place(self) -> tuple[str, str, str]:
+        """The condition, the data set and the row, which are unique within a results.csv."""
         return self.facts["condition"], self.facts["data"], self.facts["agent"]
 
+    @property
+    def name(self) -> str:
+        """The place as text, for messages."""
+        return ", ".join(filter(None, self.place))
+
     def results(self, record: Record) -> list[Result]:
-        """A failed run is one row, without an accuracy, so that none of its rounds gets into a mean."""
+        """Return a run's rows. A failed run is one row without an accuracy, so that none of it gets into a mean."""
         shared: dict[str, Any] = {**self.facts, "seed": record.seed, "setup": self.setup}
         rounds: list[dict[str, Any]] = [{name: each.get(name) for name in MEASURES} for each in record.rounds]
         if record.error:
@@ -164,10 +193,21 @@ class Cell(_Stored):
 
 
 class Manifest(_Stored):
+    """results.json: which runs a results.csv holds, and what its experiment says of them.
+
+    Attributes:
+        family: A digest of the settings that all its rows share.
+        revision: The revision of the built-in methods that played its runs.
+        title: The experiment's title.
+        notes: The experiment's notes.
+        baseline: The row that the others are tested against.
+        conditions: The grid's values, by the condition's label.
+        quotes: The published rows.
+        cells: Each row on each data set.
+    """
+
     family: str
-    """A digest of the settings that all its rows share."""
     revision: int = 1
-    """Of the built-in methods that played its runs."""
     title: str = ""
     notes: str = ""
     baseline: str | None = None
@@ -176,7 +216,7 @@ class Manifest(_Stored):
     cells: list[Cell]
 
     def accepts(self, other: Self) -> bool:
-        """Whether the other only adds seeds, rows or data sets: no name may come to mean two things."""
+        """Return whether `other` only adds seeds, rows or data sets, so that no name comes to mean two things."""
         setups = {cell.place: cell.setup for cell in self.cells}
         own_banks, other_banks = self._banks(), other._banks()
         return (
@@ -186,6 +226,7 @@ class Manifest(_Stored):
         )
 
     def joined(self, other: Self) -> Self:
+        """Return `other` with the cells of both, each with the larger number of seeds."""
         cells = {cell.place: cell for cell in self.cells}
         for cell in other.cells:
             if cell.seeds > cells.setdefault(cell.place, cell).seeds:
@@ -200,18 +241,79 @@ class Manifest(_Stored):
 
 
 def setup_folder(folder: Path, setup: str) -> Path:
+    """Return the folder of a setup's runs, within the results `folder`."""
     return folder / "runs" / setup
 
 
 def record_path(folder: Path, setup: str, seed: int) -> Path:
+    """Return the path of a run's record."""
     return setup_folder(folder, setup) / f"seed-{seed}.json"
 
 
+def fits_folder(folder: Path, setup: str, seed: int) -> Path:
+    """Return the folder in which an unfinished run saves its learner's fits."""
+    return setup_folder(folder, setup) / f"seed-{seed}.fits"
+
+
+def model_folder(folder: Path, setup: str, seed: int) -> Path:
+    """Return the folder of a run's final classifier and prompts."""
+    return setup_folder(folder, setup) / f"seed-{seed}.model"
+
+
 def results_files(folder: Path, suffix: str) -> list[Path]:
-    """The latest first: results, and then results-N from the highest N."""
+    """List a folder's results files, the latest first: `results`, and then `results-N` from the highest N."""
     numbered = [path for path in folder.glob(f"results-*{suffix}") if path.stem.removeprefix("results-").isdecimal()]
     numbered.sort(key=lambda path: -int(path.stem.removeprefix("results-")))
     return [path for path in (folder / f"results{suffix}", *numbered) if path.is_file()]
 
 
-write_file = write_whole
+class StorageError(InputError):
+    """The results folder cannot be written. It stops the whole experiment, and does not count as a run's failure."""
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `StorageError` that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror or error}. {_ADVICE}") from None
+
+
+@contextlib.contextmanager
+def storing() -> Iterator[None]:
+    """Turn the `InputError` of an atomic write in the block into a `StorageError`."""
+    try:
+        yield
+    except InputError as error:
+        raise StorageError(f"{error} {_ADVICE}") from None
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Write a file atomically, or raise a `StorageError`."""
+    with storing():
+        atomic_write(path, content)
+
+
+def write_json(path: Path, content: Mapping[str, Any], indent: int | None = None) -> None:
+    """Write a JSON object atomically, with the format's version."""
+    write_file(path, json.dumps({"version": VERSION, **content}, indent=indent, default=str).encode())
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """Read what `write_json` wrote, or return None if the file is absent, damaged or someone else's.
+
+    Raises:
+        InputError: If the file cannot be read, or has another version.
+    """
+    try:
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if not isinstance(content, dict) or not isinstance(version := content.pop("version", None), int):
+        return None
+    if version != VERSION:
+        raise InputError(f"{path} has format version {version}, and this apl-gym reads version {VERSION}.")
+    return content

@@ -1,20 +1,59 @@
-"""One data set's results for the terminal."""
+"""Tables of accuracy by round, for the terminal."""
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from scipy.special import stdtrit
 
 from apl_bench.results.records import Result
 
 _AGENTS_PER_TABLE = 5  # fits 80 columns
 
 
-def accuracy_tables(results: Sequence[Result]) -> Iterator[Table]:
-    """A row for each round and a column for each agent. Agents that spend labels at another pace get another table."""
+def print_results(results: Sequence[Result], console: Console) -> None:
+    """Print a title, tables and notes for each condition and data set."""
+    groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    for result in results:
+        groups[result.condition, result.data].append(result)
+    for group in groups.values():
+        console.print(f"\n{_title(group)}", style="bold")
+        for table in _accuracy_tables(group):
+            console.print(table, "")
+        console.print("\n".join(_notes(group)))
+
+
+def mean_and_spread(values: list[float]) -> str:
+    """Format the mean of some seeds' values ± half its 95% t interval, as the report does."""
+    mean, count = f"{statistics.fmean(values):.1f}", len(values)
+    if count < 2:
+        return mean
+    return f"{mean} ± {stdtrit(count - 1, 0.975) * statistics.stdev(values) / math.sqrt(count):.1f}"
+
+
+def what_is_shown(evaluated_on: str, seeds: int) -> str:
+    """Describe the figures of a table of `mean_and_spread` cells, for its title."""
+    spread = f"mean ± half the 95% interval over {seeds} seeds" if seeds > 1 else "one seed"
+    return f"{'test' if evaluated_on == 'test' else 'validation'} accuracy in %, {spread}"
+
+
+def _title(results: Sequence[Result]) -> str:
+    first, seeds = results[0], len({result.seed for result in results})
+    learners = "" if "learner=" in first.condition else _distinct_values(results, "learner")
+    names = ", ".join(filter(None, (first.data, learners, first.condition)))
+    return f"{names}: {what_is_shown(first.evaluated_on, seeds)}"
+
+
+def _accuracy_tables(results: Sequence[Result]) -> Iterator[Table]:
+    """Yield tables with a row for each round and a column for each agent, and then one of the bounds.
+
+    Agents share a table only if they have used the same number of labels after every round.
+    """
     accuracies: dict[tuple[str, int], list[float]] = defaultdict(list)
     labels: dict[str, dict[int, int]] = defaultdict(dict)
     failed = {result.agent for result in results if result.status == "failed"}
@@ -22,39 +61,29 @@ def accuracy_tables(results: Sequence[Result]) -> Iterator[Table]:
         if result.agent not in failed and not result.is_bound:
             accuracies[result.agent, result.round].append(100 * result.accuracy)
             labels[result.agent][result.round] = result.labels
-    paces: dict[tuple[tuple[int, int], ...], list[Result]] = defaultdict(list)
+    by_budget: dict[tuple[tuple[int, int], ...], list[Result]] = defaultdict(list)
     for agent in {result.agent: result for result in results if result.agent in labels}.values():
-        paces[tuple(labels[agent.agent].items())].append(agent)
-    for pace, agents in paces.items():
+        by_budget[tuple(labels[agent.agent].items())].append(agent)
+    for budget, agents in by_budget.items():
         for start in range(0, len(agents), _AGENTS_PER_TABLE):
             shown = agents[start : start + _AGENTS_PER_TABLE]
-            table = _table("round", "labels", *map(_heading, shown))
-            for number, count in pace:
+            table = _new_table("round", "labels", *map(_heading, shown))
+            for number, count in budget:
                 table.add_row(
                     str(number), str(count), *(mean_and_spread(accuracies[each.agent, number]) for each in shown)
                 )
             yield table
     if bounds := [result for result in results if result.is_bound and result.agent not in failed]:
-        table = _table("without queries", "labels", "accuracy")
+        table = _new_table("without queries", "labels", "accuracy")
         for name, bound in {bound.agent: bound for bound in bounds}.items():
             values = [100 * each.accuracy for each in bounds if each.agent == name]
             table.add_row(Text(name), str(bound.labels), mean_and_spread(values))
         yield table
 
 
-def title(results: Sequence[Result]) -> str:
-    first, seeds = results[0], len({result.seed for result in results})
-    names = [first.data, _each(results, "learner") * ("learner=" not in first.condition), first.condition]
-    return f"{', '.join(filter(None, names))}: {what_is_shown(first.evaluated_on, seeds)}"
-
-
-def what_is_shown(evaluated_on: str, seeds: int) -> str:
-    spread = f"mean ± standard deviation over {seeds} seeds" if seeds > 1 else "one seed"
-    return f"{'test' if evaluated_on == 'test' else 'validation'} accuracy in %, {spread}"
-
-
-def notes(results: Sequence[Result]) -> Iterator[str]:
-    yield " ".join(f"{name.capitalize()}: {_each(results, name)}." for name in ("backbone", "preset", "split"))
+def _notes(results: Sequence[Result]) -> Iterator[str]:
+    protocol = ("backbone", "preset", "split")
+    yield " ".join(f"{name.capitalize()}: {_distinct_values(results, name)}." for name in protocol)
     if any(result.self_training for result in results):
         yield "+UST: with self-training."
     if any(result.learned_from_validation for result in results):
@@ -66,11 +95,11 @@ def notes(results: Sequence[Result]) -> Iterator[str]:
         yield "One seed has no spread, and seeds differ by several points. For more, add --seeds 5."
 
 
-def _each(results: Sequence[Result], field: str) -> str:
-    return " and ".join(dict.fromkeys(getattr(result, field) for result in results))
+def _distinct_values(results: Sequence[Result], field: str) -> str:
+    return " and ".join(dict.fromkeys(vars(result)[field] for result in results))
 
 
-def _table(*headings: str) -> Table:
+def _new_table(*headings: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for heading in headings:
         table.add_column(Text(heading), justify="right", overflow="fold")
@@ -79,8 +108,3 @@ def _table(*headings: str) -> Table:
 
 def _heading(result: Result) -> str:
     return result.agent + "*" * result.learned_from_validation + "\n+UST" * result.self_training
-
-
-def mean_and_spread(values: list[float]) -> str:
-    mean = f"{statistics.fmean(values):.1f}"
-    return f"{mean} ± {statistics.stdev(values):.1f}" if len(values) > 1 else mean

@@ -1,1 +1,1 @@
-"""Plays an experiment into a folder: here, in several processes, or on a cluster."""
+"""Playing an experiment into a results folder: in this process, in several, or on a cluster."""

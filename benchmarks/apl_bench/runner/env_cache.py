@@ -1,80 +1,133 @@
-"""The banks and files that runs need, and the environments made from them.
+"""What a process needs to play runs: banks, environments, and copies of the setups' files and plug-ins."""
 
-Copies of the files that setups name, for a machine that lacks the originals.
-"""
-
+import contextlib
 import importlib
 import re
 import sys
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from apl_bench.results.records import write_whole
-from apl_bench.runner.identity import Setup, digest, with_paths
-from apl_bench.runner.rollout import Entry
-from apl_gym.bank.bank import Bank
-from apl_gym.envs.active_prompt import ActivePromptEnv
+import gymnasium
 
-KEPT_ENVS = 6
+from apl_bench.results.records import write_file
+from apl_bench.runner.identity import Setup, digest, replace_paths
+from apl_gym.bank.bank import Bank
+from apl_gym.config.env_settings import EnvSettings
+from apl_gym.core.oracle import Annotator
+from apl_gym.core.rewards import make_reward
+from apl_gym.envs.active_prompt import make_env
+from apl_gym.envs.keywords import resolve_settings
+from apl_gym.envs.plugin_wrappers import load_wrapper
+from apl_gym.learners.registry import learner_class
+from apl_gym.utils.plugins import plugin_class
+
+MAX_CACHED_ENVS = 6  # each holds its bank as tensors
 
 
 class EnvCache:
-    """One for each process.
+    """A per-process LRU cache of environments, keyed by bank and settings.
 
     Attributes:
-        banks: by fingerprint.
-        paths: where this machine has the files that settings name, if not where they say.
-        device: a device to use instead of the settings' own.
+        banks: The banks, by fingerprint.
+        paths: For a file that a setting names, the path of this machine's copy.
+        device: A device to use in place of the settings' own, or None.
     """
 
-    def __init__(self, banks: Mapping[str, Bank] | None = None, paths: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        banks: Mapping[str, Bank] | None = None,
+        paths: Mapping[str, str] | None = None,
+        device: str | None = None,
+    ) -> None:
         self.banks = dict(banks or {})
         self.paths = dict(paths or {})
-        self.device: str | None = None
-        self._envs: OrderedDict[str, ActivePromptEnv] = OrderedDict()
+        self.device = device
+        self._envs: OrderedDict[str, gymnasium.Env] = OrderedDict()
 
-    def entry(self, setup: Setup) -> Entry:
-        env, settings = self.env(setup.bank, setup.env), with_paths(setup.agent_changes, self.paths)
-        return Entry(data=env.bank.name, env=env, agent=setup.agent, agent_settings=settings, changed_settings="")
-
-    def env(self, fingerprint: str, keywords: Mapping[str, Any]) -> ActivePromptEnv:
-        """The latest few are kept: each holds its bank as tensors."""
+    def env(self, fingerprint: str, keywords: Mapping[str, Any]) -> gymnasium.Env:
+        """Return the environment of a bank and some keywords, inside its wrappers."""
         key = digest(fingerprint, keywords)
         if key not in self._envs:
             bank = self.banks[fingerprint]
-            local = with_paths(keywords, self.paths) | ({"device": self.device} if self.device else {})
+            local: Any = replace_paths(keywords, self.paths) | ({"device": self.device} if self.device else {})
             with warnings.catch_warnings():
                 for note in bank.notes:  # they were shown when the bank was opened
                     warnings.filterwarnings("ignore", re.escape(note))
-                self._envs[key] = ActivePromptEnv(data=bank, **local)
+                self._envs[key] = make_env(data=bank, **local)
         self._envs.move_to_end(key)
-        if len(self._envs) > KEPT_ENVS:
+        if len(self._envs) > MAX_CACHED_ENVS:
             self._envs.popitem(last=False)
         return self._envs[key]
 
 
-def lay_out_files(setups: Iterable[Setup], content_of: Callable[[str], bytes], folder: Path) -> dict[str, str]:
-    """Write them into `folder`, under their own names. Gives the copy's path for each original's."""
+def load_settings(keywords: Mapping[str, Any]) -> EnvSettings:
+    """Resolve the environment's keywords, and import and check every plug-in that they name. No data is opened."""
+    settings = resolve_settings(**keywords)
+    learner_class(settings.learner)
+    make_reward(settings)
+    if settings.oracle is not None:
+        plugin_class(settings.oracle, "oracle", Annotator)
+    for wrapper in settings.wrappers:
+        load_wrapper(wrapper)
+    return settings
+
+
+def copy_files(setups: Iterable[Setup], content_of: Callable[[str], bytes], folder: Path) -> dict[str, str]:
+    """Write the files that the setups name into `folder`, and return each copy's path by the original's.
+
+    `content_of` gives a file's content for its digest.
+    """
     paths = {}
     for original, file_id in {path: file_id for setup in setups for path, file_id in setup.files.items()}.items():
         copy = folder / file_id / Path(original.replace("\\", "/")).name
-        write_whole(copy, content_of(file_id))
+        write_file(copy, content_of(file_id))
         paths[original] = str(copy)
     return paths
 
 
-def import_agents(setups: Iterable[Setup], content_of: Callable[[str], bytes], folder: Path) -> None:
-    """Import users' agents from their copies, in the place of any that an earlier comparison left."""
-    setups = [setup for setup in setups if setup.modules]
-    for relative, file_id in {name: file_id for setup in setups for name, file_id in setup.modules.items()}.items():
-        write_whole(folder / relative, content_of(file_id))
-        parts = relative.removesuffix(".py").removesuffix("/__init__").split("/")
-        for depth in range(len(parts)):
-            sys.modules.pop(".".join(parts[: depth + 1]), None)
-    sys.path.insert(0, str(folder))  # it stays, for what an agent imports late
-    importlib.invalidate_caches()
-    for setup in setups:
-        importlib.import_module(setup.agent.partition(":")[0])
+class PluginCopies:
+    """Plug-ins that are imported from copies of their sources, for a process that lacks the originals.
+
+    Their modules are in `sys.modules` only within `imported`, so one process can serve several experiments whose
+    plug-ins share a name.
+
+    Args:
+        modules: A digest for each source file, by relative path.
+        content_of: Gives a file's content for its digest.
+        folder: Where to write the copies.
+    """
+
+    def __init__(self, modules: Mapping[str, str], content_of: Callable[[str], bytes], folder: Path) -> None:
+        self._folder = str(folder)
+        self._module_names: set[str] = set()
+        self._modules: dict[str, ModuleType] = {}
+        for relative, file_id in modules.items():
+            write_file(folder / relative, content_of(file_id))
+            parts = relative.removesuffix(".py").removesuffix("/__init__").split("/")
+            self._module_names |= {".".join(parts[: depth + 1]) for depth in range(len(parts))}
+        importlib.invalidate_caches()
+
+    @contextlib.contextmanager
+    def imported(self, names: Iterable[str]) -> Iterator[None]:
+        """Import these `module:Class` from the copies, in place of any modules of the same names.
+
+        A module's code runs only the first time.
+        """
+        displaced = self._remove_modules()
+        sys.modules.update(self._modules)
+        sys.path.insert(0, self._folder)  # for the whole block, since a plug-in may import a module late
+        try:
+            for name in names:
+                importlib.import_module(name.partition(":")[0])
+            yield
+        finally:
+            sys.path.remove(self._folder)
+            self._modules = self._remove_modules()
+            sys.modules.update(displaced)
+
+    def _remove_modules(self) -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in self._module_names if name in sys.modules}

@@ -1,6 +1,6 @@
-"""One run, from its setup to its record. It is the same in every process that plays it.
+"""Playing runs, in this process or in several on this machine.
 
-Who plays the jobs: this process, or several on this machine.
+`play_job` plays one run, in the same way wherever it is called. An `Executor` decides where that is.
 """
 
 import contextlib
@@ -10,93 +10,118 @@ import multiprocessing
 import os
 import platform
 import random
+import re
 import signal
 import sys
+import tempfile
 import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import loky
 import numpy as np
 import torch
+from loky.backend import get_context
 from threadpoolctl import ThreadpoolController
+from typing_extensions import override
 
-from apl_bench.results.records import MEASURES, Record, StorageError, setup_folder
+from apl_agents.registry import make
+from apl_bench.results.records import Record, StorageError, fits_folder, setup_folder
 from apl_bench.runner.env_cache import EnvCache
-from apl_bench.runner.folder import Fits, fits_folder
-from apl_bench.runner.identity import Setup, versions
-from apl_bench.runner.planning import Plan, hardware
-from apl_bench.runner.rollout import wrong_label_auroc
+from apl_bench.runner.folder import CLASSIFIER_FILE, PROMPTS_FILE, SavedFits
+from apl_bench.runner.identity import Setup, replace_paths, versions
+from apl_bench.runner.planning import Plan, local_hardware
+from apl_bench.runner.rollout import rollout, unwrap
 from apl_gym.bank.bank import Bank
+from apl_gym.envs.active_prompt import ActivePromptEnv
 from apl_gym.errors import AplError
+from apl_gym.learners.classifier import Classifier
+
+_worker_envs = EnvCache()  # of this process, if it is a worker
+
+
+@dataclass(frozen=True)
+class JobResult:
+    """A run's record, and the content of its model's files by name. Only the main process writes either."""
+
+    record: Record
+    model: dict[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """A run that is to be played.
+
+    Attributes:
+        setup: Its setup.
+        seed: Its seed.
+        overlap: Whether to compare its queries with the heuristics'.
+        keep_model: Whether to export its final classifier and prompts.
+        root: The results folder, in which a slow run saves its fits.
+    """
+
     setup: Setup
     seed: int
     overlap: bool
-    root: Path  # of the results, where a slow run keeps its fits
+    keep_model: bool
+    root: Path
 
-    def failed(self, error: str) -> Record:
-        return Record(setup=self.setup.id, seed=self.seed, error=error)
+    def failed(self, error: str) -> JobResult:
+        """Return the result of a run that could not even report its failure."""
+        return JobResult(Record(setup=self.setup.id, seed=self.seed, error=error))
 
 
-def play(job: Job, supplies: EnvCache, on_round: Callable[[int], None] = lambda number: None) -> Record:
-    """A fault in the run becomes a failed record. Only a folder that cannot be written raises."""
+OnRound = Callable[[Job, int], None]
+JobResults = Generator[JobResult, None, None]
+
+
+def play_job(job: Job, envs: EnvCache, on_round: OnRound | None = None) -> JobResult:
+    """Play one run. Any fault in it gives a failed record.
+
+    Raises:
+        StorageError: If the results folder cannot be written.
+    """
+    setup, start = job.setup, time.perf_counter()
     rounds: list[dict[str, Any]] = []
+    model: dict[str, bytes] = {}
     failure: dict[str, Any] = {}
-    start = time.perf_counter()
     try:
-        with reproducibly(job.setup.threads, job.seed), _leaving_no_garbage():
-            for each in _rounds(job, supplies):
-                rounds.append(each)
-                on_round(each["round"])
-            if job.setup.env["rounds"] == 0:
-                rounds[0]["auroc"] = wrong_label_auroc(supplies.entry(job.setup).env)
+        with reproducibly(setup.threads, job.seed), _collecting_garbage():
+            for measures in _play_rounds(job, envs):
+                rounds.append(measures)
+                if on_round:
+                    on_round(job, measures["round"])
+            if job.keep_model:
+                model = _export_model(unwrap(envs.env(setup.bank, setup.env)))
     except StorageError:
         raise
     except AplError as error:
         failure = {"error": str(error) or type(error).__name__}
-    except (Exception, SystemExit) as error:  # a user's agent can raise anything
+    except (Exception, SystemExit) as error:  # a plug-in can raise anything
         failure = {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
-    return Record(
-        setup=job.setup.id,
+    record = Record(
+        setup=setup.id,
         seed=job.seed,
         rounds=rounds,
         overlap=job.overlap,
         seconds=round(time.perf_counter() - start, 4),
-        machine=_machine(job.setup),
+        machine=_describe_machine(setup),
         versions=versions(),
         **failure,
     )
-
-
-def _rounds(job: Job, supplies: EnvCache) -> Iterator[dict[str, Any]]:
-    entry = supplies.entry(job.setup)
-    env, known = entry.env, 0
-    can_see_folder = setup_folder(job.root, job.setup.id).is_dir()  # a cluster's worker may not
-    fits = Fits(env.learner, fits_folder(job.root, job.setup.id, job.seed) if can_see_folder else None)
-    with fits.in_place():
-        for result in entry.play(job.seed, overlap=job.overlap):
-            labelled = env.episode.labelled
-            yield {name: value for name in MEASURES if (value := getattr(result, name)) is not None} | {
-                "seconds": round(result.seconds + fits.take_saved_seconds(), 4),
-                "queried": env.labelled_rows[known:].tolist(),
-                "pool_ids": labelled.ids[known:].tolist(),
-                "answers": labelled.labels[known:].tolist(),
-            }
-            known = len(labelled)
+    return JobResult(record, model)
 
 
 @contextlib.contextmanager
 def reproducibly(threads: int, seed: int) -> Iterator[None]:
-    """Rounding depends on the number of threads. The global generators are seeded for users' agents that use them."""
+    """Fix the number of threads, on which rounding depends, and seed the global generators, which plug-ins may use."""
     random.seed(seed)
     np.random.seed(seed)  # noqa: NPY002
     torch.default_generator.manual_seed(seed)  # torch.manual_seed would format a traceback for each absent device
@@ -111,9 +136,151 @@ def reproducibly(threads: int, seed: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+class Executor:
+    """Plays jobs one after another in this process. Subclasses play them elsewhere."""
+
+    planning_device: str | None = None
+    """The device on which environments are made for checking, if this machine does not play the jobs."""
+
+    def worker_count(self) -> int:
+        """Return how many jobs are played at a time."""
+        return 1
+
+    def hardware(self, device: str, precision: str) -> tuple[str, str]:
+        """Return the device and the precision that these settings, such as "auto", mean where the jobs are played."""
+        return local_hardware(device, precision)
+
+    def play(self, jobs: Sequence[Job], plan: Plan, on_round: OnRound) -> JobResults:
+        """Yield each job's result as soon as it is done. `on_round` hears only of rounds in this process."""
+        for job in jobs:
+            yield play_job(job, plan.envs, on_round)
+
+    def close(self) -> None:
+        """Release any connection."""
+
+
+class ProcessExecutor(Executor):
+    """Plays jobs in `count` processes.
+
+    Each process is a pool of its own. A death breaks a whole pool, and must fail only the run that was being played.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    @override
+    def worker_count(self) -> int:
+        return self._count
+
+    @override
+    def play(self, jobs: Sequence[Job], plan: Plan, on_round: OnRound) -> JobResults:
+        if len(jobs) < 2:
+            yield from super().play(jobs, plan, on_round)
+            return
+        needs_main = any(name.startswith("__main__:") for job in jobs for name in job.setup.plugins)
+        waiting = deque(jobs)
+        with contextlib.ExitStack() as stack:
+            lifeline, _ = map(stack.enter_context, multiprocessing.Pipe(duplex=False))
+            workers = [_Worker(number, lifeline, needs_main) for number in range(min(self._count, len(jobs)))]
+            for worker in workers:
+                stack.callback(worker.stop)
+            running = {worker.submit(waiting.popleft()): worker for worker in workers}
+            while running:
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    worker = running.pop(future)
+                    if (result := worker.result(future)) is None:
+                        running[worker.submit(worker.job, plan.envs.banks[worker.job.setup.bank])] = worker
+                        continue
+                    if waiting:
+                        running[worker.submit(waiting.popleft())] = worker
+                    yield result
+
+
+class _Worker:
+    """One process, which is started again after a death.
+
+    Args:
+        number: Its place among the workers, which chooses its GPU.
+        lifeline: A pipe that closes when the main process dies.
+        needs_main: Whether it must import the main script, because a plug-in is defined there.
+    """
+
+    def __init__(self, number: int, lifeline: Connection, needs_main: bool) -> None:
+        self._new_pool = functools.partial(
+            loky.ProcessPoolExecutor,
+            max_workers=1,
+            context=get_context("loky_init_main" if needs_main else "loky"),
+            initializer=_start_worker,
+            initargs=(lifeline,),
+            # Jobs with several threads each share the cores, where a thread that spins would starve the others.
+            env={"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")},
+        )
+        self._number, self._pool = number, self._new_pool()
+
+    def submit(self, job: Job, bank: Bank | None = None) -> Future[JobResult | None]:
+        self.job, call = job, (_play_in_worker, job, bank, self._number)
+        try:
+            return self._pool.submit(*call)
+        except loky.BrokenProcessPool:
+            self.stop()
+            self._pool = self._new_pool()
+            return self._pool.submit(*call)
+
+    def result(self, future: Future[JobResult | None]) -> JobResult | None:
+        try:
+            return future.result()
+        except loky.BrokenProcessPool as error:
+            code = re.search(r"\((-?\d+)\)}", str(error))  # loky gives it only as text, such as "{SIGKILL(-9)}"
+            how = f" with code {code[1]}" if code else ""
+            return self.job.failed(f"Its process died{how}, perhaps for lack of memory.")
+
+    def stop(self) -> None:
+        self._pool.shutdown(kill_workers=True)
+
+
+def _start_worker(lifeline: Connection) -> None:
+    def exit_with_parent() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            lifeline.recv_bytes()  # nothing is ever sent
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the main process answers Ctrl-C
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+def _play_in_worker(job: Job, bank: Bank | None, number: int) -> JobResult | None:
+    """Play a job, or return None to ask for its bank. Only the process knows what it has: loky may replace one."""
+    if bank is not None:
+        _worker_envs.banks[job.setup.bank] = bank
+    if job.setup.bank not in _worker_envs.banks:
+        return None
+    if job.setup.env["device"] == "cuda":
+        torch.cuda.set_device(number % torch.cuda.device_count())
+    return play_job(job, _worker_envs)
+
+
+def _play_rounds(job: Job, envs: EnvCache) -> Iterator[dict[str, Any]]:
+    setup = job.setup
+    env = envs.env(setup.bank, setup.env)
+    agent = make(setup.agent, unwrap(env), job.seed, **replace_paths(setup.agent_changes, envs.paths))
+    can_see_folder = setup_folder(job.root, setup.id).is_dir()  # a cluster's worker may not
+    fits = SavedFits(fits_folder(job.root, setup.id, job.seed)) if can_see_folder else None
+    for measures in rollout(env, agent, job.seed, overlap=job.overlap, fit_cache=fits):
+        saved_seconds = fits.pop_saved_seconds() if fits else 0.0
+        yield measures | {"seconds": round(measures["seconds"] + saved_seconds, 4)}
+
+
+def _export_model(env: ActivePromptEnv) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as scratch:
+        Classifier.of(env).save(Path(scratch, CLASSIFIER_FILE))
+        if env.learner.prompts is not None:
+            env.learner.prompts.save(Path(scratch, PROMPTS_FILE))
+        return {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
+
+
 @contextlib.contextmanager
-def _leaving_no_garbage() -> Iterator[None]:
-    """PSP and its replay are a cycle, which Python is slow to free. Freezing keeps torch's objects out of the sweep."""
+def _collecting_garbage() -> Iterator[None]:
+    """Free the reference cycles that the block leaves, as PSP does. Freezing spares the sweep torch's objects."""
     gc.freeze()
     try:
         yield
@@ -123,12 +290,12 @@ def _leaving_no_garbage() -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=1)
-def _thread_pools(modules: int) -> ThreadpoolController:
-    """Finding them is slow, and only an import can bring a new one."""
+def _thread_pools(imported_modules: int) -> ThreadpoolController:
+    """Find the native thread pools. That is slow, and only an import can bring a new one."""
     return ThreadpoolController()
 
 
-def _machine(setup: Setup) -> dict[str, Any]:
+def _describe_machine(setup: Setup) -> dict[str, Any]:
     on_gpu = setup.env["device"].startswith("cuda") and torch.cuda.is_available()
     processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     return {
@@ -137,113 +304,3 @@ def _machine(setup: Setup) -> dict[str, Any]:
         "threads": setup.threads,
         "system": platform.system(),
     }
-
-
-OnRound = Callable[[Job, int], None]
-Records = Generator[Record, None, None]
-
-
-class Workers:
-    """This process alone."""
-
-    count = 1
-    planning_device: str | None = None
-    """Where environments are made to be checked, if this machine does not play them."""
-
-    def hardware(self, device: str, precision: str) -> tuple[str, str]:
-        return hardware(device, precision)
-
-    def play(self, jobs: Sequence[Job], plan: Plan, on_round: OnRound) -> Records:
-        """A record for each job, as soon as it is done."""
-        for job in jobs:
-            yield play(job, plan.supplies, lambda number, job=job: on_round(job, number))  # type: ignore[misc]
-
-    def close(self) -> None:
-        pass
-
-
-class Processes(Workers):
-    """Each has a pipe of its own, so that one that dies fails only the run that it was playing."""
-
-    def __init__(self, count: int) -> None:
-        self.count = count
-
-    def play(self, jobs: Sequence[Job], plan: Plan, on_round: OnRound) -> Records:
-        if len(jobs) < 2:
-            yield from super().play(jobs, plan, on_round)
-            return
-        waiting = deque(jobs)
-        banks = {job.setup.bank: plan.supplies.banks[job.setup.bank] for job in jobs}
-        started = [_Process(number, banks) for number in range(min(self.count, len(jobs)))]
-        try:
-            busy = {process.give(waiting.popleft()): process for process in started}
-            while busy:
-                for pipe in wait(list(busy)):
-                    process = busy.pop(pipe)  # type: ignore[call-overload]
-                    record = process.receive()
-                    if waiting:
-                        if process.has_died:
-                            started.append(process := _Process(process.number, banks))
-                        busy[process.give(waiting.popleft())] = process
-                    yield record
-        finally:
-            for process in started:
-                process.stop()
-
-
-class _Process:
-    def __init__(self, number: int, banks: Mapping[str, Bank]) -> None:
-        self.number, self.has_died = number, False
-        self._unsent: list[Any] = [banks]
-        context = multiprocessing.get_context("spawn")  # CUDA and OpenMP do not survive a fork
-        self._pipe, far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(far_end, number))
-        # Jobs with several threads each share the cores, where a thread that spins would starve the others.
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-        self._process.start()
-        far_end.close()
-
-    def give(self, job: Job) -> Connection:
-        self._job = job
-        with contextlib.suppress(OSError):  # if it has died, `receive` says so
-            for message in (*self._unsent, job):
-                self._pipe.send(message)
-        self._unsent = []
-        return self._pipe
-
-    def receive(self) -> Record:
-        try:
-            answer = self._pipe.recv()
-        except (EOFError, OSError):
-            self._process.join()
-            self.has_died = True
-            return self._job.failed(f"Its process died with code {self._process.exitcode}, perhaps for lack of memory.")
-        if isinstance(answer, StorageError):
-            raise answer
-        return answer
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.join()
-        self._pipe.close()
-
-
-def _serve(pipe: Connection, number: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to answer
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    with contextlib.suppress(EOFError, ConnectionError):  # the parent is gone
-        supplies = EnvCache(pipe.recv())
-        while True:
-            job = pipe.recv()
-            if job.setup.env["device"] == "cuda":
-                torch.cuda.set_device(number % torch.cuda.device_count())
-            try:
-                pipe.send(play(job, supplies))
-            except StorageError as error:
-                pipe.send(error)
-
-
-def _die_with_parent() -> None:
-    if (parent := multiprocessing.parent_process()) is not None:
-        parent.join()
-        os._exit(1)

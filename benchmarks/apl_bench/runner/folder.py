@@ -1,175 +1,197 @@
-"""A slow run keeps each fit of its learner, so that it can be played again without the training.
+"""Writing a results folder, and the saved fits from which a slow run resumes.
 
-A folder of results. Each run is a file of its own, and results.csv is made from those.
+Each run is a file of its own, which is written whole or not at all. results.csv is made from those files.
 """
 
 import contextlib
 import dataclasses
 import hashlib
-import json
+import itertools
 import shutil
 import time
+import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
-import safetensors.torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from apl_bench.results.csv_io import ResultsFile, csv_bytes
+from apl_bench.results.csv_io import csv_bytes
 from apl_bench.results.records import (
-    VERSION,
     Cell,
     Manifest,
     Record,
     Result,
+    fits_folder,
+    model_folder,
     read_json,
     record_path,
     results_files,
     setup_folder,
+    storing,
+    write_file,
     write_json,
-    write_whole,
     writing,
 )
+from apl_bench.results.tensorboard_logs import log_path, write_log
 from apl_bench.runner.identity import Setup
 from apl_bench.runner.planning import Plan
 from apl_gym.core.learner import Learner
 from apl_gym.errors import InputError
+from apl_gym.utils.files import file_lock
+from apl_gym.utils.tensor_files import TensorFormat, load_tensors, save_tensors
 
-WORTH_KEEPING_SECONDS = 0.05
+CLASSIFIER_FILE, PROMPTS_FILE = "classifier.safetensors", "prompts.safetensors"
+FIT_FORMAT = TensorFormat("fit", 1, "a saved fit", as_json=True)
+MIN_SECONDS_TO_SAVE_A_FIT = 0.05
 
-
-def fits_folder(root: Path, setup: str, seed: int) -> Path:
-    return setup_folder(root, setup) / f"seed-{seed}.fits"
-
-
-class Fits:
-    """A fit is filed under a digest of all that the learner has been shown, so it never stands in for another."""
-
-    def __init__(self, learner: Learner, folder: Path | None) -> None:
-        self._learner, self._folder = learner, folder
-        self._train = learner.fit
-        self._shown = hashlib.sha256()
-        self._saved_seconds = 0.0
-
-    @contextlib.contextmanager
-    def in_place(self) -> Iterator[None]:
-        """For one episode, stand between the environment and the learner's `fit`."""
-        if self._folder is not None:
-            self._learner.fit = self._fit  # type: ignore[method-assign]
-        try:
-            yield
-        finally:
-            vars(self._learner).pop("fit", None)
-
-    def take_saved_seconds(self) -> float:
-        """The time that the fits restored since the last call once took, less that of restoring them."""
-        seconds, self._saved_seconds = self._saved_seconds, 0.0
-        return seconds
-
-    def _fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
-        assert self._folder is not None
-        for array in (ids, targets.argmax(dim=1).cpu().numpy(), weights.cpu().numpy()):
-            self._shown.update(array.tobytes())
-        path, start = self._folder / f"{self._shown.hexdigest()[:32]}.safetensors", time.perf_counter()
-        if (seconds := self._restore(path)) is not None:
-            self._saved_seconds += seconds - (time.perf_counter() - start)
-            return
-        self._train(ids, targets, weights)
-        seconds = time.perf_counter() - start
-        if seconds >= WORTH_KEEPING_SECONDS and (snapshot := self._learner.snapshot()) is not None:
-            notes = {"version": VERSION, "seconds": seconds, "rng": self._learner.rng.bit_generator.state}
-            tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in snapshot.items()}
-            write_whole(path, safetensors.torch.save(tensors, {"fit": json.dumps(notes)}))
-
-    def _restore(self, path: Path) -> float | None:
-        try:
-            with safe_open(path, "pt") as file:
-                notes = json.loads(file.metadata()["fit"])
-                snapshot = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (no dict)
-        except (OSError, SafetensorError):
-            return None
-        self._learner.restore({name: tensor.to(self._learner.pool.device) for name, tensor in snapshot.items()})
-        self._learner.rng.bit_generator.state = notes["rng"]
-        return notes["seconds"]
+# After rewriting results.csv, wait this many times as long as it took. Otherwise playing a large grid again would
+# mostly be rewriting.
+_PAUSE_PER_REWRITE = 20
 
 
-_REST_PER_REWRITE = 20  # times as long as it took, or playing a large grid again would mostly be rewriting results.csv
+class Folder:
+    """A results folder. To write to it, enter it in a `with`, which keeps other experiments out, and call `begin`.
 
-
-class Folder(ResultsFile):
-    """Use it in a `with`, which keeps other comparisons out, before anything is written."""
+    Attributes:
+        root: The folder.
+        path: Its results.csv.
+        earlier: Where `begin` moved a results.csv with other settings, or None.
+    """
 
     def __init__(self, root: Path) -> None:
-        super().__init__(root)
         self.root = root
-        self._cells: dict[str, list[Cell]] = defaultdict(list)
+        self.path = root / "results.csv"
+        self.earlier: Path | None = None
+        self._cells: list[Cell] = []
+        self._cells_by_setup: dict[str, list[Cell]] = defaultdict(list)
         self._next_rewrite = 0.0
+        self._lock = contextlib.ExitStack()
 
-    def record(self, setup: str, seed: int) -> Record | None:
-        return Record.read(record_path(self.root, setup, seed))
+    def __enter__(self) -> Self:
+        busy = f"Another comparison is writing in {self.root}. Give this one another --out."
+        try:
+            self._lock.enter_context(file_lock(self.root / ".results.lock", wait=False, busy=busy))
+        except OSError as error:
+            raise InputError(f"Cannot write results in {self.root}: {error.strerror}.") from None
+        return self
 
-    def setup(self, name: str) -> Setup | None:
-        content = read_json(setup_folder(self.root, name) / "setup.json") or {}
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
+
+    def manifest(self) -> Manifest | None:
+        """Read results.json, or return None if it is absent or damaged."""
+        return Manifest.read(self.path.with_suffix(".json"))
+
+    def setup(self, setup_id: str) -> Setup | None:
+        """Read a setup, or return None if it is absent or damaged."""
+        content = read_json(setup_folder(self.root, setup_id) / "setup.json") or {}
         return Setup(**content) if content.keys() == {field.name for field in dataclasses.fields(Setup)} else None
 
-    def stored_file(self, digest: str) -> Path:
-        return self.root / "files" / digest
+    def record(self, setup_id: str, seed: int) -> Record | None:
+        """Read a run's record, or return None if it is absent or damaged."""
+        return Record.read(record_path(self.root, setup_id, seed))
 
-    def stored_content(self, digest: str) -> bytes:
+    def finished_record(self, setup_id: str, seed: int) -> Record | None:
+        """Read a run's record, or return None unless the run has finished."""
+        record = self.record(setup_id, seed)
+        return record if record and not record.error else None
+
+    def has_model(self, setup_id: str, seed: int) -> bool:
+        """Return whether a run's final model is kept."""
+        return (model_folder(self.root, setup_id, seed) / CLASSIFIER_FILE).is_file()
+
+    def stored_content(self, file_id: str) -> bytes:
+        """Read the copy of a setting's file or a plug-in's source, by its digest."""
         try:
-            return self.stored_file(digest).read_bytes()
+            return self._stored_file(file_id).read_bytes()
         except OSError as error:
-            raise InputError(f"Cannot read {self.stored_file(digest)}, a setting's file: {error.strerror}.") from None
-
-    def begin(self, plan: Plan) -> None:
-        """Join the latest comparison that the plan only adds to. Any other results.csv is set aside, untouched."""
-        for digest, source in plan.sources.items():
-            if not (copy := self.stored_file(digest)).exists():
-                with writing(copy):
-                    write_whole(copy, source.read_bytes())
-        for setup in plan.setups.values():
-            if self.setup(setup.id) != setup:
-                write_json(setup_folder(self.root, setup.id) / "setup.json", vars(setup), indent=1)
-        own = self.path.with_suffix(".json")
-        earlier = ((path, Manifest.read(path)) for path in results_files(self.root, ".json"))
-        path, joined = next(((path, old) for path, old in earlier if old and old.accepts(plan.manifest)), (None, None))
-        self.manifest = joined.joined(plan.manifest) if joined else plan.manifest
-        with writing(self.path):
-            if path != own or not self._is_ours():
-                self.set_aside()
-        write_json(own, self.manifest.model_dump(), indent=1)
-        for cell in self.manifest.cells:
-            self._cells[cell.setup].append(cell)
-        self.write_results()
-
-    def keep(self, record: Record) -> None:
-        path = record_path(self.root, record.setup, record.seed)
-        is_new = not path.exists()
-        if record.error and (earlier := Record.read(path)) and not earlier.error:
-            return  # it was played again only for its overlap
-        write_json(path, vars(record))
-        if not record.error:
-            shutil.rmtree(fits_folder(self.root, record.setup, record.seed), ignore_errors=True)
-        if is_new:
-            results = [result for cell in self._cells[record.setup] for result in cell.results(record)]
-            self._append(csv_bytes(results, header=False))
-        elif (start := time.monotonic()) >= self._next_rewrite:  # until then, the earlier try's rows stand
-            self.write_results()
-            self._next_rewrite = time.monotonic() + _REST_PER_REWRITE * (time.monotonic() - start)
+            raise InputError(f"Cannot read {self._stored_file(file_id)}, a setting's file: {error.strerror}.") from None
 
     def results(self, cells: Iterable[Cell]) -> Iterator[Result]:
+        """Yield the stored rows of these cells, in an order that does not depend on which run finished first."""
         cells = list(cells)
         for seed in range(max(cell.seeds for cell in cells)):
             for cell in cells:
                 if seed < cell.seeds and (record := self.record(cell.setup, seed)):
                     yield from cell.results(record)
 
+    def begin(self, plan: Plan) -> None:
+        """Store a plan's setups, and join it to the latest experiment here that it only adds to.
+
+        Any other results.csv is renamed to results-N.csv, unchanged.
+        """
+        for file_id, source in plan.sources.items():
+            if not (copy := self._stored_file(file_id)).exists():
+                with writing(copy):
+                    write_file(copy, source.read_bytes())
+        for setup in plan.setups.values():
+            if self.setup(setup.id) != setup:
+                write_json(setup_folder(self.root, setup.id) / "setup.json", vars(setup), indent=1)
+        own = self.path.with_suffix(".json")
+        earlier = ((path, Manifest.read(path)) for path in results_files(self.root, ".json"))
+        path, joined = next(((path, old) for path, old in earlier if old and old.accepts(plan.manifest)), (None, None))
+        manifest = joined.joined(plan.manifest) if joined else plan.manifest
+        with writing(self.path):
+            if path != own or self._was_edited():
+                self._rename_results()
+        write_json(own, manifest.model_dump(), indent=1)
+        self._cells = manifest.cells
+        for cell in manifest.cells:
+            self._cells_by_setup[cell.setup].append(cell)
+        self.write_results()
+
+    def add(self, record: Record, model: Mapping[str, bytes]) -> None:
+        """Store a run, with the content of its model's files by name, if any.
+
+        A finished run may have been played again, for its overlap or its model. Its earlier record is never lost: it
+        stays if the new one failed or adds nothing, and is renamed if the two differ.
+        """
+        run = (self.root, record.setup, record.seed)
+        earlier = self.finished_record(record.setup, record.seed)
+        if earlier is None:
+            shutil.rmtree(model_folder(*run), ignore_errors=True)  # of a run whose record was damaged
+            self._write_record(record)
+        elif record.error:
+            return
+        elif _queries_and_accuracies(record) != _queries_and_accuracies(earlier):
+            self._rename_run(earlier)
+            self._write_record(record)
+        elif record.overlap and not earlier.overlap:
+            self._write_record(record)
+        for name in sorted(model, key=lambda name: name == CLASSIFIER_FILE):  # last, since it marks a whole model
+            write_file(model_folder(*run) / name, model[name])
+        if not record.error:
+            shutil.rmtree(fits_folder(*run), ignore_errors=True)
+
     def write_results(self) -> None:
-        """In an order that does not depend on which run finished first."""
-        write_whole(self.path, csv_bytes(self.results(self.manifest.cells), header=True))
+        """Write results.csv afresh from the records."""
+        write_file(self.path, csv_bytes(self.results(self._cells), header=True))
+
+    def write_logs(self, run: Record | None = None) -> None:
+        """Write the TensorBoard logs that are missing or older than their records: of one run, or of results.csv."""
+        for cell in self._cells_by_setup[run.setup] if run else self._cells:
+            for seed in [run.seed] if run else range(cell.seeds):
+                path, source = log_path(self.root, cell, seed), record_path(self.root, cell.setup, seed)
+                is_current = path.exists() and source.exists() and path.stat().st_mtime_ns > source.stat().st_mtime_ns
+                if not is_current and (record := self.finished_record(cell.setup, seed)):
+                    write_log(path, record)
+
+    def _stored_file(self, file_id: str) -> Path:
+        return self.root / "files" / file_id
+
+    def _write_record(self, record: Record) -> None:
+        path = record_path(self.root, record.setup, record.seed)
+        is_new = not path.exists()
+        write_json(path, vars(record))
+        if is_new:
+            results = [result for cell in self._cells_by_setup[record.setup] for result in cell.results(record)]
+            self._append(csv_bytes(results, header=False))
+        elif (start := time.monotonic()) >= self._next_rewrite:  # until then, the earlier rows stand
+            self.write_results()
+            self._next_rewrite = time.monotonic() + _PAUSE_PER_REWRITE * (time.monotonic() - start)
 
     def _append(self, content: bytes) -> None:
         with writing(self.path), self.path.open("ab", buffering=0) as file:
@@ -181,14 +203,82 @@ class Folder(ResultsFile):
                 file.truncate(size)  # half an episode would pass for a short one
                 raise
 
-    def _is_ours(self) -> bool:
-        """False once a spreadsheet or another program has written results.csv, which must then not be lost."""
+    def _was_edited(self) -> bool:
+        """Return whether a spreadsheet or another program has written results.csv, which must then not be lost."""
         if not self.path.exists():
-            return True
+            return False
         header = csv_bytes([], header=True)
         with self.path.open("rb") as file:
-            return file.read(len(header)) == header and all(map(self._is_of_a_run, file))
+            return file.read(len(header)) != header
 
-    def _is_of_a_run(self, line: bytes) -> bool:
-        """`ResultsFile` alone leaves the last column, `setup`, empty."""
-        return not line.endswith(b",\r\n")
+    def _rename_results(self) -> None:
+        """Rename results.csv, and the results.json that describes it, to the first free results-N."""
+        names = (self.path.with_name(f"results-{number}.csv") for number in itertools.count(1))
+        free = next(name for name in names if not name.exists() and not name.with_suffix(".json").exists())
+        if self.path.exists():
+            self.earlier = self.path.rename(free)
+        if (manifest := self.path.with_suffix(".json")).exists():
+            manifest.rename(free.with_suffix(".json"))
+
+    def _rename_run(self, record: Record) -> None:
+        """Keep a run's record, and its model, under the first free name seed-N.earlier-K."""
+        run = (self.root, record.setup, record.seed)
+        names = (record_path(*run).with_suffix(f".earlier-{number}.json") for number in itertools.count(1))
+        free = next(name for name in names if not name.exists())
+        write_json(free, vars(record))
+        if (model := model_folder(*run)).exists():
+            with writing(model):
+                model.rename(free.with_suffix(model.suffix))
+        warnings.warn(
+            f"A finished run came out differently when it was played again. Its earlier record is now {free}.",
+            stacklevel=2,
+        )
+
+
+def _queries_and_accuracies(record: Record) -> list[tuple[Any, ...]]:
+    return [(each.get("queried"), each.get("answers"), each.get("accuracy")) for each in record.rounds]
+
+
+class SavedFits:
+    """A `FitCache` that saves each slow fit of one run, so that an interrupted run need not train again.
+
+    A fit is filed under a digest of all the examples that the learner has been given in the episode, so it never
+    stands in for another.
+
+    Args:
+        folder: Where the fits are saved.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._history = hashlib.sha256()
+        self._saved_seconds = 0.0
+
+    def fit(self, learner: Learner, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
+        """Restore the learner from this fit if it is saved. Otherwise fit it, and save the result if that was slow."""
+        for array in (ids, targets.argmax(dim=1).cpu().numpy(), weights.cpu().numpy()):
+            self._history.update(array.tobytes())
+        path, start = self._folder / f"{self._history.hexdigest()[:32]}.safetensors", time.perf_counter()
+        if (seconds := self._restore(learner, path)) is not None:
+            self._saved_seconds += seconds - (time.perf_counter() - start)
+            return
+        learner.fit(ids, targets, weights)
+        seconds = time.perf_counter() - start
+        if seconds >= MIN_SECONDS_TO_SAVE_A_FIT and (snapshot := learner.snapshot()) is not None:
+            with storing():
+                save_tensors(path, FIT_FORMAT, snapshot, {"seconds": seconds, "rng": learner.rng.bit_generator.state})
+
+    def pop_saved_seconds(self) -> float:
+        """Return the time that restoring has saved since the last call, so that a round can report its full time."""
+        seconds, self._saved_seconds = self._saved_seconds, 0.0
+        return seconds
+
+    def _restore(self, learner: Learner, path: Path) -> float | None:
+        """Return the seconds that the fit once took, or None if it is absent, damaged or of another version."""
+        try:
+            snapshot, notes = load_tensors(path, FIT_FORMAT)
+        except InputError:
+            return None
+        learner.restore({name: tensor.to(learner.pool.device) for name, tensor in snapshot.items()})
+        learner.rng.bit_generator.state = notes["rng"]
+        return notes["seconds"]

@@ -1,129 +1,184 @@
-"""From an experiment to its rows, checked without opening any data.
+"""Expanding an experiment into its rows, and checking their names and settings without opening any data.
 
-Finds the files that an experiment names.
+This module imports no torch, so that `check_experiment` can refuse a misspelling at once.
 """
 
+import contextlib
+import dataclasses
 import itertools
 import json
 import math
-import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import apl_agents
-from apl_agents.registry import AGENTS, PCB_SUFFIX
-from apl_bench.experiment import MOST_RUNS, Experiment, Quote, Variant, check_names
-from apl_bench.plan import as_record
-from apl_bench.runner.identity import file_digest, with_paths
-from apl_gym.config.env_settings import env_settings
-from apl_gym.config.overrides import dotted, merged, nested
-from apl_gym.data.formats import DEMO_FILES
-from apl_gym.data.named import NAMED_SETS
+from apl_agents.registry import AGENTS, PCB_SUFFIX, SKACTIVEML_PREFIX, check_agent_name, check_agent_settings, resolve
+from apl_bench.experiment import Experiment, Quote, Variant, check_distinct
+from apl_gym.config.env_settings import EnvSettings
+from apl_gym.config.names import check_keywords
+from apl_gym.config.overrides import deep_merge, flatten_keys, nest_keys
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.learners.registry import check_learner
-from apl_gym.utils.files import data_folder
+from apl_gym.utils.plugins import check_plugin_name, is_plugin
 
-MOST_ROWS = 100_000
+MAX_ROWS = 100_000
+MAX_RUNS = 1_000_000
 PUBLISHED = "published"
 """As the value of `self_training`: each agent has it or not, as in its own paper."""
 PUBLISHED_SUFFIX = "_published"
 """After an agent's name, it asks for the whole published system."""
+
 _PUBLISHED_SYSTEM = {"preset": "paper", "self_training": PUBLISHED}
-_SWITCH_WORDS = ("on", "off", "true", "false", "yes", "no")  # the environment reads these itself
+_BOOLEAN_WORDS = ("on", "off", "true", "false", "yes", "no")  # the environment reads these itself
+_CHOSEN_BY_THE_RUNNER = {"name", "env", "task", "seed", "base"}  # among an agent's arguments
+_NOT_IN_THE_SETTINGS_COLUMN = ("data_root", "learner", "preset")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Condition:
-    """One combination of the grid. Agents are compared within it, never across."""
+    """One combination of the grid's values. Agents are compared within a condition, never across.
 
-    values: dict[str, Any]  # by dotted name
-    keywords: dict[str, Any]  # those with the experiment's settings, the agents' included
+    Attributes:
+        values: The grid's values, by dotted name.
+        keywords: The experiment's settings with those values, the agents' settings included.
+    """
+
+    values: dict[str, Any]
+    keywords: dict[str, Any]
 
     @property
     def label(self) -> str:
+        """The `condition` column, such as "noise_rate=0.25"."""
         spelt = {name: value if isinstance(value, str) else json.dumps(value) for name, value in self.values.items()}
         return ", ".join(f"{name}={value}" for name, value in spelt.items())
 
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """A line of a table. It is played on every data set."""
+    """A row of a results table, which is played on every data set.
+
+    Attributes:
+        condition: Its combination of the grid.
+        name: Its name in the results.
+        agent: The agent's name, as `apl_agents.make` takes it.
+        agent_settings: The agent's settings.
+        keywords: The environment's keywords.
+        settings_column: What results.csv shows of the settings.
+    """
 
     condition: Condition
     name: str
     agent: str
     agent_settings: dict[str, Any]
-    keywords: dict[str, Any]  # the environment's
-    record: str  # the `settings` column
+    keywords: dict[str, Any]
+    settings_column: str
 
 
 def expand(experiment: Experiment, only: Sequence[str] | None = None) -> list[Row]:
-    """`only` picks rows by name; a name that the experiment lacks is taken as one more agent."""
-    check_names("data set", experiment.data)
-    variants = {variant.name: variant for variant in all_variants(experiment)}
-    if experiment.baseline is not None and experiment.baseline not in (rows_named := [*variants, *(only or ())]):
-        raise unknown_name("baseline", experiment.baseline, rows_named)
-    if only is not None:
-        check_names("agent", only)
-        for name in only:
-            if variants and name not in variants and ":" not in name and not _is_agent(name):
-                raise unknown_name("row or agent", name, {*variants, *AGENTS})
-    chosen = [variants.get(name) or Variant(name=name, agent=name) for name in (variants if only is None else only)]
-    check_names("agent", [variant.name for variant in chosen])
-    agents = setting_groups(variant.agent for variant in (*variants.values(), *chosen))
-    rows = [
-        _row(condition, variant, agents) for condition in _conditions(experiment, len(chosen)) for variant in chosen
-    ]
-    if (runs := len(rows) * len(experiment.data) * (experiment.seeds or 1)) > MOST_RUNS:
-        raise InputError(f"The experiment has {runs:,} runs; the limit is {MOST_RUNS:,}.")
-    return rows
+    """Return an experiment's rows, for each condition in turn.
+
+    Args:
+        experiment: The experiment.
+        only: The names of the rows to take. A name that the experiment lacks is taken as one more agent.
+
+    Raises:
+        InputError: If the rows or the grid are malformed, or too many.
+    """
+    return [_with_published_self_training(row) for row in _rows(experiment, only)]
 
 
-def bound_name(shots: int | str) -> str:
-    return {0: "zero-shot", "all": "fully-labelled"}.get(shots, f"{shots}-shot")
+def check_experiment(experiment: Experiment, only: Sequence[str] | None = None, home: Path | None = None) -> None:
+    """Refuse a misspelt name or a wrong setting, importing neither torch nor a plug-in.
+
+    It knows only the built-in learners' names, and not those that Python code has added to `LEARNERS`.
+    """
+    with plugins_beside(home):
+        for row in _rows(experiment, only):
+            if is_plugin(row.agent) and not row.agent.startswith(SKACTIVEML_PREFIX):
+                check_plugin_name(row.agent, "agent")
+            check_agent_settings(row.agent, row.agent_settings)
+            check_keywords(row.keywords | ({"self_training": True} if _is_as_published(row) else {}))
 
 
-def _is_agent(name: str) -> bool:
-    return name.removesuffix(PUBLISHED_SUFFIX).removesuffix(PCB_SUFFIX) in AGENTS
-
-
-def setting_groups(agents: Iterable[str]) -> set[str]:
-    """The names under which these agents' settings go. `psp_published` takes those of `psp` too."""
-    return {name for agent in agents for name in (agent, agent.removesuffix(PUBLISHED_SUFFIX))}
+@contextlib.contextmanager
+def plugins_beside(home: Path | None) -> Iterator[None]:
+    """Let plug-ins be imported from the folder of an experiment's file, if they are found nowhere else."""
+    if home is None:
+        yield
+        return
+    sys.path.append(folder := str(home.absolute().parent))  # last, so that no file there hides a library
+    try:
+        yield
+    finally:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
 
 
 def all_variants(experiment: Experiment) -> list[Variant]:
-    """The agents and the variants, each followed by its twin inside PCB if it has one; then the bounds."""
-    twins, without_queries = _pcb_twins(experiment), {"rounds": 0, "initial_labels": 0, "self_training": False}
+    """List the agents and the variants, each followed by its copy inside PCB if it has one, and then the bounds."""
+    inside_pcb, without_queries = _inside_pcb(experiment), {"rounds": 0, "initial_labels": 0, "self_training": False}
     variants = [
-        *(each for row in _named_rows(experiment) for each in (row, twins.get(row.name)) if each),
+        *(each for row in _agents_and_variants(experiment) for each in (row, inside_pcb.get(row.name)) if each),
         *(Variant(name=bound_name(shots), settings=without_queries | {"shots": shots}) for shots in experiment.bounds),
     ]
     if variants:
-        check_names("row", [variant.name for variant in variants])
+        check_distinct("row", [variant.name for variant in variants])
     return variants
 
 
 def all_quotes(experiment: Experiment) -> list[Quote]:
-    """The published rows. A twin inside PCB stands beside its original's figures, unless it has its own."""
-    quotes, twins = [], _pcb_twins(experiment)
+    """List the published rows. A row's copy inside PCB gets the original's figures, unless it has its own."""
+    quotes, inside_pcb = [], _inside_pcb(experiment)
     quoted = {quote.name for quote in experiment.published.rows}
     for quote in experiment.published.quotes():
         quotes.append(quote)
-        if (twin := twins.get(quote.name)) and twin.name not in quoted:
-            quotes.append(quote.model_copy(update={"name": twin.name}))
+        if (copy := inside_pcb.get(quote.name)) and copy.name not in quoted:
+            quotes.append(quote.model_copy(update={"name": copy.name}))
     return quotes
 
 
-def _named_rows(experiment: Experiment) -> list[Variant]:
+def bound_name(shots: int | str) -> str:
+    """Return the name of the row that has this many labels of each class, and no queries."""
+    return {0: "zero-shot", "all": "fully-labelled"}.get(shots, f"{shots}-shot")
+
+
+def setting_groups(agents: Iterable[str]) -> set[str]:
+    """Return the names under which these agents' settings go. `psp_published` takes those of `psp` too."""
+    return {name for agent in agents for name in (agent, agent.removesuffix(PUBLISHED_SUFFIX))}
+
+
+def _rows(experiment: Experiment, only: Sequence[str] | None) -> list[Row]:
+    """Return the rows, in which `self_training` may still be `PUBLISHED`."""
+    check_distinct("data set", experiment.data)
+    variants = {variant.name: variant for variant in all_variants(experiment)}
+    if experiment.baseline is not None and experiment.baseline not in (names := [*variants, *(only or ())]):
+        raise unknown_name("baseline", experiment.baseline, names)
+    if only is not None:
+        check_distinct("agent", only)
+        for name in only:
+            is_agent = is_plugin(name) or name.removesuffix(PUBLISHED_SUFFIX).removesuffix(PCB_SUFFIX) in AGENTS
+            if variants and name not in variants and not is_agent:
+                raise unknown_name("row or agent", name, {*variants, *AGENTS})
+    chosen = [variants.get(name) or Variant(name=name, agent=name) for name in (variants if only is None else only)]
+    check_distinct("agent", [variant.name for variant in chosen])
+    for variant in chosen:
+        check_agent_name(variant.agent.removesuffix(PUBLISHED_SUFFIX))
+    groups = setting_groups(variant.agent for variant in (*variants.values(), *chosen))
+    rows = [
+        _row(condition, variant, groups) for condition in _conditions(experiment, len(chosen)) for variant in chosen
+    ]
+    if (runs := len(rows) * len(experiment.data) * (experiment.seeds or 1)) > MAX_RUNS:
+        raise InputError(f"The experiment has {runs:,} runs; the limit is {MAX_RUNS:,}.")
+    return rows
+
+
+def _agents_and_variants(experiment: Experiment) -> list[Variant]:
     return [*(Variant(name=agent, agent=agent) for agent in experiment.agents), *experiment.variants]
 
 
-def _pcb_twins(experiment: Experiment) -> dict[str, Variant]:
-    """The rows that `with_pcb` adds, by the names of their originals."""
-    rows = _named_rows(experiment)
+def _inside_pcb(experiment: Experiment) -> dict[str, Variant]:
+    """Return the rows that `with_pcb` adds, by the names of their originals."""
+    rows = _agents_and_variants(experiment)
     plain = {row.agent for row in rows if not row.agent.endswith((PCB_SUFFIX, PUBLISHED_SUFFIX))}
     for agent in set(experiment.with_pcb) - plain:
         raise InputError(f"with_pcb names {agent!r}. Here it can take: {', '.join(sorted(plain)) or 'no agent'}.")
@@ -135,7 +190,7 @@ def _pcb_twins(experiment: Experiment) -> dict[str, Variant]:
 
 
 def _conditions(experiment: Experiment, rows_in_each: int) -> Iterator[Condition]:
-    settings, grid = experiment.settings, dotted(experiment.grid)
+    settings, grid = experiment.settings, flatten_keys(experiment.grid)
     if experiment.learners and "learner" in {*settings, *grid}:
         raise InputError("Give `learners`, or `learner` among the settings, but not both.")
     if len(experiment.learners) == 1:
@@ -145,98 +200,56 @@ def _conditions(experiment: Experiment, rows_in_each: int) -> Iterator[Condition
     for name, values in grid.items():
         if not isinstance(values, list) or not values:
             raise InputError(f"The grid's {name} must be a list of values to try, not {values!r}.")
-        check_names(f"value of {name}", [json.dumps(value, default=str).strip('"') for value in values])
-    if (count := rows_in_each * math.prod(map(len, grid.values()))) > MOST_ROWS:
-        raise InputError(f"The grid has {count:,} rows; the limit is {MOST_ROWS:,}.")
+        check_distinct(f"value of {name}", [json.dumps(value, default=str).strip('"') for value in values])
+    if (count := rows_in_each * math.prod(map(len, grid.values()))) > MAX_ROWS:
+        raise InputError(f"The grid has {count:,} rows; the limit is {MAX_ROWS:,}.")
     for combination in itertools.product(*grid.values()):
         values = dict(zip(grid, combination, strict=True))
-        yield Condition(values=values, keywords=merged(settings, nested(values)))
+        yield Condition(values=values, keywords=deep_merge(settings, nest_keys(values), EnvSettings))
 
 
-def _row(condition: Condition, variant: Variant, agents: set[str]) -> Row:
-    agent, base = variant.agent, variant.agent.removesuffix(PUBLISHED_SUFFIX)
-    given = merged(condition.keywords, variant.settings)
+def _row(condition: Condition, variant: Variant, agent_groups: set[str]) -> Row:
+    name, agent = variant.agent, variant.agent.removesuffix(PUBLISHED_SUFFIX)
+    given = deep_merge(condition.keywords, variant.settings, EnvSettings)
     if variant.agent_settings:
-        given = merged(given, {agent: variant.agent_settings})
-    for group in (base, agent):
+        given = deep_merge(given, {name: variant.agent_settings})
+    for group in (agent, name):
         if not isinstance(given.get(group, {}), dict):
             raise InputError(f"Name one of the agent's settings, as in {group}.NAME={given[group]}.")
+    agent_settings = deep_merge(given.get(agent, {}), given.get(name, {}))
+    if taken := sorted(agent_settings.keys() & _CHOSEN_BY_THE_RUNNER):
+        raise InputError(f"{agent}.{taken[0]} is not a setting: the comparison chooses it.")
     if "data" in given:
         raise InputError("The data is not a setting. Give it as --data, or at the top of the file, before any [table].")
     if misplaced := sorted(given.keys() & Experiment.model_fields.keys()):
         raise InputError(f"`{misplaced[0]}` is not a setting. In a file it belongs at the top, before any [table].")
-    keywords = _keywords(agent, {key: given[key] for key in given if key not in agents})
-    check_learner(env_settings(**keywords).learner)
+    shown = {key: value for key, value in given.items() if key not in _NOT_IN_THE_SETTINGS_COLUMN}
     return Row(
         condition=condition,
         name=variant.name,
-        agent=base,
-        agent_settings=merged(given.get(base, {}), given.get(agent, {})),
-        keywords=keywords,
-        record=as_record(given),
+        agent=agent,
+        agent_settings=agent_settings,
+        keywords=_env_keywords(name, {key: value for key, value in given.items() if key not in agent_groups}),
+        settings_column=json.dumps(shown, sort_keys=True, default=str, ensure_ascii=False),
     )
 
 
-def _keywords(agent: str, given: dict[str, Any]) -> dict[str, Any]:
-    """The environment's keywords for one agent. Those that were given go before those that its name implies."""
-    method = apl_agents.resolve(agent.removesuffix(PUBLISHED_SUFFIX))
-    keywords = (_PUBLISHED_SYSTEM if agent.endswith(PUBLISHED_SUFFIX) else {}) | given
+def _env_keywords(agent: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the keywords that an agent's name implies, under those that were given."""
+    keywords = {**(_PUBLISHED_SYSTEM if agent.endswith(PUBLISHED_SUFFIX) else {}), **given}
     if keywords.get("rounds") == 0:
         keywords.setdefault("self_training", False)  # it follows a query, and there is none
-    if isinstance(choice := keywords.get("self_training"), str) and choice.lower() not in _SWITCH_WORDS:
-        if choice.lower() != PUBLISHED:
-            raise InputError(f'self_training is true, false or "{PUBLISHED}", not {choice!r}.')
-        keywords["self_training"] = method.self_training
+    if isinstance(choice := keywords.get("self_training"), str) and choice.lower() not in (*_BOOLEAN_WORDS, PUBLISHED):
+        raise InputError(f'self_training is true, false or "{PUBLISHED}", not {choice!r}.')
     return keywords
 
 
-_NAMED_BY_WORDS = {"noise": ("symmetric", "pair"), "descriptions": ("builtin",)}
-_ALWAYS_FILES = ("checkpoint", "weights")
-_FOLDERS = ("backbone", "data_root")
+def _is_as_published(row: Row) -> bool:
+    return str(row.keywords.get("self_training")).lower() == PUBLISHED
 
 
-class Files:
-    """A relative path is tried in `folder` first, which is the experiment's own.
-
-    Attributes:
-        sources: the settings' and agents' files so far, by digest.
-    """
-
-    def __init__(self, folder: Path | None) -> None:
-        self.sources: dict[str, Path] = {}
-        self._folder = folder
-
-    def located(self, settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-        """The settings with absolute paths, and a digest for each of those."""
-        found = dict(_named_files(settings, self._folder))
-        absolute = {value: str(path) for value, path in found.items()}
-        located = with_paths(settings, absolute) | dict(self._folders_beside(settings))
-        return located, {str(path): self.keep(path) for path in found.values()}
-
-    def _folders_beside(self, settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-        for name in _FOLDERS:
-            if self._folder and isinstance(value := settings.get(name), str) and os.path.isdir(self._folder / value):  # noqa: PTH112 (never raises)
-                yield name, str(self._folder / value)
-
-    def keep(self, path: Path) -> str:
-        self.sources[digest := file_digest(path)] = path
-        return digest
-
-    def data(self, data: str, data_root: Any) -> str:
-        if data.lower() in (*DEMO_FILES, *NAMED_SETS):
-            return data
-        path = Path(os.path.expanduser(data))  # noqa: PTH111 (Path's raises on "~" and an unknown user)
-        places = [place / path for place in (self._folder, Path.cwd(), data_folder(data_root)) if place is not None]
-        return str(next(filter(os.path.exists, places), data))
-
-
-def _named_files(settings: Mapping[str, Any], folder: Path | None) -> Iterator[tuple[str, Path]]:
-    """Each value that names a file, with that file."""
-    for name, value in dotted(settings).items():
-        if not isinstance(value, str) or value in _NAMED_BY_WORDS.get(name, ()):
-            continue
-        path = Path(os.path.expanduser(value))  # noqa: PTH111 (Path's raises on "~" and an unknown user)
-        if path.suffix or len(path.parts) > 1 or name in (*_NAMED_BY_WORDS, *_ALWAYS_FILES):
-            places = [place / path for place in (folder, Path.cwd()) if place is not None]
-            if found := next(filter(os.path.isfile, places), None):
-                yield value, found
+def _with_published_self_training(row: Row) -> Row:
+    """Replace `PUBLISHED` by what the agent's class declares, which imports it."""
+    if not _is_as_published(row):
+        return row
+    return dataclasses.replace(row, keywords=row.keywords | {"self_training": resolve(row.agent).self_training})

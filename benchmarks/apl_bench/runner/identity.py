@@ -1,18 +1,16 @@
-"""Digests of whatever a result depends on: banks, files, a user's agent, and apl-gym itself.
+"""The identity of a run: digests of its bank, settings, files and plug-ins.
 
-All that decides a run's results, but for its seed.
+A setup's id is a digest of all that decides its results, so a results folder plays a run again exactly when one of
+those has changed. Settings count by their difference from the defaults, and files by their content.
 """
 
-import ast
 import dataclasses
 import functools
 import hashlib
 import importlib.metadata
 import json
 import platform
-import site
-import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,107 +20,15 @@ from pydantic_core import to_jsonable_python
 
 import apl_agents
 import apl_gym
+from apl_agents.registry import SKACTIVEML_PREFIX, Method
 from apl_gym.backbones.loading import backbone_identity
 from apl_gym.bank.bank import LABELS, VECTORS, Bank
 from apl_gym.config.env_settings import BankSettings, EnvSettings
-from apl_gym.config.overrides import dotted
+from apl_gym.config.names import plugin_names
+from apl_gym.config.overrides import flatten_keys
 from apl_gym.errors import InputError
-
-DIGITS = 16
-_BLOCK_ROWS = 4096
-_OURS = ("apl_gym", "apl_agents", "apl_bench", "apl_app")
-_LIBRARIES = ("apl-gym", "torch", "numpy", "scipy", "scikit-learn", "tianshou", "open_clip_torch", "transformers")
-
-
-def digest(*facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:DIGITS]
-
-
-def bank_fingerprint(bank: Bank) -> str:
-    """Of all that an episode can read. The bank's name and place do not count."""
-    contents = hashlib.sha256()
-    for name in (*VECTORS, *LABELS):
-        if (array := getattr(bank, name)) is not None:
-            contents.update(f"{name} {array.dtype} {array.shape}".encode())
-            for start in range(0, len(array), _BLOCK_ROWS):
-                contents.update(np.ascontiguousarray(array[start : start + _BLOCK_ROWS]).data)
-    return digest(contents.hexdigest(), bank.class_names, bank.backbone, bank.template, bank.logit_scale)
-
-
-def file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:DIGITS]
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def agent_sources(agent: str) -> dict[str, Path]:
-    """For `module:Class`, which is imported already: its file and those beside it that it imports, by relative path.
-
-    There are none for an installed package, which a worker must have installed too.
-    """
-    name = agent.partition(":")[0]
-    if (
-        ":" not in agent
-        or name.partition(".")[0] in _OURS
-        or not (file := getattr(sys.modules[name], "__file__", None))
-    ):
-        return {}
-    path = Path(file).absolute()
-    root = path.parents[name.count(".") + (path.stem == "__init__")]
-    if str(root) in (*site.getsitepackages(), site.getusersitepackages()):
-        return {}
-    found: dict[str, Path] = {}
-    waiting = [name]
-    while waiting:
-        for source in _files_behind(waiting.pop(), root):
-            if (relative := source.relative_to(root)).as_posix() not in found:
-                found[relative.as_posix()] = source
-                waiting += _imports(source, relative.parent.parts)
-    return found
-
-
-def plugin_sources(names: Iterable[str]) -> dict[str, str]:
-    """Digest the source files of plug-ins that are imported already, by relative path or installed module."""
-    digests = {}
-    for name in names:
-        digests |= {relative: file_digest(path) for relative, path in agent_sources(name).items()} or (
-            {name.partition(":")[0]: version} if (version := agent_version(name)) else {}
-        )
-    return digests
-
-
-def agent_version(agent: str) -> str | None:
-    """The digest of an installed agent's own file, which stands in for `agent_sources`."""
-    file = getattr(sys.modules[agent.partition(":")[0]], "__file__", None) if ":" in agent else None
-    return file_digest(Path(file)) if file else None
-
-
-def _files_behind(module: str, root: Path) -> Iterator[Path]:
-    parts = module.split(".")
-    for depth in range(1, len(parts) + 1) if parts[0] not in _OURS else ():
-        stem = root.joinpath(*parts[:depth])
-        yield from (path for path in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")) if path.is_file())
-
-
-def _imports(source: Path, package: tuple[str, ...]) -> Iterator[str]:
-    for node in ast.walk(ast.parse(source.read_bytes())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            above = package[: len(package) - node.level + 1] if node.level else ()
-            yield from (".".join(filter(None, (*above, node.module, alias.name))) for alias in node.names)
-
-
-@functools.cache
-def versions() -> dict[str, str]:
-    """`code` is a digest of the environment's and the agents' files, which tells two checkouts of a version apart."""
-    folders = [Path(package.__file__ or "").parent for package in (apl_gym, apl_agents)]
-    files = sorted(path for folder in folders for kind in ("py", "safetensors") for path in folder.rglob(f"*.{kind}"))
-    libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-    return {"python": platform.python_version(), **libraries, "code": digest(sorted(map(file_digest, files)))}
-
+from apl_gym.utils.plugins import is_plugin
+from apl_gym.utils.sources import module_file, source_files
 
 HARDWARE = ("device", "precision")
 OF_THE_BANK = tuple(
@@ -130,26 +36,162 @@ OF_THE_BANK = tuple(
 )
 """The keywords whose whole effect is in a bank's fingerprint."""
 
+_DIGEST_LENGTH = 16
+_BLOCK_ROWS = 4096
+_LIBRARIES = ("apl-gym", "torch", "numpy", "scipy", "scikit-learn", "tianshou", "open_clip_torch", "transformers")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """`id` names it in a folder. It stays the same when a file moves, or a release adds a setting."""
+    """All that decides a run's results, except its seed. It is stored as `runs/ID/setup.json`.
+
+    Attributes:
+        id: Its name in a results folder. It stays the same when a file moves, or a release adds a setting.
+        bank: The bank's fingerprint.
+        source: The keywords that opened the bank.
+        env: Every other keyword of the environment, defaults included.
+        agent: The agent's name.
+        agent_settings: The agent's settings, defaults included.
+        agent_changes: The agent's settings as they were given.
+        files: A digest for each path that a setting names.
+        modules: A digest for each source file of its plug-ins, by relative path. Installed packages have none.
+        threads: The number of threads of each run.
+    """
 
     id: str
-    bank: str  # its fingerprint
-    source: dict[str, Any]  # the keywords that opened the bank
-    env: dict[str, Any]  # every other keyword, the defaults too
+    bank: str
+    source: dict[str, Any]
+    env: dict[str, Any]
     agent: str
-    agent_settings: dict[str, Any]  # the defaults too
-    agent_changes: dict[str, Any]  # as given
-    files: dict[str, str]  # a digest for each path that a setting names
-    modules: dict[str, str]  # a digest for each of the agent's sources, by relative path
+    agent_settings: dict[str, Any]
+    agent_changes: dict[str, Any]
+    files: dict[str, str]
+    modules: dict[str, str]
     threads: int
+
+    @property
+    def plugins(self) -> list[str]:
+        """The names of the users' classes that the environment and the agent need."""
+        is_users_agent = is_plugin(self.agent) and not self.agent.startswith(SKACTIVEML_PREFIX)
+        return [*plugin_names(self.env), *([self.agent] if is_users_agent else [])]
+
+
+def digest(*facts: object) -> str:
+    """Return a short hash of values that JSON can hold."""
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:_DIGEST_LENGTH]
+
+
+def file_digest(path: Path) -> str:
+    """Return a short hash of a file's content."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:_DIGEST_LENGTH]
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def bank_fingerprint(bank: Bank) -> str:
+    """Return a digest of all that an episode can read from a bank. The bank's name and place do not count."""
+    contents, arrays = hashlib.sha256(), bank.arrays
+    for name in (*VECTORS, *LABELS):
+        if (array := arrays.get(name)) is not None:
+            contents.update(f"{name} {array.dtype} {array.shape}".encode())
+            for start in range(0, len(array), _BLOCK_ROWS):
+                contents.update(np.ascontiguousarray(array[start : start + _BLOCK_ROWS]).data)
+    return digest(contents.hexdigest(), bank.class_names, bank.backbone, bank.template, bank.logit_scale)
 
 
 def plain(settings: object) -> dict[str, Any]:
-    """A dataclass of settings as JSON's types."""
+    """Convert a dataclass of settings to JSON's types. Anything else, such as None, gives an empty dict."""
     return to_jsonable_python(settings, fallback=repr) if dataclasses.is_dataclass(settings) else {}
+
+
+def changes_from(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that differ from the defaults, by dotted name."""
+    usual = flatten_keys(defaults)
+    return {name: value for name, value in flatten_keys(given).items() if name not in usual or usual[name] != value}
+
+
+def env_changes(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the environment's keywords that differ from the defaults, by dotted name."""
+    changes = changes_from(_env_defaults(), keywords)
+    if changes.get("backbone"):
+        changes["backbone"] = backbone_identity(changes["backbone"])
+    return changes
+
+
+def replace_paths(settings: Mapping[str, Any], replacements: Mapping[str, str]) -> dict[str, Any]:
+    """Return nested settings in which each path among `replacements` is replaced, by a digest or another path."""
+    return {
+        name: replace_paths(value, replacements)
+        if isinstance(value, Mapping)
+        else (replacements.get(value, value) if isinstance(value, str) else value)
+        for name, value in settings.items()
+    }
+
+
+def settings_id(facts: Mapping[str, Any], files: Mapping[str, str], plugins: Iterable[str]) -> str:
+    """Return a digest of settings in which files and the environment's plug-ins count by their content.
+
+    Args:
+        facts: The settings.
+        files: A digest for each path among them.
+        plugins: The `module:Class` names among them. Without any, they leave no trace in the digest.
+    """
+    sources = plugin_sources(plugins)
+    return digest(replace_paths(facts, files) | ({"plugins": sources} if sources else {}))
+
+
+def agent_version(method: Method) -> dict[str, str] | str | None:
+    """Return what tells two versions of an agent apart: its sources' digests or its library's version.
+
+    It is None for a built-in agent, which the revision of the built-in methods covers.
+    """
+    if method.library:
+        return importlib.metadata.version(method.library)
+    if method.plugin is None:
+        return None
+    sources = plugin_sources([method.plugin])
+    return sources if source_files(method.plugin) else next(iter(sources.values()), None)
+
+
+def plugin_sources(names: Iterable[str]) -> dict[str, str]:
+    """Digest the source code of plug-ins of any kind.
+
+    Args:
+        names: `module:Class` names whose modules have been imported.
+
+    Returns:
+        A digest for each of `plugin_files`, by relative path. An installed module, or the running script, has one for
+        its own file, by the module's name. A class in a notebook has none.
+    """
+    digests = {}
+    for name in names:
+        if files := source_files(name):
+            digests |= {relative: file_digest(path) for relative, path in files.items()}
+        elif file := module_file(name):
+            digests[name.partition(":")[0]] = file_digest(file)
+    return digests
+
+
+def plugin_files(names: Iterable[str]) -> dict[str, Path]:
+    """Find the files of imported plug-ins, with the modules beside them that they import, by relative path.
+
+    An installed package has none, since a worker must have it installed too.
+    """
+    return {relative: path for name in names for relative, path in source_files(name).items()}
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    """Return the versions of Python and the libraries.
+
+    `code` is a digest of the environment's and the agents' files, which tells two checkouts of one version apart.
+    """
+    folders = [Path(package.__file__ or "").parent for package in (apl_gym, apl_agents)]
+    files = sorted(path for folder in folders for kind in ("py", "safetensors") for path in folder.rglob(f"*.{kind}"))
+    libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return {"python": platform.python_version(), **libraries, "code": digest(sorted(map(file_digest, files)))}
 
 
 @functools.cache
@@ -157,29 +199,4 @@ def _env_defaults() -> dict[str, Any]:
     return plain(EnvSettings())
 
 
-def env_changes(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a whole set of the environment's keywords, those that are not the defaults, by dotted name."""
-    changes = changes_from(_env_defaults(), keywords)
-    if changes.get("backbone"):
-        changes["backbone"] = backbone_identity(changes["backbone"])
-    return changes
-
-
-def changes_from(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    usual = dotted(defaults)
-    return {name: value for name, value in dotted(given).items() if name not in usual or usual[name] != value}
-
-
-def identity(changes: Mapping[str, Any], files: Mapping[str, str]) -> str:
-    """A digest in which a file counts by its content."""
-    return digest(with_paths(changes, files))
-
-
-def with_paths(settings: Mapping[str, Any], replacements: Mapping[str, str]) -> dict[str, Any]:
-    """The settings with something else in the place of each of these paths."""
-    return {
-        name: with_paths(value, replacements)
-        if isinstance(value, Mapping)
-        else (replacements.get(value, value) if isinstance(value, str) else value)
-        for name, value in settings.items()
-    }
+agent_sources = source_files  # until studies/train.py has switched

@@ -1,131 +1,209 @@
-"""From rows to setups: the banks are opened, and every environment and agent is made once, before anything runs."""
+"""Planning an experiment's runs.
+
+The banks are opened, and every environment and agent is made once, so that a mistake shows before anything is played.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import apl_agents
+from apl_agents.base import Agent
+from apl_agents.heuristics.pcb import PCB
+from apl_agents.registry import make, resolve
 from apl_bench.experiment import Experiment
-from apl_bench.plan import SEEDS, SEEDS_WHEN_SLOW, check_agent_settings
 from apl_bench.results.records import Cell, Manifest
-from apl_bench.runner import identity as fingerprints
-from apl_bench.runner import rollout as probes
-from apl_bench.runner.env_cache import EnvCache
-from apl_bench.runner.grid import Files, Row, all_quotes
-from apl_bench.runner.identity import HARDWARE, OF_THE_BANK, Setup, changes_from, env_changes, identity, plain
-from apl_bench.runner.rollout import Entry
+from apl_bench.runner.env_cache import EnvCache, load_settings
+from apl_bench.runner.grid import Row, all_quotes
+from apl_bench.runner.identity import (
+    HARDWARE,
+    OF_THE_BANK,
+    Setup,
+    agent_version,
+    bank_fingerprint,
+    changes_from,
+    digest,
+    env_changes,
+    file_digest,
+    plain,
+    plugin_files,
+    replace_paths,
+    settings_id,
+)
+from apl_bench.runner.rollout import run_facts, unwrap
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.build import embed_data, usable_data
-from apl_gym.config.env_settings import REVISION, EnvSettings, env_settings
+from apl_gym.config.env_settings import REVISION, EnvSettings
+from apl_gym.config.names import plugin_names
+from apl_gym.config.overrides import flatten_keys
+from apl_gym.core.learner import Learner
+from apl_gym.core.state import Task
+from apl_gym.data.formats import DEMO_FILES
+from apl_gym.data.named import NAMED_SETS
 from apl_gym.envs.active_prompt import ActivePromptEnv, check_against_data
-from apl_gym.learners.coop import CoOp
+from apl_gym.envs.keywords import resolve_settings
+from apl_gym.errors import InputError
+from apl_gym.learners.registry import learner_class
 from apl_gym.utils.devices import choose_device, choose_precision
+from apl_gym.utils.files import data_folder
+from apl_gym.utils.plugins import is_plugin
 
-_VALUES_FOR_ONE_THREAD = 1 << 24
+SEEDS, SEEDS_WHEN_SLOW = 5, 1
+"""The default number of seeds, and that for a slow learner on a CPU."""
 
-
-def hardware(device: str, precision: str) -> tuple[str, str]:
-    """What `auto` means on this machine."""
-    chosen = choose_device(device)
-    return str(chosen), choose_precision(precision, chosen)
+_MAX_VALUES_FOR_ONE_THREAD = 1 << 24
+_BUILT_IN_VALUES = {"noise": ("symmetric", "pair"), "descriptions": ("builtin",)}  # any other value is a file
+_FILE_SETTINGS = (*_BUILT_IN_VALUES, "checkpoint", "weights")
+_FOLDER_SETTINGS = ("backbone", "data_root")
+_TINY_TASK = Task(
+    pool_size=2,
+    n_classes=2,
+    dim=2,
+    query_size=1,
+    rounds=1,
+    preset="default",
+    device="cpu",
+    sampling="multinomial",
+    reward_has_indicator=True,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    manifest: Manifest  # of what was asked for
+    """The runs that an experiment asks for, ready to be played.
+
+    Attributes:
+        manifest: Its rows on each data set.
+        setups: The setups, by id.
+        envs: The banks and environments that were made.
+        sources: The files and plug-in sources that the setups name, by digest.
+        slow: The ids of the setups whose learner is slow.
+    """
+
+    manifest: Manifest
     setups: dict[str, Setup]
-    supplies: EnvCache
-    sources: dict[str, Path]  # the files behind the setups' digests
-    slow: set[str]  # the setups that train prompts
+    envs: EnvCache
+    sources: dict[str, Path]
+    slow: set[str]
+
+
+def local_hardware(device: str, precision: str) -> tuple[str, str]:
+    """Return the device and the precision that these settings, such as "auto", mean on this machine."""
+    chosen = choose_device(device)
+    return str(chosen), choose_precision(precision, chosen)
+
+
+def check_rows(rows: Sequence[Row], home: Path | None, *, keep_models: bool = False) -> None:
+    """Import every plug-in and check every setting that can be checked without data, before any image is embedded."""
+    for row in {digest(row.agent, row.agent_settings): row for row in rows}.values():
+        resolve(row.agent)
+        if not is_plugin(row.agent):  # only the built-in agents are sure to accept a task that is made up
+            settings = locate_files(row.agent_settings, home)[0]
+            settings.pop("checkpoint", None)  # it suits only the real task
+            make(row.agent, _TINY_TASK, 0, **settings)
+    for keywords in {digest(row.keywords): row.keywords for row in rows}.values():
+        learner = load_settings(keywords).learner
+        if keep_models and is_plugin(learner):
+            _check_exportable(learner, learner_class(learner))
 
 
 class Planner:
-    """`home` is the experiment's file."""
+    """Turns an experiment's rows into a `Plan`.
 
-    def __init__(self, experiment: Experiment, home: Path | None = None, threads: int | None = None) -> None:
-        self.supplies = EnvCache()
-        self.hardware = hardware
-        self.given: Any = {}
+    Args:
+        experiment: The experiment.
+        home: Its file. A relative path is tried beside it first.
+        threads: The threads of each run. By default they depend on the learner and the size of the pool.
+        banks: Banks that are open already, for some of `experiment.data`.
+        keep_models: Whether to refuse a learner that cannot be exported.
+        hardware: Says what a device and a precision mean where the runs are played.
+        device: The device on which environments are made here, if the runs are played elsewhere.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        home: Path | None = None,
+        threads: int | None = None,
+        *,
+        banks: Mapping[str, Bank] | None = None,
+        keep_models: bool = False,
+        hardware: Callable[[str, str], tuple[str, str]] = local_hardware,
+        device: str | None = None,
+    ) -> None:
         self._experiment, self._home, self._threads = experiment, home, threads
-        self._files = Files(home.parent if home else None)
+        self._given_banks, self._keep_models, self._hardware = banks or {}, keep_models, hardware
+        self._envs = EnvCache(device=device)
         self._opened: dict[str, tuple[str, Bank]] = {}
+        self._sources: dict[str, Path] = {}
         self._slow: set[str] = set()
 
     def plan(self, rows: Sequence[Row]) -> Plan:
-        self.check_agents(rows)
-        made = {
-            (data, index): self._setup(data, row) for data in self._experiment.data for index, row in enumerate(rows)
-        }
+        """Plan rows that have passed `check_rows`."""
+        experiment = self._experiment
+        made = {(data, index): self._setup(data, row) for data in experiment.data for index, row in enumerate(rows)}
         # Data sets go by their banks' names, unless two share one.
-        names = {data: made[data, 0][1]["data"] for data in self._experiment.data}
+        names = {data: made[data, 0][1]["data"] for data in experiment.data}
         names = names if len(set(names.values())) == len(names) else {data: data for data in names}
         setups = {setup.id: setup for setup, _ in made.values()}
-        on_cpu = any(setups[slow].env["device"] == "cpu" for slow in self._slow)
-        seeds = self._experiment.seeds or (SEEDS_WHEN_SLOW if on_cpu else SEEDS)
+        is_slow_on_cpu = any(setups[slow].env["device"] == "cpu" for slow in self._slow)
+        seeds = experiment.seeds or (SEEDS_WHEN_SLOW if is_slow_on_cpu else SEEDS)
         cells = [
             Cell(setup=setup.id, bank=setup.bank, seeds=seeds, facts=facts | {"data": names[data]})
             for (data, _), (setup, facts) in made.items()
         ]
         conditions = {row.condition.label: row.condition for row in rows}
-        shared = {label: self._shared(condition.keywords) for label, condition in conditions.items()}
+        shared = {label: self._condition_id(condition.keywords) for label, condition in conditions.items()}
         manifest = Manifest(
-            family=fingerprints.digest(REVISION, self._home and self._home.stem, shared),
+            family=digest(REVISION, self._home and self._home.stem, shared),
             revision=REVISION,
-            title=self._experiment.title,
-            notes=self._experiment.notes,
-            baseline=self._experiment.baseline,
+            title=experiment.title,
+            notes=experiment.notes,
+            baseline=experiment.baseline,
             conditions={label: condition.values for label, condition in conditions.items()},
-            quotes=all_quotes(self._experiment),
+            quotes=all_quotes(experiment),
             cells=cells,
         )
-        return Plan(
-            manifest=manifest, setups=setups, supplies=self.supplies, sources=self._files.sources, slow=self._slow
-        )
+        return Plan(manifest=manifest, setups=setups, envs=self._envs, sources=self._sources, slow=self._slow)
 
-    def check_agents(self, rows: Sequence[Row]) -> None:
-        """Before any image is embedded."""
-        for row in {fingerprints.digest(row.agent, row.agent_settings): row for row in rows}.values():
-            check_agent_settings(row.agent, self._files.located(row.agent_settings)[0])
-
-    def settings(self, data: str, row: Row) -> EnvSettings:
-        keywords, _ = self._files.located(row.keywords)
-        return env_settings(data=self._files.data(data, keywords.get("data_root")), **keywords)
-
-    def open(self, settings: EnvSettings, source: dict[str, Any]) -> Bank:
+    def open_bank(self, settings: EnvSettings, source: dict[str, Any]) -> Bank:
+        """Open or embed the data. `source` holds the keywords that decide the bank, as `Setup.source` does."""
         found = usable_data(settings)
         check_against_data(settings, found)
         return embed_data(found, settings)
 
     def _setup(self, data: str, row: Row) -> tuple[Setup, dict[str, Any]]:
-        settings = self.settings(data, row)
+        """Return a row's setup on one data set, and the facts of its `Cell`."""
+        given, env_files = self._locate(row.keywords)
+        settings = resolve_settings(data=locate_data(data, given.get("data_root"), self._home), **given)
         resolved = plain(settings)
         source = {name: resolved[name] for name in (*OF_THE_BANK, "backbone", "precision")}
-        if data in self.given:
-            self._opened.setdefault(fingerprints.digest(source), (f := fingerprints.bank_fingerprint(self.given[data]), self.given[data]))
-            self.supplies.banks.setdefault(f, self.given[data])
-        fingerprint, bank = self._bank(settings, source)
+        fingerprint, bank = self._bank(data, settings, source)
         keywords = {name: value for name, value in resolved.items() if name not in OF_THE_BANK}
-        keywords |= dict(zip(HARDWARE, self.hardware(settings.device, settings.precision), strict=True))
-        changes, agent_files = self._files.located(row.agent_settings)
-        files = self._files.located(row.keywords)[1] | agent_files
-        env = self.supplies.env(fingerprint, keywords)
-        entry = Entry(data=bank.name, env=env, agent=row.agent, agent_settings=changes, changed_settings=row.record)
-        agent = entry.make_agent(0)  # a user's agent may refuse, and should before the others have run
+        keywords |= dict(zip(HARDWARE, self._hardware(settings.device, settings.precision), strict=True))
+        env = unwrap(self._envs.env(fingerprint, keywords))
+        if self._keep_models:
+            _check_exportable(settings.learner, type(env.learner))
+
+        method, (changes, agent_files) = resolve(row.agent), self._locate(row.agent_settings)
+        agent = make(row.agent, env, 0, **changes)  # a user's agent may refuse, and should before the others have run
         defaults, agent_settings = _agent_settings(agent)
-        modules = {name: self._files.keep(path) for name, path in fingerprints.agent_sources(row.agent).items()}
+
+        files, plugins = env_files | agent_files, plugin_names(settings)
+        modules = plugin_files([*plugins, *filter(None, [method.plugin])])
         decisive = {
             "revision": REVISION,
             "bank": fingerprint,
             "env": env_changes(keywords) | {"device": keywords["device"].partition(":")[0]},
-            "agent": [row.agent, modules or fingerprints.agent_version(row.agent)],
+            "agent": [row.agent, agent_version(method)],
             "agent_settings": changes_from(defaults, changes),
         }
         setup = Setup(
-            id=identity(decisive, files),
+            id=settings_id(decisive, files, plugins),
             bank=fingerprint,
             source=source,
             env=keywords,
@@ -133,49 +211,106 @@ class Planner:
             agent_settings=agent_settings | changes,
             agent_changes=changes,
             files=files,
-            modules=modules,
+            modules={relative: self._add_source(path) for relative, path in modules.items()},
             threads=self._threads or _default_threads(env),
         )
-        if isinstance(env.learner, CoOp):
+        if env.learner.is_slow:
             self._slow.add(setup.id)
-        own = {"data": bank.name, "split": bank.split, "agent": row.name, "condition": row.condition.label}
-        return setup, entry.facts(agent) | own
+        names = {"data": bank.name, "split": bank.split, "agent": row.name, "condition": row.condition.label}
+        return setup, names | run_facts(env, agent) | {"settings": row.settings_column}
 
-    def _bank(self, settings: EnvSettings, source: dict[str, Any]) -> tuple[str, Bank]:
-        if (key := fingerprints.digest(source)) not in self._opened:
-            here = dataclasses.replace(settings, device="auto") if self.supplies.device else settings
-            bank = self.open(here, source)
-            fingerprint = fingerprints.bank_fingerprint(bank)
-            self.supplies.banks.setdefault(fingerprint, bank)
+    def _bank(self, data: str, settings: EnvSettings, source: dict[str, Any]) -> tuple[str, Bank]:
+        """Return a bank with its fingerprint, opening it only once."""
+        key = digest(data if data in self._given_banks else source)
+        if key not in self._opened:
+            here = dataclasses.replace(settings, device="auto") if self._envs.device else settings
+            bank = self._given_banks[data] if data in self._given_banks else self.open_bank(here, source)
+            fingerprint = bank_fingerprint(bank)
+            self._envs.banks.setdefault(fingerprint, bank)
             self._opened[key] = fingerprint, bank
         return self._opened[key]
 
-    def _shared(self, given: dict[str, Any]) -> str:
-        """What two commands must agree on, for their rows to stand in one table."""
+    def _condition_id(self, given: dict[str, Any]) -> str:
+        """Digest the settings on which two commands must agree, for their rows to stand in one table."""
         names = {field.name for field in dataclasses.fields(EnvSettings)} - {"data_root", "self_training"}
-        keywords, files = self._files.located({name: value for name, value in given.items() if name in names})
+        keywords, files = self._locate({name: value for name, value in given.items() if name in names})
         # A variant may bring the `shots` that rounds=0 needs.
-        settings = env_settings(**{"shots": 0 if keywords.get("rounds") == 0 else None} | keywords)
-        device, precision = self.hardware(settings.device, settings.precision)
+        settings = load_settings({"shots": 0 if keywords.get("rounds") == 0 else None} | keywords)
+        device, precision = self._hardware(settings.device, settings.precision)
         chosen = {
             "device": device.partition(":")[0],
             "precision": precision,
             "self_training": given.get("self_training", settings.self_training),  # it may be "published"
         }
-        return identity(env_changes(plain(settings)) | chosen, files)
+        return settings_id(env_changes(plain(settings)) | chosen, files, plugin_names(settings))
+
+    def _locate(self, settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        """Return the settings with absolute paths, and a digest for each file among those."""
+        located, files = locate_files(settings, self._home)
+        return located, {str(path): self._add_source(path) for path in files}
+
+    def _add_source(self, path: Path) -> str:
+        self._sources[file_id := file_digest(path)] = path
+        return file_id
 
 
-def _agent_settings(agent: apl_agents.Agent) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The defaults, and the settings in force."""
+def locate_files(settings: Mapping[str, Any], home: Path | None) -> tuple[dict[str, Any], list[Path]]:
+    """Find the files that settings name, beside the experiment's file `home` or in the current folder.
+
+    Returns:
+        The settings with absolute paths, and the files.
+    """
+    files = dict(_named_files(settings, _search_folders(home)))
+    located = replace_paths(settings, {value: str(path) for value, path in files.items()})
+    for name in _FOLDER_SETTINGS:
+        if home and isinstance(value := settings.get(name), str) and os.path.isdir(home.parent / value):  # noqa: PTH112 (never raises)
+            located[name] = str(home.parent / value)
+    return located, list(files.values())
+
+
+def locate_data(data: str, data_root: Any, home: Path | None) -> str:
+    """Find a data set as `locate_files` finds a file, or else under `data_root`. A set's name stays as it is."""
+    if data.lower() in (*DEMO_FILES, *NAMED_SETS):
+        return data
+    path = Path(os.path.expanduser(data))  # noqa: PTH111 (Path's raises on "~" and an unknown user)
+    places = [folder / path for folder in (*_search_folders(home), data_folder(data_root))]
+    return str(next(filter(os.path.exists, places), data))
+
+
+def _search_folders(home: Path | None) -> list[Path]:
+    return [home.parent, Path.cwd()] if home else [Path.cwd()]
+
+
+def _named_files(settings: Mapping[str, Any], folders: Sequence[Path]) -> Iterator[tuple[str, Path]]:
+    """Yield each value that names a file, with that file."""
+    for name, value in flatten_keys(settings).items():
+        if not isinstance(value, str) or value in _BUILT_IN_VALUES.get(name, ()):
+            continue
+        path = Path(os.path.expanduser(value))  # noqa: PTH111 (Path's raises on "~" and an unknown user)
+        may_be_file = path.suffix or len(path.parts) > 1 or name in _FILE_SETTINGS
+        if may_be_file and (found := next(filter(os.path.isfile, (folder / path for folder in folders)), None)):
+            yield value, found
+
+
+def _check_exportable(name: str, learner: type[Learner]) -> None:
+    if learner.head is Learner.head:
+        raise InputError(
+            f"The models of {name} cannot be kept, since it cannot be exported. "
+            "Give the learner a `head` method, or leave out --keep-models."
+        )
+
+
+def _agent_settings(agent: Agent) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the agent's default settings and those in force. PCB's are joined with those of the agent inside."""
     defaults: dict[str, Any] = {}
     settings: dict[str, Any] = {}
-    for part in (probes.unwrapped(agent), agent):
+    for part in (agent.base, agent) if isinstance(agent, PCB) else (agent,):
         defaults |= plain(part.default_settings(part.task))
         settings |= plain(part.settings)
     return defaults, settings
 
 
 def _default_threads(env: ActivePromptEnv) -> int:
-    """Rounding depends on the number of threads, so this must not depend on the number of jobs."""
-    is_large = isinstance(env.learner, CoOp) or env.task.pool_size * env.task.dim > _VALUES_FOR_ONE_THREAD
+    """Choose a run's threads. Rounding depends on their number, so it must not depend on the number of jobs."""
+    is_large = env.learner.is_slow or env.task.pool_size * env.task.dim > _MAX_VALUES_FOR_ONE_THREAD
     return torch.get_num_threads() if is_large else 1

@@ -1,15 +1,11 @@
-"""Plays what a folder lacks of a plan, with an estimate and progress.
-
-An experiment from start to end: what `apl compare` does.
-
-`--dry-run`: the number of runs and their time. It downloads no data, embeds no image and writes no result.
-"""
+"""Running an experiment from start to end, as `apl compare` does, and its dry run."""
 
 import contextlib
 import dataclasses
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,195 +13,247 @@ from typing import Any
 import numpy as np
 import torch
 from rich.console import Console
+from typing_extensions import override
 
-from apl_bench.comparison import progress_bar
 from apl_bench.experiment import Experiment
-from apl_bench.plan import SEEDS, SEEDS_WHEN_SLOW
 from apl_bench.results.records import Cell, Record, Result
-from apl_bench.runner import estimate
-from apl_bench.runner.env_cache import KEPT_ENVS
-from apl_bench.runner.executors import Job, Processes, Workers, reproducibly
+from apl_bench.runner.env_cache import MAX_CACHED_ENVS
+from apl_bench.runner.estimate import announcement, in_words, seconds_by_setup
+from apl_bench.runner.executors import Executor, Job, ProcessExecutor
 from apl_bench.runner.folder import Folder
-from apl_bench.runner.grid import Row, expand
+from apl_bench.runner.grid import Row, expand, plugins_beside
 from apl_bench.runner.identity import digest, versions
-from apl_bench.runner.planning import Plan, Planner
+from apl_bench.runner.planning import SEEDS, SEEDS_WHEN_SLOW, Plan, Planner, check_rows
 from apl_gym.backbones.loading import DEFAULT_BACKBONE, load_backbone
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.build import inspect_data
-from apl_gym.bank.scan import Screened
-from apl_gym.config.env_settings import DEFAULT_VIEWS, EnvSettings, env_settings
-from apl_gym.config.overrides import dotted
+from apl_gym.config.env_settings import DEFAULT_VIEWS, EnvSettings
+from apl_gym.envs.keywords import resolve_settings
 from apl_gym.errors import AplError, InputError
+from apl_gym.learners.registry import is_slow_learner
 from apl_gym.utils.devices import choose_device
+from apl_gym.utils.progress import progress_bar
 
-_DECIDE_TIME = (
-    *("learner", "training", "rounds", "query_size", "shots", "self_training", "max_candidates"),
-    *("residual.by_gradient", "residual.schedule", "residual.steps", "residual.epochs"),
-)
+PAPER_SECONDS = 1.91 * 3600  # PSP's Table 9: an episode on DTD, on an RTX 3090
 
+_MAX_RANDOM_ROWS = 20_000
+_TRIAL_IMAGES = 4
 
-def with_earlier_threads(plan: Plan, folder: Folder) -> Plan:
-    """A setup that the folder knows keeps its number of threads, and so its rounding."""
-    setups = {
-        name: dataclasses.replace(setup, threads=(folder.setup(name) or setup).threads)
-        for name, setup in plan.setups.items()
-    }
-    return dataclasses.replace(plan, setups=setups)
-
-
-def missing_jobs(plan: Plan, folder: Folder, experiment: Experiment) -> tuple[list[Job], int]:
-    """The runs that are absent or failed, and the number that are finished."""
-    jobs, finished = [], []
-    for name, seeds in {cell.setup: cell.seeds for cell in plan.manifest.cells}.items():
-        for seed in range(seeds):
-            # Beside the training of prompts, asking the heuristics costs nothing.
-            overlap = experiment.overlap_seeds > (0 if name in plan.slow else seed)
-            record = folder.record(name, seed)
-            if record and not record.error and (record.overlap or not overlap or name in plan.slow):
-                finished.append(record.versions)
-            else:
-                jobs.append(Job(setup=plan.setups[name], seed=seed, overlap=overlap, root=folder.root.absolute()))
-    if changed := [each for each in finished if each != versions()]:
-        names = sorted({name for each in changed for name in versions() if each.get(name) != versions()[name]})
-        warnings.warn(
-            f"{len(changed):,} finished runs are kept, though these have changed since: {', '.join(names)}. "
-            "To play them afresh, give another --out.",
-            stacklevel=2,
-        )
-    return _in_order(jobs), len(finished)
-
-
-def _in_order(jobs: list[Job]) -> list[Job]:
-    """Seed by seed, so that a stopped comparison is an even one; but among only as many envs as a process keeps."""
-    keys = {setup.id: digest(setup.bank, setup.env) for setup in {job.setup.id: job.setup for job in jobs}.values()}
-    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys.values()))}
-    return sorted(jobs, key=lambda job: (numbers[keys[job.setup.id]] // KEPT_ENVS, job.seed))
-
-
-def round_seconds(jobs: Sequence[Job], plan: Plan, *, strict: bool = True) -> dict[str, list[float]]:
-    """For each setup, from round 0. Setups that must take about as long share one trial.
-
-    Unless `strict`, a setup whose trial raises counts as no time: its own runs will fail, and not the others'.
-    """
-    trials: dict[str, list[float]] = {}
-    seconds = {}
-    for name, setup in {job.setup.id: job.setup for job in jobs}.items():
-        settings = dotted(setup.env)
-        key = digest(setup.bank, settings if name in plan.slow else [settings[each] for each in _DECIDE_TIME])
-        if key not in trials:
-            with reproducibly(setup.threads, 0), contextlib.suppress(*() if strict else [Exception]):
-                trials[key] = estimate.episode_seconds(plan.supplies.env(setup.bank, setup.env))
-        seconds[name] = trials.get(key, [])
-    return seconds
-
-
-def play_jobs(
-    jobs: Sequence[Job], plan: Plan, folder: Folder, workers: Workers, console: Console, on_record: Any
-) -> list[Record]:
-    """Gives the failed ones."""
-    seconds = round_seconds(jobs, plan, strict=False)
-    total = sum(sum(seconds[job.setup.id]) for job in jobs)
-    console.print(estimate.announcement(len(jobs), jobs[0].setup.env["device"], total, workers.count))
-    if workers.planning_device:
-        console.print("That is at the speed of this machine's CPU, which may not be the workers'.")
-    names = {cell.setup: ", ".join(filter(None, cell.place)) for cell in plan.manifest.cells}
-    failed, done = [], 0.0
-    with progress_bar(console) as progress:
-        bar = progress.add_task("", total=total)
-
-        def on_round(job: Job, number: int) -> None:
-            description = f"{names[job.setup.id]}, seed {job.seed}, round {number}"
-            progress.update(bar, completed=done + sum(seconds[job.setup.id][: number + 1]), description=description)
-
-        with contextlib.closing(workers.play(jobs, plan, on_round)) as records:
-            for number, record in enumerate(records, 1):
-                folder.keep(record)
-                for cell in plan.manifest.cells:
-                    if on_record and cell.setup == record.setup:
-                        on_record(cell, record)
-                done, name = done + sum(seconds[record.setup]), f"{names[record.setup]}, seed {record.seed}"
-                progress.update(bar, completed=done, description=name)
-                if record.error:
-                    failed.append(record)
-                    console.print(f"[{number}/{len(jobs)}] {name}: FAILED. {record.error}")
-                elif not console.is_terminal:  # a log gets no live bar
-                    console.print(f"[{number}/{len(jobs)}] {name}: {record.rounds[-1]['accuracy']:.1%}")
-    return failed
+Runs = dict[tuple[str, int], list[Cell]]
+"""For a setup's id and a seed, the cells that this run serves."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
+    """What `run_experiment` returns.
+
+    Attributes:
+        results: A row for each round of the runs that were asked for. The folder may hold more.
+        failed: The records of the runs that failed in this call, with their `error` and `traceback`.
+        path: The results.csv that was written.
+        earlier: Where a results.csv with other settings was moved, or None.
+    """
+
     results: list[Result]
-    """Of the runs that were asked for. The folder may hold more."""
-    runs: list[tuple[Cell, Record]]
     failed: list[Record]
     path: Path
     earlier: Path | None
-    """Where a results.csv with other settings went."""
 
 
 def run_experiment(
     experiment: Experiment,
-    out: Path,
+    out: str | Path,
     *,
     only: Sequence[str] | None = None,
     home: Path | None = None,
     jobs: int = 1,
     cluster: str | None = None,
     threads: int | None = None,
+    keep_models: bool = False,
+    tensorboard: bool = False,
     console: Console | None = None,
-    banks: Any = None,
+    banks: Mapping[str, Bank] | None = None,
     skip: Callable[[Cell, int], bool] | None = None,
     on_record: Callable[[Cell, Record], None] | None = None,
 ) -> Outcome:
-    """Play the runs that `out` lacks. `only` picks rows by name, and `home` is the experiment's file."""
-    console = console or Console(quiet=True)
-    rows = expand(experiment, only)
-    with Folder(out) as folder, contextlib.closing(_workers(jobs, cluster, console)) as workers:
-        planner = Planner(experiment, home, threads)
-        planner.hardware, planner.supplies.device = workers.hardware, workers.planning_device
-        planner.given = banks or {}
-        plan = planner.plan(rows)
-        plan = plan if threads else with_earlier_threads(plan, folder)
-        waiting, finished = missing_jobs(plan, folder, experiment)
+    """Play the runs of an experiment that a results folder lacks, and write its results.csv.
+
+    Whatever stops it, the same call goes on from what was finished. A run that raises an error is recorded as failed,
+    the others go on, and the next call tries it again.
+
+    Args:
+        experiment: The experiment.
+        out: The results folder.
+        only: The names of the rows to play; by default all. A name that the experiment lacks is one more agent.
+        home: The experiment's file. Relative paths and plug-ins are also looked for beside it.
+        jobs: The number of runs at a time, each in a process of its own. The processes import your script only if a
+            plug-in is named `"__main__:Class"`; then make this call under `if __name__ == "__main__":`.
+        cluster: The address of a Dask scheduler, or the path of its scheduler file, to play the runs on its workers.
+        threads: The threads of each run. By default one, or all for a slow learner or a very large pool.
+        keep_models: Whether to keep each run's final model in `out/runs/ID/seed-N.model/`: `classifier.safetensors`
+            for `Classifier.load`, and `prompts.safetensors` for `Prompts.load` if the learner has prompts. A finished
+            run that lacks them is played again.
+        tensorboard: Whether to log each round's accuracy, reward and agent metrics under `out/tensorboard/`, as each
+            run finishes. The runs that results.csv has already are logged too.
+        console: A Rich console for the estimate and the progress. By default nothing is shown.
+        banks: Banks that are open already, by their entries in `experiment.data`. Every row uses them as they are.
+        skip: Called with a cell and a seed. If it returns True, that run is left out.
+        on_record: Called with a cell and a run's record: first for each run that the folder has finished, and then for
+            each run that is played, failed ones too, as soon as it is stored.
+
+    Returns:
+        The results, and the runs that failed.
+
+    Raises:
+        InputError: If a name, a setting or the data is wrong, or `keep_models` is asked of a learner that cannot be
+            exported. All that is checked before any run is played. Also if `out` is in use or cannot be written.
+    """
+    console, out, home = console or Console(quiet=True), Path(out), home and home.absolute()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(plugins_beside(home))
+        rows = expand(experiment, only)
+        check_rows(rows, home, keep_models=keep_models)
+        folder = stack.enter_context(Folder(out))
+        executor = stack.enter_context(contextlib.closing(_make_executor(jobs, cluster, console)))
+        plan = Planner(
+            experiment,
+            home,
+            threads,
+            banks=banks,
+            keep_models=keep_models,
+            hardware=executor.hardware,
+            device=executor.planning_device,
+        ).plan(rows)
+        plan = plan if threads else _with_earlier_threads(plan, folder)
+        runs = _wanted_runs(plan, skip)
+        waiting, finished = _missing_jobs(runs, plan, folder, experiment.overlap_seeds, keep_models)
+
+        def notify(record: Record | None) -> None:
+            if on_record and record:
+                for cell in runs[record.setup, record.seed]:
+                    on_record(cell, record)
+
         folder.begin(plan)
-        cells = [cell for cell in plan.manifest.cells]
-        wanted = {(c.setup, s) for c in cells for s in range(c.seeds) if not (skip and skip(c, s))}
-        waiting = [job for job in waiting if (job.setup.id, job.seed) in wanted]
-        for c in cells:
-            for s in range(c.seeds):
-                if on_record and (c.setup, s) in wanted and (r := folder.record(c.setup, s)) and not r.error:
-                    on_record(c, r)
+        if tensorboard:
+            folder.write_logs()
         if finished:
-            console.print(f"{finished:,} of {finished + len(waiting):,} episodes are in {out} already.")
+            console.print(f"{len(finished):,} of {len(runs):,} episodes are in {out} already.")
+        for run in finished if on_record else ():
+            notify(folder.record(*run))
+        failed = []
         try:
-            failed = play_jobs(waiting, plan, folder, workers, console, on_record) if waiting else []
+            for record in stack.enter_context(contextlib.closing(_play(waiting, plan, folder, executor, console))):
+                if record.error:
+                    failed.append(record)
+                elif tensorboard:
+                    folder.write_logs(record)
+                notify(record)
         except KeyboardInterrupt:
             folder.write_results()
             console.print(f"\nStopped. What was finished is in {out}, and the same command goes on from there.")
             raise
         folder.write_results()
         results = list(folder.results(plan.manifest.cells))
-        runs = [(c, r) for c in cells for s in range(c.seeds) if (r := folder.record(c.setup, s))]
-    return Outcome(runs=runs, results=results, failed=failed, path=folder.path, earlier=folder.earlier)
+    return Outcome(results=results, failed=failed, path=folder.path, earlier=folder.earlier)
 
 
-def _workers(jobs: int, cluster: str | None, console: Console) -> Workers:
+def _make_executor(jobs: int, cluster: str | None, console: Console) -> Executor:
     if cluster is None:
-        return Processes(jobs) if jobs > 1 else Workers()
+        return ProcessExecutor(jobs) if jobs > 1 else Executor()
     if jobs > 1:
         raise InputError("Give --jobs or --cluster, not both: on a cluster, each worker plays one run at a time.")
-    from apl_bench.runner.cluster import Cluster
+    from apl_bench.runner.cluster import ClusterExecutor  # Dask is optional
 
-    workers = Cluster(cluster)
-    if not workers.count:
+    executor = ClusterExecutor(cluster)
+    if not executor.worker_count():
         console.print(f"Waiting for a worker to join {cluster}.")
-    return workers
+    return executor
 
 
-PAPER_SECONDS = 1.91 * 3600  # PSP's Table 9: an episode on DTD, on an RTX 3090
-_WITHOUT_PROMPTS = ("residual", "transductive")
-_MOST_STAND_INS, _TRIAL_IMAGES = 20_000, 4
+def _with_earlier_threads(plan: Plan, folder: Folder) -> Plan:
+    """Give each setup that the folder knows its earlier number of threads, and so its earlier rounding."""
+    setups = {
+        setup_id: dataclasses.replace(setup, threads=(folder.setup(setup_id) or setup).threads)
+        for setup_id, setup in plan.setups.items()
+    }
+    return dataclasses.replace(plan, setups=setups)
+
+
+def _wanted_runs(plan: Plan, skip: Callable[[Cell, int], bool] | None = None) -> Runs:
+    runs: Runs = defaultdict(list)
+    for cell in plan.manifest.cells:
+        for seed in range(cell.seeds):
+            if not (skip and skip(cell, seed)):
+                runs[cell.setup, seed].append(cell)
+    return runs
+
+
+def _missing_jobs(
+    runs: Runs, plan: Plan, folder: Folder, overlap_seeds: int, keep_models: bool
+) -> tuple[list[Job], list[tuple[str, int]]]:
+    """Return a job for each run that is absent, failed or lacks what is asked of it, and the other runs."""
+    jobs, finished, changed, root = [], [], [], folder.root.absolute()
+    for setup_id, seed in runs:
+        # Beside a slow learner the heuristics cost nothing, but its runs are not played again just for their sake.
+        is_slow = setup_id in plan.slow
+        overlap = overlap_seeds > (0 if is_slow else seed)
+        record = folder.finished_record(setup_id, seed)
+        if (
+            record is None
+            or (overlap and not record.overlap and not is_slow)
+            or (keep_models and not folder.has_model(setup_id, seed))
+        ):
+            overlap = overlap or bool(record and record.overlap)
+            jobs.append(Job(setup=plan.setups[setup_id], seed=seed, overlap=overlap, keep_model=keep_models, root=root))
+            continue
+        finished.append((setup_id, seed))
+        if record.versions != versions():
+            changed.append(record.versions)
+    if changed:
+        names = sorted({name for each in changed for name in versions() if each.get(name) != versions()[name]})
+        warnings.warn(
+            f"{len(changed):,} finished runs are kept, though these have changed since: {', '.join(names)}. "
+            "To play them afresh, give another --out.",
+            stacklevel=3,
+        )
+    return _in_playing_order(jobs), finished
+
+
+def _in_playing_order(jobs: list[Job]) -> list[Job]:
+    """Order jobs by seed, so that a stopped experiment is an even one, within groups whose envs fit in the cache."""
+    keys = {setup.id: digest(setup.bank, setup.env) for setup in {job.setup.id: job.setup for job in jobs}.values()}
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys.values()))}
+    return sorted(jobs, key=lambda job: (numbers[keys[job.setup.id]] // MAX_CACHED_ENVS, job.seed))
+
+
+def _play(
+    jobs: Sequence[Job], plan: Plan, folder: Folder, executor: Executor, console: Console
+) -> Generator[Record, None, None]:
+    """Play the jobs, with an estimate and progress, and yield each record once it is stored."""
+    if not jobs:
+        return
+    seconds = seconds_by_setup(jobs, plan, strict=False)
+    total, done = float(sum(sum(seconds[job.setup.id]) for job in jobs)), 0.0
+    console.print(announcement(len(jobs), jobs[0].setup.env["device"], total, executor.worker_count()))
+    if executor.planning_device:
+        console.print("That is at the speed of this machine's CPU, which may not be the workers'.")
+    names = {cell.setup: cell.name for cell in plan.manifest.cells}
+    with progress_bar(f"{names[jobs[0].setup.id]}, seed {jobs[0].seed}", total, console=console) as bar:
+
+        def on_round(job: Job, number: int) -> None:
+            description = f"{names[job.setup.id]}, seed {job.seed}, round {number}"
+            bar.update(completed=done + sum(seconds[job.setup.id][: number + 1]), description=description)
+
+        with contextlib.closing(executor.play(jobs, plan, on_round)) as results:
+            for number, result in enumerate(results, 1):
+                folder.add(record := result.record, result.model)
+                done, name = done + sum(seconds[record.setup]), f"{names[record.setup]}, seed {record.seed}"
+                bar.update(completed=done, description=name)
+                if record.error:
+                    console.print(f"[{number}/{len(jobs)}] {name}: FAILED. {record.error}")
+                elif not console.is_terminal:  # a log gets no live bar
+                    console.print(f"[{number}/{len(jobs)}] {name}: {record.rounds[-1]['accuracy']:.1%}")
+                yield record
 
 
 def dry_run(
@@ -217,66 +265,80 @@ def dry_run(
     home: Path | None = None,
     jobs: int = 1,
     threads: int | None = None,
+    keep_models: bool = False,
 ) -> None:
-    rows, folder = expand(experiment, only), Folder(out)
-    Planner(experiment, home).check_agents(rows)
-    settings = [env_settings(**row.keywords) for row in rows]
-    with_prompts = [each for each in settings if each.learner not in _WITHOUT_PROMPTS]
-    on_cpu = any(choose_device(each.device).type == "cpu" for each in with_prompts if each.device in ("auto", "cpu"))
-    seeds = experiment.seeds or (SEEDS_WHEN_SLOW if on_cpu else SEEDS)
-    sizes = {"row": len(rows), "data set": len(experiment.data), "seed": seeds}
-    factors = " × ".join(f"{count:,} {name}{'s' * (count > 1)}" for name, count in sizes.items())
-    runs = len(rows) * len(experiment.data) * seeds
-    console.print(f"{runs:,} run{'s' * (runs > 1)}: {factors}.")
-    seconds = {
-        data: _try(experiment.model_copy(update={"data": [data], "seeds": seeds}), rows, folder, home, threads, console)
-        for data in experiment.data
-    }
-    known = [each for each in seconds.values() if each is not None]
+    """Print the number of runs that `run_experiment` would play with these arguments, and their estimated time.
+
+    It downloads no data, embeds no image and writes no result.
+    """
+    with plugins_beside(home):
+        rows = expand(experiment, only)
+        check_rows(rows, home, keep_models=keep_models)
+        slow = [each for each in (resolve_settings(**row.keywords) for row in rows) if is_slow_learner(each.learner)]
+        on_cpu = any(choose_device(each.device).type == "cpu" for each in slow if each.device in ("auto", "cpu"))
+        seeds = experiment.seeds or (SEEDS_WHEN_SLOW if on_cpu else SEEDS)
+        sizes = {"row": len(rows), "data set": len(experiment.data), "seed": seeds}
+        factors = " × ".join(f"{count:,} {name}{'s' * (count > 1)}" for name, count in sizes.items())
+        runs = len(rows) * len(experiment.data) * seeds
+        console.print(f"{runs:,} run{'s' * (runs > 1)}: {factors}.")
+        known = []
+        for data in experiment.data:
+            part = experiment.model_copy(update={"data": [data], "seeds": seeds})
+            try:
+                seconds, summary = _estimate_data_set(part, rows, Folder(out), home, threads, keep_models)
+            except AplError as error:
+                console.print(f"  {data}: not ready. {error}")
+            else:
+                console.print(f"  {data}: {summary}.")
+                known.append(seconds)
+    unknown = len(experiment.data) - len(known)
     if known:
-        scope = " for the sets that are ready" * (len(known) < len(seconds)) + f" with {jobs} jobs" * (jobs > 1)
-        console.print(f"Estimated time{scope}: about {estimate.in_words(sum(known) / jobs)}, plus the agents' own.")
-    as_published = sum(each.prompt.schedule == "paper" and each.rounds > 0 for each in with_prompts)
-    if guess := as_published * seeds * (len(seconds) - len(known)) * PAPER_SECONDS:
+        scope = " for the sets that are ready" * bool(unknown) + f" with {jobs} jobs" * (jobs > 1)
+        console.print(f"Estimated time{scope}: about {in_words(sum(known) / jobs)}, plus the agents' own.")
+    as_published = sum(each.prompt.schedule == "paper" and each.rounds > 0 for each in slow)
+    if guess := as_published * seeds * unknown * PAPER_SECONDS:
         console.print(
             "Estimated time for the sets that are not ready, at the paper's own 1.9 GPU-hours an episode on DTD: "
-            f"about {estimate.in_words(guess / jobs)}."
+            f"about {in_words(guess / jobs)}."
         )
 
 
-def _try(
-    experiment: Experiment, rows: list[Row], folder: Folder, home: Path | None, threads: int | None, console: Console
-) -> float | None:
-    """The seconds that one data set still needs, or None if it cannot run."""
-    [data], planner = experiment.data, _WithStandIns(experiment, home, threads)
+def _estimate_data_set(
+    experiment: Experiment, rows: list[Row], folder: Folder, home: Path | None, threads: int | None, keep_models: bool
+) -> tuple[float, str]:
+    """Return the seconds that an experiment with one data set still needs, and a summary of its work."""
     setups = (folder.setup(path.name) for path in folder.root.glob("runs/*"))
-    planner.embedded = [setup.source for setup in setups if setup]
-    try:
-        plan = planner.plan(rows)
-        waiting, finished = missing_jobs(plan, folder, experiment)
-        by_setup = round_seconds(waiting, plan)
-    except AplError as error:
-        console.print(f"  {data}: not ready. {error}")
-        return None
+    planner = _DryRunPlanner(experiment, home, threads, [setup.source for setup in setups if setup])
+    plan = planner.plan(rows)
+    waiting, finished = _missing_jobs(_wanted_runs(plan), plan, folder, experiment.overlap_seeds, keep_models)
+    by_setup = seconds_by_setup(waiting, plan)
     seconds = sum(sum(by_setup[job.setup.id]) for job in waiting)
-    line = f"{len(waiting):,} to play" + f", about {estimate.in_words(seconds)}" * bool(waiting)
-    line += f"; {finished:,} finished" * bool(finished)
+    summary = f"{len(waiting):,} to play" + f", about {in_words(seconds)}" * bool(waiting)
+    summary += f"; {len(finished):,} finished" * bool(finished)
     if planner.embedding_seconds:
-        line += f"; embedding, unless it is cached, about {estimate.in_words(planner.embedding_seconds)}"
-    console.print(f"  {data}: {line}.")
-    return seconds + planner.embedding_seconds
+        summary += f"; embedding, unless it is cached, about {in_words(planner.embedding_seconds)}"
+    return seconds + planner.embedding_seconds, summary
 
 
-class _WithStandIns(Planner):
-    """Random vectors stand in for images that the folder has not seen embedded."""
+class _DryRunPlanner(Planner):
+    """Plans with random vectors in place of images, unless `embedded` shows that those have been embedded before.
 
-    embedded: Sequence[dict[str, Any]] = ()
-    embedding_seconds = 0.0
+    Attributes:
+        embedding_seconds: The estimated time to embed the images that random vectors stand in for.
+    """
 
-    def open(self, settings: EnvSettings, source: dict[str, Any]) -> Bank:
+    def __init__(
+        self, experiment: Experiment, home: Path | None, threads: int | None, embedded: Sequence[dict[str, Any]]
+    ) -> None:
+        super().__init__(experiment, home, threads)
+        self._embedded = embedded
+        self.embedding_seconds = 0.0
+
+    @override
+    def open_bank(self, settings: EnvSettings, source: dict[str, Any]) -> Bank:
         found = inspect_data(settings, download=False)
-        if not isinstance(found, Screened) or source in self.embedded:
-            return super().open(settings, source)
+        if isinstance(found, Bank) or source in self._embedded:
+            return super().open_bank(settings, source)
         backbone = load_backbone(settings.backbone or DEFAULT_BACKBONE, settings.device, settings.precision)
         views = DEFAULT_VIEWS if settings.views is None else settings.views
         view_counts = {"pool_views": views, "pool_train_views": settings.train_views or 0}
@@ -291,7 +353,7 @@ class _WithStandIns(Planner):
         template = settings.template or found.source.template
         arrays: dict[str, Any] = {}
         for part, listed in found.parts.items():
-            arrays[f"{part}_labels"] = labels = rng.permutation(listed.labels)[:_MOST_STAND_INS]
+            arrays[f"{part}_labels"] = labels = rng.permutation(listed.labels)[:_MAX_RANDOM_ROWS]
             arrays[part] = rng.standard_normal((len(labels), backbone.dim), np.float32)
         arrays |= {name: np.repeat(arrays["pool"][:, None], each, axis=1) for name, each in view_counts.items() if each}
         text = backbone.encode_text([template.replace("{}", name) for name in names]).numpy()
