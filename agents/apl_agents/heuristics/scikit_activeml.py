@@ -104,7 +104,9 @@ class SkactivemlAgent(Agent):
         self.strategy = strategy
         self.slower_for_larger_queries = strategy not in ("RandomSampling", "UncertaintySampling")
         self._class = find_strategy(strategy)
-        self._parameters = {name: each.default for name, each in inspect.signature(self._class).parameters.items()}
+        self._parameters: dict[str, Any] = {
+            name: each.default for name, each in inspect.signature(self._class).parameters.items()
+        }
         self._query_arguments = list(inspect.signature(self._class.query).parameters)
         self._classifier_argument = next((name for name in CLASSIFIER_ARGUMENTS if name in self._query_arguments), None)
 
@@ -212,7 +214,8 @@ class SkactivemlAgent(Agent):
 
     def _seeded_arguments(self, seed: int) -> dict[str, Any]:
         """Return the constructor's arguments. Clue and DropQuery do not pass their seed on to k-means, so this does."""
-        arguments = copy.deepcopy(self._arguments) | {"random_state": seed}  # a strategy may change a dict in place
+        arguments = copy.deepcopy(self._arguments)  # a strategy may change a dict in place
+        arguments["random_state"] = seed
         clustering = (self._parameters | arguments).get("cluster_algo")
         if clustering is not None and "random_state" in inspect.signature(clustering).parameters:
             arguments["cluster_algo_dict"] = {"random_state": seed} | (arguments.get("cluster_algo_dict") or {})
