@@ -18,7 +18,7 @@ from apl_gym.backbones.base import Backbone
 from apl_gym.backbones.loading import load_backbone
 from apl_gym.backbones.text_tower import TextTower
 from apl_gym.bank.bank import Bank, backbone_name, check_origin
-from apl_gym.config.env_settings import EnvSettings
+from apl_gym.config.env_settings import EnvSettings, Precision
 from apl_gym.data.descriptions import class_descriptions, described_name
 from apl_gym.data.source import DEFAULT_TEMPLATE
 from apl_gym.errors import InputError
@@ -53,7 +53,7 @@ class Classes:
     combine: str
     join: str
     backbone_name: str | None
-    precision: str
+    precision: Precision
     _origin: Bank = field(repr=False)  # the classes' part of the bank, without any image or label
 
     @classmethod

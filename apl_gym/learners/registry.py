@@ -78,9 +78,6 @@ def check_learner_choice(choice: Any) -> None:
     learner_class(choice)
 
 
-check_learner = check_learner_choice
-
-
 def check_training(settings: EnvSettings) -> None:
     """Refuse a `training` that the learner would ignore, before any image is embedded."""
     learner = _instance_or_class(settings.learner)
