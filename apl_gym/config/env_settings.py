@@ -16,7 +16,6 @@ from pydantic import (
 from pydantic.dataclasses import dataclass
 
 from apl_gym.config.learner_settings import (
-    Combine,  # noqa: F401 TEMP
     DistilledSettings,
     PromptSettings,
     ResidualSettings,

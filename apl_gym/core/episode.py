@@ -85,7 +85,7 @@ class Episode:
         learner_rng, self._candidate_rng, self._ust_rng = rng.spawn(3)
         learner.reset(pool, learner_rng)
         self.self_trains = settings.self_training and learner.takes_pseudo_labels
-        self.show_candidates()
+        self._draw_candidates()
 
     @property
     def query_size(self) -> int:
@@ -122,7 +122,7 @@ class Episode:
         if self.self_trains:
             if fit_teacher and not self.is_fitted:
                 self.fit()
-            self.self_train()
+            self._self_train()
         self.fit()
 
     def next_round(self, number: int | None = None, without: np.ndarray = NOTHING.ids) -> None:
@@ -133,7 +133,7 @@ class Episode:
             without: Unlabelled pool ids that must not be offered.
         """
         self.round = self.round + 1 if number is None else number
-        self.show_candidates(without)
+        self._draw_candidates(without)
 
     def tell(self, answers: Labelled) -> None:
         """Add answers without training on them."""
@@ -197,7 +197,7 @@ class Episode:
             query_size=np.int64(self.query_size),
         )
 
-    def show_candidates(self, without: np.ndarray = NOTHING.ids) -> None:
+    def _draw_candidates(self, without: np.ndarray = NOTHING.ids) -> None:
         is_free = np.ones(self.pool.size, bool)
         is_free[self.labelled.ids] = is_free[without] = False
         ids = np.flatnonzero(is_free)
@@ -205,7 +205,8 @@ class Episode:
             ids = np.sort(self._candidate_rng.choice(ids, self._max_candidates, replace=False))
         self.candidates = ids
 
-    def self_train(self) -> None:
+    def _self_train(self) -> None:
+        """Rebuild the pseudo-labels, with the learner as it stands for the teacher."""
         if self._ust.check_names and names_mislead(self.pool, self.labelled):
             self.pseudo_labelled = NOTHING
             return

@@ -224,8 +224,7 @@ class HeldOut:
     """A bank's "val" or "test" split, or some `rows` of it. Only scores leave it, never its labels."""
 
     def __init__(self, bank: Bank, part: str, classes: Classes, rows: np.ndarray | None = None) -> None:
-        labels = {"val": bank.val_labels, "test": bank.test_labels}[part]
-        assert labels is not None
+        labels = bank.labels[part]
         self._vectors = Vectors(bank, part, classes)
         self._rows = np.arange(len(labels)) if rows is None else rows
         self._labels = torch.tensor(labels[self._rows], dtype=torch.int64, device=self._vectors.device)

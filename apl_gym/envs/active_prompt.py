@@ -238,6 +238,9 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         if self.settings.wrappers:
             raise InputError("An env cannot wrap itself. Give `wrappers` to gym.make or apl_gym.make_env instead.")
         self._load(self.settings)
+        self._episode: Episode | None = None
+        self._scores: Scores | None = None  # on the validation set, after the latest round
+        self._is_running = False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, Info]:
         """Begin an episode: shuffle the pool, and train the learner on any initial labels.
@@ -372,9 +375,6 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         )
         self.observation_space = observation_space(self.task)
         self.action_space = gymnasium.spaces.Box(0, 1, (self._pool.size,), np.float32)
-        self._episode: Episode | None = None
-        self._scores: Scores | None = None  # on the validation set, after the latest round
-        self._is_running = False
 
     def _running_episode(self) -> Episode:
         if not self._is_running:
@@ -458,8 +458,7 @@ def check_against_data(settings: EnvSettings, found: Bank | Screened) -> None:
     check_training(settings)
     if isinstance(found, Bank):
         name, class_names = found.name, found.class_names
-        labels = {"pool": found.pool_labels, "val": found.val_labels, "test": found.test_labels}
-        sizes = {part: len(each) for part, each in labels.items() if each is not None}
+        sizes = {part: len(labels) for part, labels in found.labels.items()}
     else:
         name, class_names = found.source.name, found.source.class_names
         sizes = {part: len(images) for part, images in found.parts.items()}

@@ -108,10 +108,10 @@ class TaskSource:
             sizes = pool_sizes.astype(int) if part == "pool" else [ranges.held_out_per_class] * len(classes)
             groups = [rng.permutation(by_class[number])[:size] for number, size in zip(classes, sizes, strict=True)]
             chosen[part] = np.concatenate(groups)
-            parts[part] = np.asarray(getattr(self.bank, part)[chosen[part]])
+            parts[part] = np.asarray(self.bank.embeddings[part][chosen[part]])
             parts[f"{part}_labels"] = np.repeat(np.arange(len(classes)), list(map(len, groups)))
         for name in (*VIEWS, "pool_names"):
-            if (array := getattr(self.bank, name)) is not None:
+            if (array := self.bank.arrays.get(name)) is not None:
                 parts[name] = np.asarray(array[chosen["pool"]])
         bank = dataclasses.replace(
             self.bank,
@@ -138,7 +138,7 @@ class TaskSource:
 
 def _rows_by_class(bank: Bank, part: str) -> list[np.ndarray]:
     """List the usable rows of each class in one split."""
-    labels = getattr(bank, f"{part}_labels")
+    labels = bank.labels.get(part)
     if labels is None:
         raise InputError(f"Drawing tasks needs `{part}` with `{part}_labels`, which the data {bank.name!r} lacks.")
     rows = validation_rows(bank) if part == "val" else np.arange(len(labels))

@@ -86,7 +86,8 @@ class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
                 "and `initial_labels` as a count."
             )
         self._wrappers = [load_wrapper(choice) for choice in settings.wrappers]
-        self._keywords = {name: value for name, value in given.items() if name not in _BANK_KEYWORDS} | {"wrappers": ()}
+        self._keywords = {name: value for name, value in given.items() if name not in _BANK_KEYWORDS}
+        self._keywords["wrappers"] = ()  # they are put on each clone of a task's env
         names = list(data) if isinstance(data, Sequence) and not isinstance(data, str) else [data]
         if not names:
             raise InputError("Tasks need at least one bank in `data`.")
@@ -207,7 +208,7 @@ class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
         return gymnasium.spaces.Dict(list(spaces.items()))
 
     def _env_for(self, drawn: DrawnTask) -> ActivePromptEnv:
-        budget = {"rounds": drawn.rounds, "query_size": drawn.query_size}
+        budget: dict[str, Any] = {"rounds": drawn.rounds, "query_size": drawn.query_size}
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # said once already, of the whole bank
             return ActivePromptEnv(data=drawn.bank, render_mode=self.render_mode, **budget | self._keywords)
 

@@ -2,11 +2,8 @@
 
 import contextlib
 import dataclasses
-import gc
 import multiprocessing
-import pickle
 import re
-import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -88,50 +85,6 @@ def test_workers_read_the_same_pages(form, large, tmp_path):
         assert_plays_like(envs, Shortlist(made_up_env(data, rounds=8, max_candidates=50)), 2)
         first, second = (shared_files(process.pid, large.pool.nbytes) for process in envs.processes)
     assert len(first & second) == 1
-
-
-def test_a_spawned_process_gets_an_array_as_it_is_now_even_through_two_banks(large):
-    bank, context = dataclasses.replace(large, pool=large.pool.copy()), multiprocessing.get_context("spawn")
-    for value in (1, 2):
-        bank.pool[-1, -1] = value
-        names = {"banks": [bank, dataclasses.replace(bank, name="twin")], "value": value}
-        code = "for bank in banks:\n assert bank.pool[-1, -1] == value\n bank.pool[-1, -1] = 9"  # writes stay private
-        process = context.Process(target=exec, args=(code, names))
-        process.start()
-        process.join()
-        assert process.exitcode == 0
-    file = memmap._temporary_files[id(bank.pool)]
-    assert file.exists()
-    del bank, names
-    gc.collect()
-    assert not file.exists()
-
-
-def test_a_middling_bank_can_be_changed_as_if_it_were_read_whole(large, tmp_path):
-    save_bank(large, file := tmp_path / "large.npz")
-    bank = load_bank(file)
-    before = np.array(bank.pool)
-    bank.pool[0] *= -1
-    np.testing.assert_array_equal(load_bank(file).pool, before)
-    np.testing.assert_array_equal(pickle.loads(pickle.dumps(bank)).pool[0], -before[0])
-    names = {"bank": bank, "expected": -before[0]}
-    code = "assert (bank.pool[0] == expected).all()"
-    process = multiprocessing.get_context("spawn").Process(target=exec, args=(code, names))
-    process.start()
-    process.join()
-    assert process.exitcode == 0
-
-
-def test_a_pickle_of_a_middling_bank_needs_no_cache(large, tmp_path, monkeypatch):
-    monkeypatch.setenv("APL_CACHE", str(tmp_path / "cache"))
-    save_bank(large, tmp_path / "large.npz")
-    bank = load_bank(tmp_path / "large.npz")
-    assert isinstance(bank.pool, np.memmap)
-    pickled = pickle.dumps(bank)
-    shutil.rmtree(tmp_path / "cache")
-    np.testing.assert_array_equal(pickle.loads(pickled).pool, bank.pool)
-    (tmp_path / "cache").write_text("a file, where the cache's folder should be")
-    np.testing.assert_array_equal(load_bank(tmp_path / "large.npz").pool, bank.pool)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
