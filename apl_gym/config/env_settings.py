@@ -204,9 +204,3 @@ def build_settings(
     if settings.rounds == 0 and settings.shots is None:
         raise InputError("Bad setting rounds=0: an episode without queries needs `shots`, which is 0 for zero-shot.")
     return settings
-
-
-def env_settings(**keywords: Any) -> EnvSettings:  # TEMP until its callers have switched
-    from apl_gym.envs.keywords import resolve_settings
-
-    return resolve_settings(**keywords)

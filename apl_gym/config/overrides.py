@@ -142,6 +142,3 @@ def _parse_value(text: str) -> Any:
         return json.loads(text)
     except ValueError:
         return None if text.lower() == "none" else text
-
-
-merged, dotted, nested = deep_merge, flatten_keys, nest_keys  # until their callers have switched
