@@ -60,8 +60,8 @@ def refuse(*_, **__):
 
 
 @pytest.fixture
-def no_model(monkeypatch):
-    monkeypatch.setattr("apl_gym.backbones.loading.load_backbone", refuse)
+def no_embedding(clip, monkeypatch):
+    monkeypatch.setattr("apl_gym.backbones.base.Backbone.encode_images", refuse)
 
 
 def features():
@@ -89,14 +89,14 @@ def test_the_documented_members_are_where_they_were():
     assert sampler.task.pool_size <= sampler.largest_task.pool_size
 
 
-def test_a_cached_bank_opens_without_a_model(no_model):
+def test_a_cached_bank_opens_without_a_model(monkeypatch):
+    monkeypatch.setattr("apl_gym.backbones.loading.load_backbone", refuse)
     shutil.rmtree("cache/vectors-v1")
     assert_photos_give_the_embedding_file()
 
 
-def test_cached_images_are_not_embedded_again(clip, monkeypatch):
+def test_cached_images_are_not_embedded_again(no_embedding):
     shutil.rmtree("cache/banks-v1")
-    monkeypatch.setattr("apl_gym.backbones.base.Backbone.encode_images", refuse)
     assert_photos_give_the_embedding_file()
 
 
@@ -121,7 +121,7 @@ def test_prompts_give_their_logits(clip):
     np.testing.assert_allclose(prompts.logits(features()).detach().cpu(), EXPECTED["prompts"], atol=0.2)
 
 
-def test_a_labelling_project_keeps_its_answers_settings_and_open_batch(no_model):
+def test_a_labelling_project_keeps_its_answers_settings_and_open_batch(no_embedding):
     with apl_agents.Labeller("photos", store="apl-labels.sqlite") as labeller:
         found = {"answers": dict(labeller.labels()), "open": [question.name for question in labeller.ask()]}
         assert found | {"classes": list(labeller.classes)} == EXPECTED["labels"]
