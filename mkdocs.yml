@@ -78,5 +78,6 @@ plugins:
             heading_level: 2
             members_order: source
             separate_signature: true
+            show_labels: false
             show_root_heading: true
             show_source: false

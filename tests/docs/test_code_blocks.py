@@ -66,6 +66,7 @@ def check_labelling(output):
 def check_inspecting(output):
     assert Image.open("episode.gif").n_frames == 9
     assert Path("demo.safetensors").is_file()
+    assert list(Path("results/tensorboard").rglob("events*"))
 
 
 def check_experiments(output):
@@ -85,6 +86,7 @@ def check_own_learner(output):
     results = Path("results/results.csv").read_text(encoding="utf-8")
     assert ",my_learner:ClassMeans," in results
     assert ",residual," in results
+    assert "by paired tests" in output
 
 
 def check_report(output):
