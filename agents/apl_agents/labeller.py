@@ -1,37 +1,74 @@
-"""Ask and tell: the environment's loop, with a person as the oracle."""
+"""Ask and tell: the environment's round, with a person as the oracle."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
 from apl_agents.base import Agent
 from apl_agents.registry import make, resolve
 from apl_gym.bank.bank import Bank
-from apl_gym.core import rewards
-from apl_gym.core.query import Query, draw_query, row_weights
+from apl_gym.config.overrides import deep_merge
+from apl_gym.core.rewards import HybridReward, Outcome
 from apl_gym.core.self_training import Labelled
 from apl_gym.core.state import State, Task
 from apl_gym.data.class_lists import ClassList
+from apl_gym.envs.keywords import PathLike
 from apl_gym.errors import InputError
-from apl_gym.labelling import dataset as choices
-from apl_gym.labelling.dataset import PathLike
-from apl_gym.labelling.fitting import Fit, rows_of
+from apl_gym.labelling.dataset import LabellingKeywords
+from apl_gym.labelling.fitting import Fit, rows_with_label
 from apl_gym.labelling.project import Project
+from apl_gym.labelling.settings import DEFAULT_AGENT, to_json, warn_not_loaded
 from apl_gym.labelling.store import NO_CLASS, NONE_OF_THESE, Answer, Question
+from apl_gym.utils.plugins import is_plugin
 
-DEFAULT_AGENT = "herding"
 
+class _PendingStep(NamedTuple):
+    """The agent's last step, whose reward is known only once its batch has been answered."""
 
-class _Step(NamedTuple):
     state: State
     action: np.ndarray
-    query: Query
+    rows: np.ndarray  # of the collection
+    ms_indicator: float
 
 
 class Labeller(Project):
-    """`ask` gives a batch of images and `tell` takes the answers. docs/labelling.md has the arguments."""
+    """Label your own images: `ask` gives the batch that an agent picks, and `tell` takes your answers.
+
+    The learner is refitted before each batch, by the same `Episode` that the environment runs. The classes, answers
+    and settings are stored, so opening the same data again resumes. An agent or learner given as `module:Class` must
+    be named each time, since a store never makes apl-gym import a module; otherwise the default is used, with a
+    warning. Threads may share a labeller, and it is a context manager.
+
+    Args:
+        data: A folder of images, an embedding file (.npz), or a `Bank`. Any labels in it are ignored.
+        classes: The class names: a list, a text with commas between, or a file. By default they are the stored ones,
+            or else those of the embedding file or of `labels`.
+        agent: What picks each batch, as `make` takes it. By default the stored one, or else "herding". An agent that
+            learns gets the hybrid reward, and starts afresh after a restart or a change of classes.
+        agent_settings: The agent's settings, by name.
+        store: The SQLite file for the answers. By default it is `apl-labels.sqlite` in the folder, or
+            `NAME.apl-labels.sqlite` beside the embedding file. A `Bank`'s answers stay in memory unless it is given.
+        images: The folder from which an embedding file's `pool_names` start; by default the file's own.
+        labels: A table with the columns `path` and `label`, to import.
+        overwrite: Whether that table replaces answers that differ.
+        seed: The seed of every random choice. By default the stored one, or else 0.
+        **keywords: Keywords of `ActivePromptEnv`, except those of simulated episodes such as `rounds`, `reward`,
+            `oracle` and `wrappers`. Some have other defaults here: `learner="transductive"`, `query_size=10`,
+            `max_candidates=10_000`, SigLIP as the `backbone`, and `self_training` only for an agent that is
+            published with it.
+
+    Attributes:
+        agent: The agent.
+        agent_name: Its name.
+        settings: The settings in use.
+        seed: The seed in use.
+
+    Raises:
+        InputError: If an argument is wrong, or no classes are known.
+        AplError: If the store cannot be opened, or the backbone cannot be loaded.
+    """
 
     def __init__(
         self,
@@ -40,95 +77,113 @@ class Labeller(Project):
         *,
         agent: str | None = None,
         agent_settings: Mapping[str, Any] | None = None,
-        **keywords: Any,
+        store: PathLike | None = None,
+        images: PathLike | None = None,
+        labels: PathLike | None = None,
+        overwrite: bool = False,
+        seed: int | None = None,
+        **keywords: Unpack[LabellingKeywords],
     ) -> None:
         if not isinstance(agent_settings, Mapping | None):
             raise InputError(f"An agent's settings go by name, as in herding.width=0.5, not as {agent_settings!r}.")
         if agent is not None:
             keywords.setdefault("self_training", resolve(agent).self_training)
-        super().__init__(data, classes, **keywords)
-        name, settings = self.database.fact("agent") or (DEFAULT_AGENT, {})
-        if ":" in name:  # a file must not be able to make us import a module
-            name, settings = DEFAULT_AGENT, {}
-        self.agent_name: str = agent or name
-        self._agent_settings = choices.merged(settings if self.agent_name == name else {}, agent_settings or {})
-        self._new_agent(self.classes)
-        if self.database.set_fact("agent", [self.agent_name, choices.plain(self._agent_settings)]):
-            self.batches.withdraw()
+        super().__init__(
+            data, classes, store=store, images=images, labels=labels, overwrite=overwrite, seed=seed, **keywords
+        )
+        stored_name, stored_settings = self.database.fact("agent") or (DEFAULT_AGENT, {})
+        if is_plugin(stored_name):  # a store must not be able to make us import a module
+            if agent is None:
+                warn_not_loaded("agent", stored_name, DEFAULT_AGENT)
+            stored_name, stored_settings = DEFAULT_AGENT, {}
+        self.agent_name: str = agent or stored_name
+        kept_settings = stored_settings if self.agent_name == stored_name else {}
+        self._agent_settings = deep_merge(kept_settings, agent_settings or {})
+        self._reward = HybridReward(self.settings.hybrid)  # it needs no label but the answers
+        self._start_agent(self.classes)
+        if self.database.set_fact("agent", [self.agent_name, to_json(self._agent_settings)]):
+            self.questions.drop_unanswered()
 
     def ask(self) -> list[Question]:
-        """What is unanswered of the open batch, or else a new one from a refitted learner. Empty when none is left."""
-        with self._thinking:
-            while self.batches.open_number() is None and self.progress().left:
-                self._pose()
+        """Give the images to label next. Once the open batch is answered, this refits the learner and picks another.
+
+        Returns:
+            The unanswered questions of the open batch, or an empty list when no image is left.
+
+        Raises:
+            AplError: If the backbone cannot be loaded, or the store cannot be written.
+        """
+        with self._fit_lock:
+            while self.questions.open_batch() is None and self.progress().left:
+                self._pick_batch()
         return [question for question in self.batch() if question.label is None]
 
     def batch(self) -> list[Question]:
-        """The open batch with the answers that it has, or nothing. This never fits."""
-        return [self.question(*row) for row in self.batches.questions(self.batches.open_number())]
+        """Give the open batch without fitting anything.
 
-    def _new_agent(self, names: tuple[str, ...]) -> None:
-        settings, text, size = self.settings, self.embeddings.classes(names).text, len(self.collection.names)
-        task = Task(
-            pool_size=size,
+        Returns:
+            All its questions, with the `label` of those that are answered. It is empty if no batch is open.
+        """
+        return [self._question(*row) for row in self.questions.batch(self.questions.open_batch())]
+
+    def _start_agent(self, names: tuple[str, ...]) -> None:
+        text = self.embeddings.classes(names).text
+        task = Task.from_settings(
+            self.settings,
+            pool_size=len(self.collection.names),
             n_classes=len(names),
             dim=text.shape[1],
-            query_size=min(settings.query_size or len(names), size),
-            rounds=settings.rounds,
-            preset=settings.preset,
-            device=str(text.device),
-            sampling=settings.sampling,
-            reward_has_indicator=settings.hybrid.indicator != "drop",
+            device=text.device,
+            reward_has_indicator=self._reward.has_indicator,
         )
         self.agent: Agent = make(self.agent_name, task, self.seed, **self._agent_settings)
         self._agent_classes = names
-        self._step: _Step | None = None
+        self._pending: _PendingStep | None = None
 
-    def _pose(self) -> None:
-        names, answers = self._standing()
+    def _pick_batch(self) -> None:
+        """Finish the last round with its answers, and begin the next with the agent's query."""
+        names, answers = self._classes_and_answers()
         if names != self._agent_classes:
-            self._new_agent(names)
-        fit, number = self._fitter.fit(names, answers), self.batches.count()
+            self._start_agent(names)
+        fit, n_batches = self._fitter.fit(names, answers), self.questions.count_batches()
         episode = fit.episode
-        episode.round = min(number, self.settings.rounds - 1)  # a person's episode has no known end
-        episode.show_candidates(without=fit.ids(rows_of(answers, self.collection.rows, *NO_CLASS)))
+        set_aside = fit.ids(rows_with_label(answers, self.collection.rows, *NO_CLASS))
+        episode.next_round(min(n_batches, self.settings.rounds - 1), set_aside)  # a person's episode has no known end
         if not len(episode.candidates):
             return
         state = self._state(fit, answers)
-        if self._step is not None:
-            self._reward(self._step, fit, state)
+        if self._pending is not None:
+            self._reward_agent(self._pending, fit, state)
+
         action = self.agent.compute_action(state.to_observation())
-        weights = row_weights(action, state.indices, len(action))
-        query = draw_query(
-            weights, episode.query_size, np.random.default_rng((self.seed, number, 1)), self.settings.sampling
-        )
-        self._step = _Step(state, action, query) if self.agent.learns_from_reward else None
-        rows, images = state.indices[query.positions], list(self.collection.names)
+        selection = episode.select(action[fit.rows], np.random.default_rng((self.seed, n_batches, 1)))
+        rows, images = fit.rows[selection.ids], list(self.collection.names)
+        if self.agent.learns_from_reward:
+            self._pending = _PendingStep(state, action, rows, selection.ms_indicator)
         asked = zip((images[row] for row in rows), self._guesses(fit, rows.tolist()), strict=True)
-        self.batches.pose(dict(sorted(asked, key=lambda pair: pair[1][0][0])))  # like with like is quicker to check
+        # Sorted by guess, since like with like is quicker to check.
+        self.questions.add_batch(dict(sorted(asked, key=lambda pair: pair[1][0][0])))
 
     def _state(self, fit: Fit, answers: list[Answer]) -> State:
-        """With the collection's rows for pool ids, since those stay the same from batch to batch.
+        """Make the agent's state, with the collection's rows as pool ids, since those stay the same between batches.
 
-        An image that is none of the classes is shown as labelled with its guess. Otherwise an agent would take that
-        part of the pool for unexplored, and ask about it in every batch.
+        An image that is in no class is shown as labelled with its guess. Otherwise an agent would take that part of
+        the pool for unexplored, and ask about it in every batch.
         """
         state, names = fit.episode.state(), fit.episode.pool.classes.names
-        strays = np.array(rows_of(answers, self.collection.rows, NONE_OF_THESE), np.int64)
-        samples = self.embeddings.pool(names, strays).samples(np.arange(len(strays)))
+        outliers = np.array(rows_with_label(answers, self.collection.rows, NONE_OF_THESE), np.int64)
+        samples = self.embeddings.pool(names, outliers).samples(np.arange(len(outliers)))
         return dataclasses.replace(
             state,
             indices=fit.rows[state.indices],
-            labelled_indices=np.concatenate([fit.rows[state.labelled_indices], strays]),
+            labelled_indices=np.concatenate([fit.rows[state.labelled_indices], outliers]),
             labelled_features=np.concatenate([state.labelled_features, samples.features.cpu().numpy()]),
             labels=np.concatenate([state.labels, fit.episode.logits(samples).argmax(dim=1).cpu().numpy()]),
         )
 
-    def _reward(self, step: _Step, fit: Fit, state: State) -> None:
-        """The hybrid reward needs no label but the answers, so an agent that learns can do so here too."""
-        episode, hybrid = fit.episode, self.settings.hybrid
-        is_new = np.isin(fit.rows[episode.labelled.ids], step.state.indices[step.query.positions])
-        answers = Labelled(episode.labelled.ids[is_new], episode.labelled.labels[is_new])
-        real, pseudo = (rewards.student_gap(episode, some, hybrid) for some in (answers, episode.pseudo_labelled))
-        reward = rewards.hybrid_reward(step.query.ms_indicator, real, pseudo, hybrid)
-        self.agent.observe(step.state.to_observation(), step.action, reward, state.to_observation(), False)
+    def _reward_agent(self, step: _PendingStep, fit: Fit, next_state: State) -> None:
+        labelled = fit.episode.labelled
+        was_asked = np.isin(fit.rows[labelled.ids], step.rows)
+        answers = Labelled(labelled.ids[was_asked], labelled.labels[was_asked])
+        reward = self._reward.score(Outcome(fit.episode, answers, step.ms_indicator, self.settings.hybrid))
+        self.agent.observe(step.state.to_observation(), step.action, reward, next_state.to_observation(), False)

@@ -1,9 +1,4 @@
-"""`apl label`: label a folder of images in the browser.
-
-`apl export`: take away what `apl label` has gathered.
-
-`apl predict`: classify images with an exported classifier.
-"""
+"""The commands for labelling your own images: `apl label`, `apl export` and `apl predict`."""
 
 import contextlib
 import importlib.util
@@ -17,70 +12,74 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from apl_app.commands.options import assign, option
+from apl_app.commands.options import option
 from apl_gym.errors import AplError, InputError
-from apl_gym.utils.text import first_few, shown
+from apl_gym.utils.files import absolute, atomic_write
+from apl_gym.utils.plugins import is_plugin
+from apl_gym.utils.text import first_few, shown, write_table
 
 if TYPE_CHECKING:
     from apl_agents.labeller import Labeller
 
+_REMEMBERED = "A built-in name is remembered, but your own module:Class must be given each time."
+_NOT_FOR_SET = ("self", "data", "classes", "agent_settings", "store", "images", "labels", "overwrite", "device")
+
 Folder = Annotated[Path, typer.Argument(help="A folder of images, or an embedding file (.npz).", show_default=False)]
-Store = Annotated[Path | None, typer.Option(help="The file of answers.", show_default="apl-labels.sqlite in FOLDER")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Store = Annotated[Path | None, option("The SQLite file that holds the answers.", "apl-labels.sqlite in FOLDER")]
+Device = Annotated[str, typer.Option(help="Where the models run: auto, cpu, cuda or cuda:N.")]
+LearnerName = Annotated[str | None, option(f"The learner that is fitted to the answers. {_REMEMBERED}", "transductive")]
 
 
 def label(
     folder: Folder,
-    classes: Annotated[str | None, option("Names with commas between, or a file of names.")] = None,
+    classes: Annotated[str | None, option("The class names, with commas between, or a file that lists them.")] = None,
     table: Annotated[
-        Path | None, typer.Option("--import", help="Take labels from a table with `path` and `label`.")
+        Path | None, typer.Option("--import", help="Take labels from a table with the columns `path` and `label`.")
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Let that table replace answers that differ.")] = False,
-    template: Annotated[str | None, option("The zero-shot prompt.", "a photo of a {}.")] = None,
-    backbone: Annotated[str | None, option("An open_clip name:tag, a transformers id or a folder.", "SigLIP")] = None,
-    agent: Annotated[str | None, option("What picks each batch.", "herding")] = None,
-    learner: Annotated[str | None, option("What is fitted to the answers.", "transductive")] = None,
-    query_size: Annotated[int | None, option("Images in a batch.", "10", min=1, max=200)] = None,
-    seed: Annotated[int | None, option("For every random choice.", "0", min=0)] = None,
-    finer: Annotated[
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Let the imported table replace answers that differ.")
+    ] = False,
+    template: Annotated[str | None, option("The zero-shot prompt, with {} for the class.", "a photo of a {}.")] = None,
+    backbone: Annotated[
+        str | None, option("The model: an open_clip name:tag, a transformers id or a folder.", "SigLIP")
+    ] = None,
+    agent: Annotated[str | None, option(f"The agent that picks each batch. {_REMEMBERED}", "herding")] = None,
+    learner: LearnerName = None,
+    query_size: Annotated[int | None, option("The number of images in a batch.", "10", min=1, max=200)] = None,
+    seed: Annotated[int | None, option("The seed of every random choice.", "0", min=0)] = None,
+    assignments: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="NAME=VALUE", help="Another setting, as views=2 or herding.width=0.5."),
+        typer.Option(
+            "--set",
+            metavar="NAME=VALUE",
+            help="Another of the environment's keywords, as views=2, or a setting of the agent, as herding.width=0.5. "
+            "Any other agent's needs --agent too. It may be repeated.",
+        ),
     ] = None,
     store: Store = None,
-    images: Annotated[Path | None, option("Where an embedding file's images are.", "beside it")] = None,
+    images: Annotated[Path | None, option("The folder of an embedding file's images.", "the file's own")] = None,
     device: Device = "auto",
-    port: Annotated[int | None, option("On 127.0.0.1.", "8765, or a free one", min=0, max=65535)] = None,
-    browser: Annotated[bool, option("Open the page.", True)] = True,
+    port: Annotated[int | None, option("The port on 127.0.0.1.", "8765, or a free one", min=0, max=65535)] = None,
+    browser: Annotated[bool, option("Open the page in the browser.", True)] = True,
 ) -> None:
     """Label your own images in the browser. Answers and settings are kept, so the same command resumes."""
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
         raise AplError('`apl label` needs the [label] extra: pip install "apl-gym[label]"')
-    from apl_app.page.server import listen, serve
+    flags = {"agent": agent, "learner": learner, "backbone": backbone, "template": template}
+    keywords = _checked_keywords({**flags, "query_size": query_size, "seed": seed}, assignments or [])
+    from apl_app.page.server import HOST, listen, serve
 
-    named = {"template": template, "backbone": backbone, "learner": learner, "query_size": query_size}
-    named |= {"agent": agent, "seed": seed}
-    keywords: dict[str, Any] = {name: value for name, value in named.items() if value is not None}
     with listen(port) as socket:  # first, so that a busy port shows before the long work
-        from apl_agents.labeller import DEFAULT_AGENT, Labeller
+        from apl_agents.labeller import Labeller
         from apl_app.page.api import make_app
 
-        for assignment in finer or ():
-            assign(keywords, assignment, [agent or DEFAULT_AGENT])
-        own: dict[str, Any] = {
-            "store": store,
-            "images": images,
-            "labels": table,
-            "overwrite": overwrite,
-            "device": device,
-        }
-        own |= {"data": folder, "classes": classes, "agent_settings": keywords.pop(agent or DEFAULT_AGENT, None)}
-        if refused := sorted(keywords.keys() & {*own, "self"}):
-            raise InputError(f"{refused[0]!r} is not given with --set. `apl label --help` lists the flags.")
-        with Labeller(**own, **keywords) as labeller:
-            _introduce(labeller)
+        with Labeller(
+            folder, classes, store=store, images=images, labels=table, overwrite=overwrite, device=device, **keywords
+        ) as labeller:
+            _print_summary(labeller)
             labeller.ask()
-            command = shown(shlex.join(["apl", "export", str(folder), *(["--store", str(store)] if store else [])]))
-            address = f"http://127.0.0.1:{socket.getsockname()[1]}/"
+            command = _export_command(folder, store, keywords.get("learner"))
+            address = f"http://{HOST}:{socket.getsockname()[1]}/"
             app = make_app(labeller, title=shown(folder.absolute().name), export_command=command)
             typer.echo(f"Label at {address}  (Ctrl+C stops; every answer is saved as you give it)")
             if browser:
@@ -90,7 +89,89 @@ def label(
             typer.echo(f"\n{labeller.progress().labelled:,} images are labelled. To take them away: {command}")
 
 
-def _introduce(labeller: "Labeller") -> None:
+def export(
+    folder: Folder = Path(),
+    out: Annotated[Path, typer.Option(help="The folder to write the three files in.")] = Path("export"),
+    learner: Annotated[
+        str | None, option(f"The learner to fit to the answers. {_REMEMBERED}", "that of `apl label`")
+    ] = None,
+    store: Store = None,
+    device: Device = "auto",
+) -> None:
+    """Write the labels, a prediction for every image, and the classifier. `apl label` may be running."""
+    from apl_gym.config.names import check_name
+
+    check_name("learner", learner)
+    from apl_gym.labelling.dataset import LabellingKeywords, Location
+    from apl_gym.labelling.project import Project
+
+    if not (location := Location.of(folder, store)).store_exists:
+        raise InputError(f"There are no answers in {location.store}. Give the folder and --store as for `apl label`.")
+    keywords = LabellingKeywords(device=device)
+    if learner is not None:
+        keywords["learner"] = learner
+    with Project(folder, store=store, **keywords) as project:
+        files, progress = project.export(out), project.progress()
+    typer.echo(
+        f"{progress.labelled:,} of {progress.images:,} images are labelled, in {len(progress.counts):,} classes."
+    )
+    for file in files:
+        typer.echo(f"{'The earlier labels are now' if file.name.startswith('labels-') else 'Wrote'} {shown(str(file))}")
+
+
+def predict(
+    model: Annotated[Path, typer.Argument(help="A classifier.safetensors, or its folder.", show_default=False)],
+    images: Annotated[list[str], typer.Argument(help="The image files and folders to classify.", show_default=False)],
+    out: Annotated[Path | None, typer.Option(help="Write the table to this .csv file instead of printing it.")] = None,
+    backbone: Annotated[str | None, typer.Option(help="Where the classifier's backbone is now, if it moved.")] = None,
+    device: Device = "auto",
+) -> None:
+    """Classify images with an exported classifier, and print each one's class and probability as CSV."""
+    if out and out.suffix.lower() != ".csv":
+        raise InputError(f"--out must name a file that ends in .csv, not {out}.")
+    from apl_gym.labelling.import_export import PREDICTION_HEADER, prediction_row, table_content
+    from apl_gym.learners.classifier import Classifier
+
+    classifier = Classifier.load(model, backbone=backbone, device=device)
+    rows = map(prediction_row, classifier.predict(images))
+    if out:
+        atomic_write(absolute(out), table_content(PREDICTION_HEADER, rows))
+        typer.echo(f"Wrote {out}")
+    else:
+        write_table(sys.stdout, PREDICTION_HEADER, rows)
+
+
+def _checked_keywords(flags: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
+    """Turn the flags that were given and `--set` into `Labeller`'s keywords, and check them without loading torch."""
+    from apl_agents.registry import check_agent_name, check_agent_settings
+    from apl_gym.config.names import check_keywords
+    from apl_gym.config.overrides import apply_assignments
+    from apl_gym.labelling.settings import DEFAULT_AGENT, DEFAULTS, refuse_simulation_keywords
+
+    agent = flags["agent"] or DEFAULT_AGENT
+    given = {name: value for name, value in flags.items() if value is not None}
+    keywords = apply_assignments(given, assignments, [agent])
+    check_agent_name(keywords.get("agent", agent))
+    if isinstance(agent_settings := keywords.pop(agent, None), dict):
+        check_agent_settings(agent, agent_settings)
+    if refused := [name for name in keywords if name in _NOT_FOR_SET]:
+        raise InputError(f"{refused[0]!r} is not given with --set. `apl label --help` lists the flags.")
+    refuse_simulation_keywords(keywords)
+    check_keywords(DEFAULTS | {name: value for name, value in keywords.items() if name not in ("agent", "seed")})
+    return keywords | {"agent_settings": agent_settings}
+
+
+def _export_command(folder: Path, store: Path | None, learner: str | None) -> str:
+    words = ["apl", "export", str(folder)]
+    if store:
+        words += ["--store", str(store)]
+    if is_plugin(learner):
+        words += ["--learner", learner]
+    return shown(shlex.join(words))
+
+
+def _print_summary(labeller: "Labeller") -> None:
+    """Print what the project holds, or refuse it if the page would have no image files to show."""
     collection, progress = labeller.collection, labeller.progress()
     if not any(os.path.isfile(file) for image in collection.names for file in collection.files(image)):  # noqa: PTH113
         raise InputError(
@@ -103,48 +184,3 @@ def _introduce(labeller: "Labeller") -> None:
         f"Answers go to {shown(str(labeller.database.file))}\n"
         f"{len(labeller.classes):,} classes: {first_few(labeller.classes, 12, ' | ')}"
     )
-
-
-def export(
-    folder: Folder = Path(),
-    out: Annotated[Path, typer.Option(help="The folder to write in.")] = Path("export"),
-    store: Store = None,
-    device: Device = "auto",
-) -> None:
-    """Write the labels, a prediction for every image, and the classifier. `apl label` may be running."""
-    from apl_gym.labelling.dataset import Place
-    from apl_gym.labelling.project import Project
-
-    if not (place := Place.of(folder, store)).is_begun:
-        raise InputError(f"There are no answers in {place.store}. Give the folder and --store as for `apl label`.")
-    with Project(folder, store=store, device=device) as project:
-        files, progress = project.export(out), project.progress()
-    typer.echo(
-        f"{progress.labelled:,} of {progress.images:,} images are labelled, in {len(progress.counts):,} classes."
-    )
-    for file in files:
-        typer.echo(f"{'The earlier labels are now' if file.name.startswith('labels-') else 'Wrote'} {shown(str(file))}")
-
-
-def predict(
-    model: Annotated[Path, typer.Argument(help="A classifier.safetensors, or its folder.", show_default=False)],
-    images: Annotated[list[str], typer.Argument(help="Image files and folders.", show_default=False)],
-    out: Annotated[Path | None, typer.Option(help="Write this table (.csv) instead of printing it.")] = None,
-    backbone: Annotated[str | None, typer.Option(help="Where the classifier's backbone is now, if it moved.")] = None,
-    device: Device = "auto",
-) -> None:
-    """Print each image's class and its probability, as CSV."""
-    from apl_gym.labelling.import_export import PREDICTION_HEADER, prediction_row, table_content
-    from apl_gym.learners.classifier import Classifier
-    from apl_gym.utils.files import absolute, write_whole
-    from apl_gym.utils.text import write_table
-
-    if out and out.suffix.lower() != ".csv":
-        raise InputError(f"--out must name a file that ends in .csv, not {out}.")
-    classifier = Classifier.load(model, backbone=backbone, device=device)
-    rows = map(prediction_row, classifier.predict(images))
-    if out:
-        write_whole(absolute(out), table_content(PREDICTION_HEADER, rows))
-        typer.echo(f"Wrote {out}")
-    else:
-        write_table(sys.stdout, PREDICTION_HEADER, rows)

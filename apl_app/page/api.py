@@ -1,6 +1,6 @@
-"""An image as the model saw it, in a format that every browser shows. A file's own bytes are never sent.
+"""The labelling page's routes: its static files, its images and its JSON API.
 
-What the page may ask of the server. Every change can be sent twice, and is on the disk before it is confirmed.
+A request that changes something may safely be sent twice, and the change is on disk before the reply.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field
 
 from apl_agents.labeller import Labeller
-from apl_app.page.server import guard, refusal
+from apl_app.page.server import error_response, guard
 from apl_gym.bank.scan import digest_of, read_image_file
 from apl_gym.bank.unlabelled import Collection
 from apl_gym.data.images import decode
@@ -22,92 +22,97 @@ from apl_gym.errors import AplError, InputError
 from apl_gym.labelling.store import Question, StoreError
 from apl_gym.utils.text import shown
 
-_LONGEST_SIDE = 1280
-_LOSSLESS_UP_TO = 320
-
-
-def picture(collection: Collection, image: str, *, by_content: bool) -> Response | None:
-    """None if no copy is left. With `by_content`, a file that has changed is another image, and is not shown."""
-    for file in collection.files(image):
-        with contextlib.suppress(InputError):
-            content = read_image_file(file)
-            if not by_content or digest_of(content).hex() == image:
-                return _encoded(content)
-    return None
-
-
-def _encoded(content: bytes) -> Response:
-    shown, buffer = decode(content, rough=True, least_side=_LONGEST_SIDE), io.BytesIO()
-    shown.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    shown.info.clear()
-    kind = "png" if max(shown.size) <= _LOSSLESS_UP_TO else "jpeg"
-    shown.save(buffer, kind, quality=90)
-    return Response(buffer.getvalue(), media_type=f"image/{kind}", headers={"Cache-Control": "private, max-age=600"})
-
-
 Json = dict[str, Any]
 Id = Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_MOST_LISTED = 100
+
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_MAX_LISTED = 100
+_MAX_IMAGE_SIDE = 1280
+_MAX_PNG_SIDE = 320
 
 
-class Told(BaseModel):
-    id: Id  # chosen by the page, so that a repeat is known
+class AnswerRequest(BaseModel):
+    """An answer from the page.
+
+    Attributes:
+        id: Chosen by the page, so that a repeated request is recognised.
+        image: The image's id.
+        label: A class, or one of the answers that name none.
+        replacing: The answer that the page showed for the image, if any. No other is overwritten.
+        source: "review" after a second look.
+    """
+
+    id: Id
     image: Id
     label: str
-    replacing: str | None = None  # the answer that the page showed for it
+    replacing: str | None = None
     source: Literal["answer", "review"] = "answer"
 
 
-class Undone(BaseModel):
+class UndoRequest(BaseModel):
+    """The id of the answer to take back."""
+
     id: Id
 
 
-class Named(BaseModel):
+class ClassRequest(BaseModel):
+    """The name of a class to add or remove."""
+
     name: str
 
 
 def make_app(labeller: Labeller, *, title: str, export_command: str) -> FastAPI:
+    """Make the web app for a labeller.
+
+    Args:
+        labeller: The project that the page works on.
+        title: The page's heading.
+        export_command: The command that the page suggests for exporting.
+
+    Returns:
+        The app, for `apl_app.page.server.serve`.
+    """
     app = FastAPI(openapi_url=None)
     app.middleware("http")(guard)
-    app.include_router(_api(labeller, {"title": title, "export_command": export_command}), prefix="/api")
+    app.include_router(_api_router(labeller, {"title": title, "export_command": export_command}), prefix="/api")
     static = {file.name: file for file in (resources.files(__package__) / "static").iterdir()}
 
     @app.exception_handler(AplError)
-    def explain(request: Request, error: AplError) -> Response:
-        return refusal(503 if isinstance(error, StoreError) else 400, shown(str(error)))
+    def on_apl_error(request: Request, error: AplError) -> Response:
+        return error_response(503 if isinstance(error, StoreError) else 400, shown(str(error)))
 
     @app.exception_handler(HTTPException)
-    def refuse(request: Request, error: HTTPException) -> Response:
-        return refusal(error.status_code, error.detail)
+    def on_http_error(request: Request, error: HTTPException) -> Response:
+        return error_response(error.status_code, error.detail)
 
     @app.exception_handler(RequestValidationError)
-    def reject(request: Request, error: RequestValidationError) -> Response:
-        return refusal(422, shown("; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())))
+    def on_invalid_request(request: Request, error: RequestValidationError) -> Response:
+        return error_response(422, shown("; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())))
 
     @app.get("/images/{image}")
     def image(image: str) -> Response:
-        found = picture(labeller.collection, image, by_content=labeller.embeddings.is_from_folder)
-        return found or refusal(404, "There is no such image.")
+        found = _image_response(labeller.collection, image, by_content=labeller.embeddings.is_from_folder)
+        return found or error_response(404, "There is no such image.")
 
     @app.get("/")
     @app.get("/{name}")
     def page(name: str = "index.html") -> Response:
         if name not in static:
-            return refusal(404, "There is no such page.")
-        return Response(static[name].read_bytes(), media_type=_TYPES.get(name.rpartition(".")[2]))
+            return error_response(404, "There is no such page.")
+        return Response(static[name].read_bytes(), media_type=_MEDIA_TYPES.get(name.rpartition(".")[2]))
 
     return app
 
 
-def _api(labeller: Labeller, facts: Json) -> APIRouter:
+def _api_router(labeller: Labeller, facts: Json) -> APIRouter:
+    """Make the JSON routes. Those that change something reply with the new state, which includes `facts`."""
     project = labeller.database.fact("id")
 
-    async def same_project(x_project: Annotated[str | None, Header()] = None) -> None:
+    async def check_project(x_project: Annotated[str | None, Header()] = None) -> None:
         if x_project not in (None, project):
             raise HTTPException(410, "This tab belongs to other images. Start `apl label` on those again, or reload.")
 
-    api = APIRouter(dependencies=[Depends(same_project)])
+    api = APIRouter(dependencies=[Depends(check_project)])
 
     @api.get("/state")
     def state() -> Json:
@@ -116,7 +121,7 @@ def _api(labeller: Labeller, facts: Json) -> APIRouter:
         return facts | {
             "project": project,
             "progress": dataclasses.asdict(progress) | {"counts": list(progress.counts.items())},
-            "batch": list(map(_item, batch)),
+            "batch": list(map(_question_json, batch)),
             "last": last and vars(last) | {"name": shown(labeller.collection.names[last.image][0])},
         }
 
@@ -126,19 +131,23 @@ def _api(labeller: Labeller, facts: Json) -> APIRouter:
         return state()
 
     @api.post("/answer")
-    def answer(told: Told) -> Json:
-        if told.image not in labeller.collection.names:
+    def answer(request: AnswerRequest) -> Json:
+        if request.image not in labeller.collection.names:
             raise HTTPException(404, "That image is not in the folder any more.")
         with labeller.database.transaction():
-            if not labeller.answers.has(told.id):
-                if (standing := labeller.answers.label_of(told.image)) not in (None, told.replacing, told.label):
-                    raise HTTPException(409, f"Another tab has answered “{standing}” for that image. That is kept.")
-                labeller.record(told.image, told.label, told.source, told.id)
+            if not labeller.answers.has(request.id):
+                if (current := labeller.answers.label_of(request.image)) not in (
+                    None,
+                    request.replacing,
+                    request.label,
+                ):
+                    raise HTTPException(409, f"Another tab has answered “{current}” for that image. That is kept.")
+                labeller.record(request.image, request.label, request.source, request.id)
         return state()
 
     @api.post("/undo")
-    def undo(undone: Undone) -> Json:
-        labeller.answers.undo(undone.id)
+    def undo(request: UndoRequest) -> Json:
+        labeller.answers.undo(request.id)
         return state()
 
     @api.post("/unskip")
@@ -147,21 +156,41 @@ def _api(labeller: Labeller, facts: Json) -> APIRouter:
         return state()
 
     @api.post("/add-class")
-    def add_class(named: Named) -> Json:
-        return {"added": labeller.add_class(named.name)} | state()
+    def add_class(request: ClassRequest) -> Json:
+        return {"added": labeller.add_class(request.name)} | state()
 
     @api.post("/remove-class")
-    def remove_class(named: Named) -> Json:
-        labeller.remove_class(named.name)
+    def remove_class(request: ClassRequest) -> Json:
+        labeller.remove_class(request.name)
         return state()
 
     @api.get("/review")
     def review(label: str | None = None) -> Json:
-        listed = labeller.review()[:_MOST_LISTED] if label is None else labeller.answered(label, _MOST_LISTED)
-        return {"items": list(map(_item, listed))}
+        listed = labeller.review()[:_MAX_LISTED] if label is None else labeller.answered(label, _MAX_LISTED)
+        return {"items": list(map(_question_json, listed))}
 
     return api
 
 
-def _item(question: Question) -> Json:
+def _question_json(question: Question) -> Json:
     return {"id": question.id, "name": shown(question.name), "guesses": question.guesses, "label": question.label}
+
+
+def _image_response(collection: Collection, image: str, *, by_content: bool) -> Response | None:
+    """None if no copy is left. With `by_content`, a file that has changed is another image, and is not image."""
+    for file in collection.files(image):
+        with contextlib.suppress(InputError):
+            content = read_image_file(file)
+            if not by_content or digest_of(content).hex() == image:
+                return _reencode(content)
+    return None
+
+
+def _reencode(content: bytes) -> Response:
+    """Encode an image as the model saw it, in a format that every browser shows. A file's own bytes are never sent."""
+    image, buffer = decode(content, rough=True, least_side=_MAX_IMAGE_SIDE), io.BytesIO()
+    image.thumbnail((_MAX_IMAGE_SIDE, _MAX_IMAGE_SIDE))
+    image.info.clear()
+    kind = "png" if max(image.size) <= _MAX_PNG_SIDE else "jpeg"
+    image.save(buffer, kind, quality=90)
+    return Response(buffer.getvalue(), media_type=f"image/{kind}", headers={"Cache-Control": "private, max-age=600"})

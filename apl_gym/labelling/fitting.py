@@ -1,36 +1,48 @@
-"""The vectors of a project's images, and of whichever classes it has at the moment.
+"""Turn a project's answers into a fitted `Episode`, on the embeddings of its images and its current classes.
 
-From the answers that stand to an `Episode`. Each fit makes a new one, so undo needs no special case.
+Every fit builds a new episode from the current answers, so undo needs no special case.
 """
 
 import dataclasses
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import safetensors.torch
-from torch import Tensor
 
 from apl_gym.bank.bank import Bank, backbone_name, check_origin
 from apl_gym.bank.build import open_vectors
 from apl_gym.bank.cache import key_of
 from apl_gym.bank.unlabelled import Collection
-from apl_gym.config.env_settings import EnvSettings
+from apl_gym.config.env_settings import REVISION, EnvSettings
+from apl_gym.config.names import plugin_names
 from apl_gym.core.classes import Classes
 from apl_gym.core.episode import Episode
 from apl_gym.core.pool import Pool, Samples
 from apl_gym.core.self_training import Labelled
 from apl_gym.data.source import DEFAULT_TEMPLATE
 from apl_gym.errors import InputError
-from apl_gym.labelling.store import NO_CLASS, NONE_OF_THESE, SKIPPED, Answer, Database, Guesses
+from apl_gym.labelling.settings import to_json
+from apl_gym.labelling.store import NO_CLASS, NONE_OF_THESE, SKIPPED, Answer, Database, Guesses, SnapshotTable
 from apl_gym.learners.registry import make_learner
 from apl_gym.utils.devices import choose_device
+from apl_gym.utils.sources import module_file, source_files
 from apl_gym.utils.text import first_few, folded
+
+_MAX_GUESSES = 10
 
 
 class Embeddings:
-    """`given` is the bank of an embedding file. A folder's images are embedded when a pool is first wanted."""
+    """The embeddings of a project's images and classes. A folder's images are embedded when they are first needed.
+
+    Args:
+        collection: The images.
+        given: Their bank, if they came as embeddings.
+        settings: They name the backbone, the template and the views.
+    """
 
     def __init__(self, collection: Collection, given: Bank | None, settings: EnvSettings) -> None:
         self.collection, self._given, self._settings = collection, given, settings
@@ -42,25 +54,27 @@ class Embeddings:
         self._pool: Pool | None = None
 
     def classes(self, names: Sequence[str]) -> Classes:
+        """Embed class names. The latest result is reused while the names stay the same."""
         classes = self._classes
         if classes is None or classes.names != tuple(names):
             self._classes = classes = Classes.of(self._text_bank(tuple(names)), self._settings, self._device)
         return classes
 
     def pool(self, names: Sequence[str], rows: np.ndarray) -> Pool:
-        """With id i for the collection's row `rows[i]`."""
+        """Make a pool of these classes whose id i is the collection's row `rows[i]`."""
         bank, bank_rows = self._images
         if self._pool is None or self._pool.classes.names != tuple(names):
             self._pool = Pool(bank, self.classes(names))
         return self._pool.reordered(bank_rows[rows])
 
     def features(self) -> np.ndarray:
-        """By the collection's rows, as the bank holds them."""
+        """Return the image embeddings by the collection's rows, shape `(N, D)`, as the bank holds them."""
         bank, bank_rows = self._images
         return bank.pool[bank_rows] if self._given else bank.pool
 
     @cached_property
     def _images(self) -> tuple[Bank, np.ndarray]:
+        """A bank of the images, and its row for each of the collection's."""
         if self._given is not None:
             return self._given, np.array(self.collection.bank_rows())
         pool, views = self.collection.embedded(str(self._backbone), self._settings)
@@ -74,6 +88,7 @@ class Embeddings:
         return bank, np.arange(len(pool))
 
     def _text_bank(self, names: tuple[str, ...]) -> Bank:
+        """Make a bank whose class embeddings are those of `names`, reusing those that came with the images."""
         given, template = self._given, self._template or DEFAULT_TEMPLATE
         if given is None:
             with open_vectors(str(self._backbone), self._settings) as vectors:
@@ -83,11 +98,12 @@ class Embeddings:
         has_template = self._template == given.template
         known = dict(zip(map(folded, given.class_names), given.text, strict=True)) if has_template else {}
         if new := [name for name in names if folded(name) not in known]:
-            known |= zip(map(folded, new), self._text_beside(given, template, new), strict=True)
+            known |= zip(map(folded, new), self._embed_new_classes(given, template, new), strict=True)
         text = np.array([known[folded(name)] for name in names], np.float32)
         return dataclasses.replace(given, text=text, class_names=names, template=self._template)
 
-    def _text_beside(self, given: Bank, template: str, names: list[str]) -> np.ndarray:
+    def _embed_new_classes(self, given: Bank, template: str, names: list[str]) -> np.ndarray:
+        """Embed classes that an embedding file lacks, with the backbone that made the file."""
         if self._backbone is None:
             raise InputError(
                 f"{given.name} has no class embedding for {first_few([repr(name) for name in names], 3)} in "
@@ -101,81 +117,108 @@ class Embeddings:
         return text
 
 
-_GUESSES = 10
-
-
 @dataclass(frozen=True, eq=False)
 class Fit:
+    """An episode whose learner is fitted to a project's answers.
+
+    Attributes:
+        episode: The episode.
+        rows: The collection's row for each pool id, ascending.
+        examples: The answers that name a class, in the order of `episode.labelled`.
+    """
+
     episode: Episode
-    rows: np.ndarray  # the collection's row for each pool id, ascending
-    examples: list[Answer]  # in the order of `episode.labelled`
+    rows: np.ndarray
+    examples: list[Answer]
 
     def ids(self, rows: Sequence[int]) -> np.ndarray:
-        """The pool ids of those of these rows that are in the pool."""
+        """Return the pool ids of some of the collection's rows, leaving out those that are not in the pool."""
         return np.flatnonzero(np.isin(self.rows, rows))
 
 
 class Fitter:
-    """Not for two threads at once. `basis` is a text that changes with the settings."""
+    """Fits a learner to the answers, and reuses the latest fit while they stay the same. It is not thread-safe.
 
-    def __init__(self, embeddings: Embeddings, settings: EnvSettings, seed: int, basis: str, db: Database) -> None:
-        self._embeddings, self._settings, self._seed, self._basis, self._db = embeddings, settings, seed, basis, db
-        self._images = key_of("".join(embeddings.collection.names))
+    Args:
+        embeddings: The project's embeddings.
+        settings: They choose the learner.
+        seed: The project's seed.
+        key: A text that changes with the settings, such as `settings_key` gives.
+        database: Where the learner's snapshot is stored.
+    """
+
+    def __init__(self, embeddings: Embeddings, settings: EnvSettings, seed: int, key: str, database: Database) -> None:
+        self._embeddings, self._settings, self._seed, self._settings_key = embeddings, settings, seed, key
+        self._snapshots = SnapshotTable(database)
+        self._images_key = key_of("".join(embeddings.collection.names))
         self._latest: tuple[tuple[str, str], Fit] | None = None
 
     def fit(self, names: Sequence[str], answers: Sequence[Answer]) -> Fit:
+        """Return an episode with these classes whose learner is fitted to these answers."""
         told = [(answer.image, answer.label) for answer in answers if answer.label != SKIPPED]
-        keys = key_of(self._basis, self._seed, names), key_of(self._images, told)
+        keys = key_of(self._settings_key, self._seed, names), key_of(self._images_key, told)
         if self._latest is None or self._latest[0] != keys:
-            fit = self._told(names, answers)
-            if fit.examples:
-                self._train(fit.episode, *keys)
+            fit, labelled = self._new_episode(names, answers)
+            if len(labelled):
+                self._train(fit.episode, labelled, *keys)
             self._latest = keys, fit
         return self._latest[1]
 
-    def _told(self, names: Sequence[str], answers: Sequence[Answer]) -> Fit:
-        """The pool lacks what is none of the classes, so a learner that uses unlabelled images cannot use that."""
+    def _new_episode(self, names: Sequence[str], answers: Sequence[Answer]) -> tuple[Fit, Labelled]:
+        """Make an untrained episode, and the answers as it takes them.
+
+        Its pool lacks the images that are in no class, so that a learner cannot use them as unlabelled ones.
+        """
         row_of, numbers = self._embeddings.collection.rows, {name: number for number, name in enumerate(names)}
-        belongs = np.ones(len(row_of), bool)
-        belongs[rows_of(answers, row_of, NONE_OF_THESE)] = False
-        rows = np.flatnonzero(belongs if belongs.any() else ~belongs)
+        in_pool = np.ones(len(row_of), bool)
+        in_pool[rows_with_label(answers, row_of, NONE_OF_THESE)] = False
+        rows = np.flatnonzero(in_pool if in_pool.any() else ~in_pool)  # a pool cannot be empty
         examples = [answer for answer in answers if answer.label not in NO_CLASS]
         pool = self._embeddings.pool(names, rows)
         rng = np.random.default_rng((self._seed, len(examples)))
         episode = Episode(pool, make_learner(pool.classes, self._settings), self._settings, rng)
         ids = np.searchsorted(rows, np.array([row_of[answer.image] for answer in examples], np.int64))
-        episode.tell(Labelled(ids, np.array([numbers[answer.label] for answer in examples], np.int64)))
-        return Fit(episode, rows, examples)
+        labelled = Labelled(ids, np.array([numbers[answer.label] for answer in examples], np.int64))
+        return Fit(episode, rows, examples), labelled
 
-    def _train(self, episode: Episode, basis: str, examples: str) -> None:
-        """A learner with a snapshot, such as `coop`, goes on from its last fit, also in another process."""
-        saved = self._db.rows("SELECT examples, safetensors FROM snapshot WHERE basis = ?", basis)
-        for fitted_to, content in saved:
+    def _train(self, episode: Episode, labelled: Labelled, setup_key: str, answers_key: str) -> None:
+        """Train on the answers. A learner with a snapshot, such as `coop`, goes on from its last fit in any process."""
+        if saved := self._snapshots.load(setup_key):
+            fitted_to, content = saved
             episode.restore(safetensors.torch.load(content))
-            if fitted_to == examples:
+            if fitted_to == answers_key:
+                episode.tell(labelled)
                 return
-        if self._settings.self_training and getattr(episode.learner, "takes_pseudo_labels", True):
-            if not saved:
-                episode.fit()  # the teacher
-            episode.self_train()
-        episode.fit()
-        if (snapshot := getattr(episode.learner, "snapshot", lambda: None)()) and self._db.is_writable:
-            content = safetensors.torch.save({name: _portable(tensor) for name, tensor in snapshot.items()})
-            self._db.rows("INSERT OR REPLACE INTO snapshot VALUES (1, ?, ?, ?)", basis, examples, content)
+        episode.update(labelled, fit_teacher=True)
+        if snapshot := episode.learner.snapshot():
+            tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in snapshot.items()}
+            self._snapshots.save(setup_key, answers_key, safetensors.torch.save(tensors))
 
 
-def rows_of(answers: Iterable[Answer], row_of: Mapping[str, int], *labels: str) -> list[int]:
+def settings_key(keywords: Mapping[str, Any]) -> str:
+    """Digest what a stored fit depends on: the methods' revision, the keywords, and a plug-in learner's source files.
+
+    The plug-in must be imported already.
+    """
+    sources = [
+        hashlib.sha256(file.read_bytes()).hexdigest()
+        for name in plugin_names(keywords)
+        for file in source_files(name).values() or [module_file(name)]
+        if file and file.is_file()
+    ]
+    return key_of(REVISION, sorted(to_json(keywords).items()), *sources)
+
+
+def rows_with_label(answers: Iterable[Answer], row_of: Mapping[str, int], *labels: str) -> list[int]:
+    """Return the collection's rows of the images whose answer is one of `labels`."""
     return [row_of[answer.image] for answer in answers if answer.label in labels]
 
 
 def best_guesses(episode: Episode, samples: Samples) -> list[Guesses]:
+    """List each image's ten likeliest classes with their probabilities."""
     names = episode.pool.classes.names
-    best = episode.logits(samples).softmax(dim=1).topk(min(_GUESSES, len(names)))
+    best = episode.logits(samples).softmax(dim=1).topk(min(_MAX_GUESSES, len(names)))
     return [
         tuple((names[number], share) for number, share in zip(numbers, shares, strict=True))
         for numbers, shares in zip(best.indices.cpu().tolist(), best.values.cpu().tolist(), strict=True)
     ]
-
-
-def _portable(tensor: Tensor) -> Tensor:
-    return tensor.detach().cpu().contiguous().clone()

@@ -1,100 +1,167 @@
-"""Which labels look wrong.
-
-Answers, and the learner that follows them.
-"""
+"""A labelling project with a learner fitted to its answers: review, predictions and export."""
 
 import dataclasses
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
 from apl_gym.bank.bank import Bank
-from apl_gym.config.env_settings import EnvSettings
 from apl_gym.config.overrides import override
 from apl_gym.data.class_lists import ClassList
-from apl_gym.errors import AplError
-from apl_gym.labelling import import_export as exporting
-from apl_gym.labelling.dataset import LabelledDataset, PathLike
+from apl_gym.envs.keywords import PathLike
+from apl_gym.errors import AplError, InputError
+from apl_gym.labelling.dataset import LabelledDataset, LabellingKeywords
 from apl_gym.labelling.fitting import Fit, Fitter, best_guesses
+from apl_gym.labelling.import_export import write_labels, write_predictions
 from apl_gym.labelling.store import Answer, Guesses, Question
-from apl_gym.learners.classifier import Classifier, Prediction
+from apl_gym.learners.classifier import MODEL_NAME, Classifier, Prediction
+from apl_gym.learners.transductive import Transductive
 from apl_gym.utils.files import absolute
 from apl_gym.utils.text import folded
 
+# Most learners fit a wrong label as well as a right one, so the mixture reviews them, whichever learner is in use.
+_REVIEW_SETTINGS = {"learner": "transductive", "training": "plain", "transductive": {"cross_check": True}}
 # A second look is cheap, and the images asked are hard: few slips ever become more likely wrong than right.
-_ODDS_RATIO = 2
-
-
-def judge_settings(settings: EnvSettings) -> EnvSettings:
-    """Most learners fit a wrong label as well as a right one, so the mixture judges, whichever learner is in use."""
-    return override(settings, {"learner": "transductive", "training": "plain", "transductive": {"cross_check": True}})
-
-
-def doubtful(fit: Fit) -> list[Answer]:
-    """Those with twice the usual odds of being wrong that have had no second look, the most doubtful first."""
-    judge: Any = fit.episode.learner
-    clean, usual = judge.clean_probabilities, judge.noise_rate
-    stands_out = (1 - clean) * (1 - usual) > _ODDS_RATIO * clean * usual
-    listed = (fit.examples[row] for row in np.argsort(clean, kind="stable") if stands_out[row])
-    return [answer for answer in listed if answer.source != "review"]
+_REVIEW_ODDS_RATIO = 2
+_PREDICTION_BATCH = 4096
 
 
 class Project(LabelledDataset):
-    """All of `apl_agents.Labeller` but the choice of what to ask. Threads may share it: no answer waits for a fit."""
+    """All of `apl_agents.Labeller` but the choice of what to ask, with its arguments but the agent's.
 
-    def __init__(self, data: PathLike | Bank, classes: ClassList | None = None, **keywords: Any) -> None:
-        super().__init__(data, classes, **keywords)
-        self._thinking = threading.RLock()
-        self._fitter = Fitter(self.embeddings, self.settings, self.seed, self._basis, self.database)
-        self._judge = self._fitter  # the page asks for a review after every batch, and one fit can serve both
-        if (judging := judge_settings(self.settings)) != self.settings:
-            self._judge = Fitter(self.embeddings, judging, self.seed, "judge", self.database)
+    Threads may share it, and no answer waits for a fit.
+    """
+
+    def __init__(
+        self,
+        data: PathLike | Bank,
+        classes: ClassList | None = None,
+        *,
+        store: PathLike | None = None,
+        images: PathLike | None = None,
+        labels: PathLike | None = None,
+        overwrite: bool = False,
+        seed: int | None = None,
+        **keywords: Unpack[LabellingKeywords],
+    ) -> None:
+        super().__init__(
+            data, classes, store=store, images=images, labels=labels, overwrite=overwrite, seed=seed, **keywords
+        )
+        self._fit_lock = threading.RLock()
+        self._fitter = Fitter(self.embeddings, self.settings, self.seed, self._settings_key, self.database)
+        self._review_fitter = self._fitter  # the page asks for a review after every batch, and one fit can serve both
+        if (review_settings := override(self.settings, _REVIEW_SETTINGS)) != self.settings:
+            self._review_fitter = Fitter(self.embeddings, review_settings, self.seed, "review", self.database)
 
     def review(self) -> list[Question]:
-        """The labels that look wrong, the most doubtful first."""
-        with self._thinking:
-            fit = self._judge.fit(*self._standing())
-            return self._questions(fit, doubtful(fit))
+        """List the labels that look wrong: those with at least twice the usual odds of it, by cross-validation.
+
+        The `transductive` learner judges, whichever learner is in use. A label given with `confirm` is not listed.
+
+        Returns:
+            The images with their labels and guesses, the most doubtful first.
+        """
+        with self._fit_lock:
+            fit = self._review_fitter.fit(*self._classes_and_answers())
+            return self._with_guesses(fit, _doubtful_answers(fit))
 
     def answered(self, label: str, most: int = 100) -> list[Question]:
-        """The images that have this answer, the latest first."""
-        with self._thinking:
-            names, answers = self._standing()
-            alike = [answer for answer in reversed(answers) if folded(answer.label) == folded(label)]
-            return self._questions(self._judge.fit(names, answers), alike[:most])
+        """List the images that have a given answer, for correcting them.
+
+        Args:
+            label: A class, "(none of these)" or "(skipped)".
+            most: The greatest number to list.
+
+        Returns:
+            The images with their guesses, the latest first.
+        """
+        with self._fit_lock:
+            names, answers = self._classes_and_answers()
+            matching = [answer for answer in reversed(answers) if folded(answer.label) == folded(label)]
+            return self._with_guesses(self._review_fitter.fit(names, answers), matching[:most])
 
     def classifier(self) -> Classifier:
-        """Fitted to all the answers so far."""
-        with self._thinking:
-            return Classifier.of(self._fitter.fit(*self._standing()).episode)
+        """Fit the learner to all the answers so far.
+
+        Returns:
+            A classifier that can be saved, and can classify other images.
+
+        Raises:
+            InputError: If the learner is your own and has no `head` method.
+        """
+        with self._fit_lock:
+            return Classifier.of(self._fit().episode)
 
     def predictions(self) -> list[Prediction]:
-        """For every file, labelled or not."""
-        return self._predictions(self.classifier())
+        """Classify all the project's images, with the learner fitted to all the answers so far.
+
+        Returns:
+            A prediction for every file, labelled or not. Its `path` is the image's name.
+        """
+        with self._fit_lock:
+            return self._predictions(self._fit())
 
     def export(self, folder: PathLike) -> list[Path]:
-        """Write labels.csv, predictions.csv and classifier.safetensors, and give the files' paths."""
-        labels = self.labels()
-        files = exporting.write_labels(absolute(folder), labels)  # first, since they need no model
+        """Write labels.csv, predictions.csv and classifier.safetensors.
+
+        Args:
+            folder: Where to write them. An earlier labels.csv that differs is kept, as labels-1.csv.
+
+        Returns:
+            The paths of labels.csv, of the earlier one if it was moved, of the predictions, and of the classifier.
+
+        Raises:
+            AplError: If a file cannot be written, the backbone cannot be loaded, or the learner has no `head` method.
+                The message names the files that were written before that.
+        """
+        folder, labels = absolute(folder), self.labels()
+        files = write_labels(folder, labels)  # first, since they need no model
+        written = f"{files[0]} is written"
         try:
-            classifier = self.classifier()
+            with self._fit_lock:
+                fit = self._fit()
+                files.append(write_predictions(folder, self._predictions(fit), labels))
+                written = f"{files[0]} and {files[-1].name} are written"
+                classifier = Classifier.of(fit.episode)
         except AplError as error:
-            raise AplError(f"{files[0]} is written, but no classifier could be made. {error}") from error
-        return files + exporting.write_model(absolute(folder), classifier, self._predictions(classifier), labels)
+            raise AplError(f"{written}, but no classifier could be made. {error}") from error
+        classifier.save(folder / MODEL_NAME)
+        return [*files, folder / MODEL_NAME]
+
+    def _fit(self) -> Fit:
+        return self._fitter.fit(*self._classes_and_answers())
 
     def _guesses(self, fit: Fit, rows: Sequence[int]) -> list[Guesses]:
-        """Also for rows that the learner's pool lacks."""
+        """Guess the classes of some of the collection's rows, which need not be in the learner's pool."""
         pool = self.embeddings.pool(fit.episode.pool.classes.names, np.array(rows, np.int64))
         return best_guesses(fit.episode, pool.samples(np.arange(pool.size)))
 
-    def _questions(self, fit: Fit, answers: list[Answer]) -> list[Question]:
+    def _with_guesses(self, fit: Fit, answers: list[Answer]) -> list[Question]:
         guesses = self._guesses(fit, [self.collection.rows[answer.image] for answer in answers])
-        return [self.question(each.image, best, each.label) for each, best in zip(answers, guesses, strict=True)]
+        return [self._question(each.image, best, each.label) for each, best in zip(answers, guesses, strict=True)]
 
-    def _predictions(self, classifier: Classifier) -> list[Prediction]:
-        by_row = classifier.predictions([None] * len(self.collection.names), self.embeddings.features())
-        rows = {name: self.collection.rows[image] for name, image in self.collection.ids.items()}
-        return [dataclasses.replace(by_row[row], path=name) for name, row in rows.items()]
+    def _predictions(self, fit: Fit) -> list[Prediction]:
+        """Predict with the exported classifier, so as to agree with `apl predict`, or else with the learner itself."""
+        rows = range(len(self.collection.names))
+        try:
+            classifier = Classifier.of(fit.episode)
+        except InputError:  # a user's learner without a `head`
+            batches = (rows[start : start + _PREDICTION_BATCH] for start in rows[::_PREDICTION_BATCH])
+            by_row = [Prediction(None, *guesses[0]) for batch in batches for guesses in self._guesses(fit, batch)]
+        else:
+            by_row = classifier.predictions([None] * len(rows), self.embeddings.features())
+        row_of = self.collection.rows
+        return [dataclasses.replace(by_row[row_of[image]], path=name) for name, image in self.collection.ids.items()]
+
+
+def _doubtful_answers(fit: Fit) -> list[Answer]:
+    """Find the answers with high odds of being wrong that have had no second look, the most doubtful first."""
+    mixture = fit.episode.learner
+    assert isinstance(mixture, Transductive)
+    clean, noise_rate = mixture.clean_probabilities, mixture.noise_rate
+    is_doubtful = (1 - clean) * (1 - noise_rate) > _REVIEW_ODDS_RATIO * clean * noise_rate
+    doubtful = (fit.examples[row] for row in np.argsort(clean, kind="stable") if is_doubtful[row])
+    return [answer for answer in doubtful if answer.source != "review"]

@@ -1,12 +1,6 @@
-"""What a labelling project hands out.
+"""The SQLite file of a labelling project, with a class for each table and the records that they return.
 
-The SQLite file of a labelling project. Rows of `answers` are never deleted, only marked.
-
-A project's classes. One that has labels stays, whatever the list says.
-
-A project's answers. An image has at most one that stands.
-
-The questions that were put, with the guesses that were made then.
+An answer is never deleted, only marked as replaced or undone. The current ones have the status `standing`.
 """
 
 import contextlib
@@ -23,59 +17,15 @@ from typing import Any
 from apl_gym.errors import AplError, InputError, unknown_name
 from apl_gym.utils.text import folded
 
+Guesses = tuple[tuple[str, float], ...]
+"""Class names with their probabilities, the likeliest first."""
+
 NONE_OF_THESE = "(none of these)"
 SKIPPED = "(skipped)"
 NO_CLASS = (NONE_OF_THESE, SKIPPED)
+"""The answers that name no class."""
 
-
-@dataclass(frozen=True)
-class Answer:
-    id: str
-    image: str
-    label: str  # a class, `NONE_OF_THESE` or `SKIPPED`
-    source: str  # "answer", "review" or "import"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Question:
-    """An image to look at."""
-
-    id: str  # follows the content, so it outlasts a new name
-    name: str
-    path: Path | None
-    guesses: tuple[tuple[str, float], ...]  # classes with their probabilities, the likeliest first
-    label: str | None = None  # the answer that it has now
-
-    @property
-    def guess(self) -> str:
-        return self.guesses[0][0]
-
-    @property
-    def confidence(self) -> float:
-        return self.guesses[0][1]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Progress:
-    """Copies of an image count once, and images that have left the folder not at all."""
-
-    images: int
-    counts: dict[str, int]  # labels by class
-    none_of_these: int
-    skipped: int
-    guessed: int  # labelled images for which a guess was on record before the answer
-    guessed_right: int
-
-    @property
-    def labelled(self) -> int:
-        return sum(self.counts.values())
-
-    @property
-    def left(self) -> int:
-        return self.images - self.labelled - self.none_of_these - self.skipped
-
-
-APPLICATION, VERSION = int.from_bytes(b"aplL"), 1
+APPLICATION_ID, VERSION = int.from_bytes(b"aplL"), 1
 _WAIT_SECONDS = 20
 _TABLES = """
 CREATE TABLE facts (name TEXT PRIMARY KEY, json TEXT NOT NULL);
@@ -97,7 +47,7 @@ CREATE UNIQUE INDEX standing_by_image ON answers (image) WHERE status = 'standin
 CREATE INDEX standing_by_class ON answers (class, image) WHERE status = 'standing';
 CREATE TABLE snapshot (id INTEGER PRIMARY KEY, basis TEXT NOT NULL, examples TEXT NOT NULL, safetensors BLOB NOT NULL)
 """
-_THIS_PROCESS = """
+_CONNECTION_SETUP = """
 PRAGMA synchronous = EXTRA;
 PRAGMA temp_store = MEMORY;
 CREATE TEMP TABLE present (image TEXT PRIMARY KEY) WITHOUT ROWID;
@@ -105,6 +55,88 @@ CREATE TEMP VIEW standing AS
     SELECT answers.*, name AS label FROM answers JOIN classes ON classes.id = class
     WHERE status = 'standing' AND EXISTS (SELECT 1 FROM present WHERE present.image = answers.image);
 """
+_HAS_LABELS = "EXISTS (SELECT 1 FROM answers WHERE class = classes.id AND status = 'standing')"
+_IN_USE = f"(origin != 'dropped' OR {_HAS_LABELS})"
+_ANSWERS = "SELECT request, image, label, source FROM standing"
+_LABEL = "(SELECT label FROM standing WHERE standing.image = questions.image)"
+_PRESENT = "+image IN present"  # the plus keeps SQLite from looking up every image of the folder among the questions
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A stored answer.
+
+    Attributes:
+        id: The answer's own id.
+        image: The image's id.
+        label: A class, "(none of these)" or "(skipped)".
+        source: How it was given: "answer", "review" or "import".
+    """
+
+    id: str
+    image: str
+    label: str
+    source: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    """An image to label, with the classifier's guesses.
+
+    Attributes:
+        id: The image's id. For a folder it is a digest of the file's content, so renaming does not change it.
+        name: The image's path within its folder, or its name in the embedding file.
+        path: The image's file, or None if that is not known.
+        guesses: Up to ten classes with their probabilities, the likeliest first.
+        label: The image's current answer, or None.
+    """
+
+    id: str
+    name: str
+    path: Path | None
+    guesses: Guesses
+    label: str | None = None
+
+    @property
+    def guess(self) -> str:
+        """The likeliest class."""
+        return self.guesses[0][0]
+
+    @property
+    def confidence(self) -> float:
+        """The probability of `guess`."""
+        return self.guesses[0][1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """How far the labelling has got. Copies of an image count once, and images that have left the folder not at all.
+
+    Attributes:
+        images: The number of images.
+        counts: The number of labels, by class.
+        none_of_these: The number of images that are in no class.
+        skipped: The number of skipped images.
+        guessed: The number of labelled images for which a guess was stored before the answer.
+        guessed_right: How many of those guesses were right.
+    """
+
+    images: int
+    counts: dict[str, int]
+    none_of_these: int
+    skipped: int
+    guessed: int
+    guessed_right: int
+
+    @property
+    def labelled(self) -> int:
+        """The number of images that have a class."""
+        return sum(self.counts.values())
+
+    @property
+    def left(self) -> int:
+        """The number of images without any answer."""
+        return self.images - self.labelled - self.none_of_these - self.skipped
 
 
 class StoreError(AplError):
@@ -112,42 +144,54 @@ class StoreError(AplError):
 
 
 class Database:
-    """Threads and processes may share it. It keeps SQLite's plain journal, so at rest it is one file."""
+    """A connection to a project's store, which threads may share, while other processes use the same file.
+
+    It keeps SQLite's plain journal, so at rest the store is one file.
+
+    Args:
+        file: The store, which is created if need be. With None it is kept in memory.
+
+    Raises:
+        InputError: If the file is another program's database, or has a later format.
+        StoreError: If it cannot be opened.
+    """
 
     def __init__(self, file: Path | None) -> None:
         self.file = file
         self._lock = threading.RLock()
-        with self._faults():
+        with self._store_errors():
             if file is not None:
                 Path(file).parent.mkdir(parents=True, exist_ok=True)
             self._connection = sqlite3.connect(
                 file or ":memory:", _WAIT_SECONDS, isolation_level=None, check_same_thread=False
             )
-        if not self.rows("SELECT 1 FROM sqlite_master"):
+        if not self.execute("SELECT 1 FROM sqlite_master"):
             self._create()
-        if self.value("PRAGMA application_id") != APPLICATION:
+        if self.value("PRAGMA application_id") != APPLICATION_ID:
             raise InputError(f"{file} is a database, but holds no labels from `apl label`. Give another --store.")
         if (version := self.value("PRAGMA user_version")) != VERSION:
             raise InputError(f"{file} has format version {version}, which needs a later apl-gym.")
-        with self._faults():
-            self._connection.executescript(_THIS_PROCESS)
+        with self._store_errors():
+            self._connection.executescript(_CONNECTION_SETUP)
 
     @property
     def is_writable(self) -> bool:
+        """Whether the file and its folder, where the journal goes, can be written."""
         return self.file is None or all(os.access(path, os.W_OK) for path in (self.file, self.file.parent))
 
-    def rows(self, sql: str, *values: object) -> list[Any]:
-        with self._lock, self._faults():
+    def execute(self, sql: str, *values: object) -> list[Any]:
+        """Run one statement with `values` for its placeholders, and return all its rows."""
+        with self._lock, self._store_errors():
             return self._connection.execute(sql, values).fetchall()
 
     def value(self, sql: str, *values: object) -> Any:
-        """The first row's first, or None."""
-        return next((row[0] for row in self.rows(sql, *values)), None)
+        """Run a query, and return the first column of its first row, or None if it has no row."""
+        return next((row[0] for row in self.execute(sql, *values)), None)
 
     @contextlib.contextmanager
     def transaction(self, *, write: bool = True) -> Iterator[None]:
-        """All or nothing, and on the disk when it ends. One inside another is part of it."""
-        with self._lock, self._faults():
+        """Make a block atomic, and on disk when it ends. A nested transaction is part of the outer one."""
+        with self._lock, self._store_errors():
             if self._connection.in_transaction:
                 yield
                 return
@@ -156,37 +200,39 @@ class Database:
                 yield
 
     def set_present(self, images: Iterable[str]) -> None:
-        """The view `standing` holds the answers for these images only."""
+        """Name the images that are in the folder now. The view `standing` has the answers for these only."""
         with self.transaction(write=False):
             self._connection.executemany("INSERT INTO present VALUES (?)", zip(images))
 
     def fact(self, name: str) -> Any:
+        """Read a stored JSON value, such as the project's "settings", or None if there is none."""
         return json.loads(self.value("SELECT json FROM facts WHERE name = ?", name) or "null")
 
     def set_fact(self, name: str, value: object) -> bool:
-        """Whether that changed it."""
+        """Store a JSON value, and return whether that changed it."""
         if is_new := self.fact(name) != value:
-            self.rows("INSERT OR REPLACE INTO facts VALUES (?, ?)", name, json.dumps(value))
+            self.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", name, json.dumps(value))
         return is_new
 
     def close(self) -> None:
+        """Close the connection."""
         with self._lock:
             self._connection.close()
 
     def _create(self) -> None:
         with self.transaction():
-            if self.rows("SELECT 1 FROM sqlite_master"):  # another process was first
+            if self.execute("SELECT 1 FROM sqlite_master"):  # another process was first
                 return
             for statement in _TABLES.split(";"):
-                self.rows(statement)
+                self.execute(statement)
             for name in NO_CLASS:
-                self.rows("INSERT INTO classes VALUES (NULL, ?, ?, 'reserved')", name, name)
+                self.execute("INSERT INTO classes VALUES (NULL, ?, ?, 'reserved')", name, name)
             self.set_fact("id", uuid.uuid4().hex)
-            self.rows(f"PRAGMA application_id = {APPLICATION}")
-            self.rows(f"PRAGMA user_version = {VERSION}")
+            self.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            self.execute(f"PRAGMA user_version = {VERSION}")
 
     @contextlib.contextmanager
-    def _faults(self) -> Iterator[None]:
+    def _store_errors(self) -> Iterator[None]:
         try:
             yield
         except (sqlite3.OperationalError, OSError) as error:
@@ -198,20 +244,19 @@ class Database:
             raise StoreError(f"Cannot use {self.file}: {error}. It is left as it is.") from error
 
 
-_HAS_LABELS = "EXISTS (SELECT 1 FROM answers WHERE class = classes.id AND status = 'standing')"
-_IN_USE = f"(origin != 'dropped' OR {_HAS_LABELS})"
-
-
 class ClassTable:
+    """A project's classes. One that has labels stays in use, even if it is no longer listed."""
+
     def __init__(self, database: Database) -> None:
         self._db = database
 
     def names(self) -> tuple[str, ...]:
-        rows = self._db.rows(f"SELECT name FROM classes WHERE origin != 'reserved' AND {_IN_USE} ORDER BY id")
+        """List the classes in use, in the order in which they were first named."""
+        rows = self._db.execute(f"SELECT name FROM classes WHERE origin != 'reserved' AND {_IN_USE} ORDER BY id")
         return tuple(name for (name,) in rows)
 
-    def number(self, label: object) -> int:
-        """The id of a class, or of one of the answers that name none."""
+    def id_of(self, label: object) -> int:
+        """Return the row id of a class or of an answer in `NO_CLASS`. Any other label raises `InputError`."""
         typed = folded(label) if isinstance(label, str) else ""
         is_text = typed.encode(errors="ignore").decode() == typed
         if is_text and (number := self._db.value(f"SELECT id FROM classes WHERE folded = ? AND {_IN_USE}", typed)):
@@ -219,22 +264,23 @@ class ClassTable:
         names = self.names()
         raise unknown_name("class", str(label), names) if len(names) <= 30 else InputError(f"Unknown class {label!r}.")
 
-    def relist(self, names: Sequence[str]) -> list[str]:
-        """Make these the listed classes. Gives those that are not listed any more, but stay for their labels."""
+    def set_listed(self, names: Sequence[str]) -> list[str]:
+        """Replace the listed classes, and return those that are no longer listed but stay for their labels."""
         with self._db.transaction():
-            self._db.rows("UPDATE classes SET origin = 'dropped' WHERE origin = 'listed'")
+            self._db.execute("UPDATE classes SET origin = 'dropped' WHERE origin = 'listed'")
             for name in names:
                 self._put(name, "listed")
-            rows = self._db.rows(f"SELECT name FROM classes WHERE origin = 'dropped' AND {_HAS_LABELS}")
+            rows = self._db.execute(f"SELECT name FROM classes WHERE origin = 'dropped' AND {_HAS_LABELS}")
         return [name for (name,) in rows]
 
     def add(self, name: str) -> None:
+        """Add a class that a later `set_listed` does not drop."""
         with self._db.transaction():
             if folded(name) not in map(folded, self.names()):
                 self._put(name, "added")
 
     def remove(self, name: str) -> bool:
-        """Whether there was such a class."""
+        """Remove a class that has no labels, and return whether there was such a class."""
         with self._db.transaction():
             if folded(name) not in map(folded, names := self.names()):
                 return False
@@ -242,74 +288,85 @@ class ClassTable:
                 raise InputError(f"The class {name!r} has labels, so it stays. Give those images another class first.")
             if len(names) <= 2:
                 raise InputError("At least two classes are needed. Add another first.")
-            self._db.rows("UPDATE classes SET origin = 'dropped' WHERE folded = ?", folded(name))
+            self._db.execute("UPDATE classes SET origin = 'dropped' WHERE folded = ?", folded(name))
         return True
 
     def _put(self, name: str, origin: str) -> None:
         if folded(name) in NO_CLASS:
             raise InputError(f"{name!r} is an answer of its own, and cannot be a class.")
-        self._db.rows(
+        self._db.execute(
             "INSERT INTO classes VALUES (NULL, ?, ?, ?) "
             "ON CONFLICT (folded) DO UPDATE SET name = excluded.name, origin = excluded.origin",
             *(folded(name), name, origin),
         )
 
 
-_ANSWERS = "SELECT request, image, label, source FROM standing"
+class AnswerTable:
+    """A project's answers. An image has at most one current answer."""
 
-
-class Answers:
     def __init__(self, database: Database, classes: ClassTable) -> None:
         self._db, self._classes = database, classes
 
-    def standing(self) -> list[Answer]:
-        """In the order given."""
-        return [Answer(*row) for row in self._db.rows(f"{_ANSWERS} ORDER BY id")]
+    def current(self) -> list[Answer]:
+        """List the current answers for the images that are present, oldest first."""
+        return [Answer(*row) for row in self._db.execute(f"{_ANSWERS} ORDER BY id")]
 
     def label_of(self, image: str) -> str | None:
+        """Return an image's current answer, or None."""
         return self._db.value("SELECT label FROM standing WHERE image = ?", image)
 
     def has(self, request: str) -> bool:
-        return bool(self._db.rows("SELECT 1 FROM answers WHERE request = ?", request))
+        """Return whether an answer with this id was ever stored, even if it has been undone."""
+        return bool(self._db.execute("SELECT 1 FROM answers WHERE request = ?", request))
 
     def add(self, image: str, file: str, label: str, source: str, request: str | None = None) -> None:
-        """`file` is only for whoever reads the database. `request` becomes the answer's id."""
+        """Store an answer, in place of the image's current one.
+
+        Args:
+            image: The image's id.
+            file: Its name, which is only for someone who reads the database.
+            label: A class, or one of `NO_CLASS`.
+            source: "answer", "review" or "import".
+            request: The answer's id; by default a new one.
+        """
         with self._db.transaction():
-            number = self._classes.number(label)
+            number = self._classes.id_of(label)
             earlier = self._db.value("SELECT id FROM answers WHERE image = ? AND status = 'standing'", image)
-            self._db.rows("UPDATE answers SET status = 'replaced' WHERE id = ?", earlier)
-            self._db.rows(
+            self._db.execute("UPDATE answers SET status = 'replaced' WHERE id = ?", earlier)
+            self._db.execute(
                 "INSERT INTO answers (request, image, file, class, source, replaces) VALUES (?, ?, ?, ?, ?, ?)",
                 *(request or uuid.uuid4().hex, image, file, number, source, earlier),
             )
 
     def last(self) -> Answer | None:
-        """The one that undo would take back. Undo stops at an import."""
-        rows = self._db.rows(f"{_ANSWERS} ORDER BY id DESC LIMIT 1")
+        """Return the answer that undo would take back, or None. Undo stops at an import."""
+        rows = self._db.execute(f"{_ANSWERS} ORDER BY id DESC LIMIT 1")
         return Answer(*rows[0]) if rows and rows[0][-1] != "import" else None
 
     def undo(self, request: str) -> None:
-        """The answer that it replaced stands again. Doing it twice changes nothing more."""
+        """Take back the answer with this id, and restore the one that it replaced. A repeat changes nothing."""
         with self._db.transaction():
-            for number, earlier in self._db.rows("SELECT id, replaces FROM standing WHERE request = ?", request):
-                self._db.rows("UPDATE answers SET status = 'undone' WHERE id = ?", number)
-                self._db.rows("UPDATE answers SET status = 'standing' WHERE id = ?", earlier)
+            for number, earlier in self._db.execute("SELECT id, replaces FROM standing WHERE request = ?", request):
+                self._db.execute("UPDATE answers SET status = 'undone' WHERE id = ?", number)
+                self._db.execute("UPDATE answers SET status = 'standing' WHERE id = ?", earlier)
 
     def unskip(self) -> None:
+        """Undo every skip, and forget those questions, so that an agent may pick the images anew."""
         with self._db.transaction():
             skipped = "(SELECT {} FROM standing WHERE label = ?)"
-            self._db.rows(f"DELETE FROM questions WHERE image IN {skipped.format('image')}", SKIPPED)
-            self._db.rows(f"UPDATE answers SET status = 'undone' WHERE id IN {skipped.format('id')}", SKIPPED)
+            self._db.execute(f"DELETE FROM questions WHERE image IN {skipped.format('image')}", SKIPPED)
+            self._db.execute(f"UPDATE answers SET status = 'undone' WHERE id IN {skipped.format('id')}", SKIPPED)
 
-    def absent(self) -> int:
-        """Answers whose images have left the folder."""
+    def count_absent(self) -> int:
+        """Count the answers whose images have left the folder."""
         return self._db.value("SELECT count(*) FROM answers WHERE status = 'standing' AND image NOT IN present")
 
     def progress(self, images: int) -> Progress:
+        """Count the current answers of a project that has `images` images."""
         with self._db.transaction(write=False):
             names = self._classes.names()
-            counts = dict(self._db.rows("SELECT label, count(*) FROM standing GROUP BY class"))
-            [(guessed, right)] = self._db.rows(
+            counts = dict(self._db.execute("SELECT label, count(*) FROM standing GROUP BY class"))
+            [(guessed, right)] = self._db.execute(
                 "SELECT count(*), total(guess = class) FROM questions CROSS JOIN standing USING (image) "
                 "WHERE source != 'import' AND label NOT IN (?, ?)",
                 *NO_CLASS,
@@ -324,49 +381,64 @@ class Answers:
         )
 
 
-Guesses = tuple[tuple[str, float], ...]
+class QuestionTable:
+    """The questions that were asked, in numbered batches, with the guesses that were made at the time."""
 
-_LABEL = "(SELECT label FROM standing WHERE standing.image = questions.image)"
-_PRESENT = "image IN present"
-
-
-class Batches:
     def __init__(self, database: Database, classes: ClassTable) -> None:
         self._db, self._classes = database, classes
 
-    def count(self) -> int:
+    def count_batches(self) -> int:
+        """Return the number of the latest batch, or 0."""
         return self._db.value("SELECT coalesce(max(batch), 0) FROM questions")
 
-    def open_number(self) -> int | None:
-        """The earliest batch that lacks an answer, so that undo leads back through the batches."""
-        return self._db.value(f"SELECT min(batch) FROM questions WHERE +{_PRESENT} AND {_LABEL} IS NULL")
+    def open_batch(self) -> int | None:
+        """Find the earliest batch that lacks an answer, if any. Undo thus leads back through the batches."""
+        return self._db.value(f"SELECT min(batch) FROM questions WHERE {_PRESENT} AND {_LABEL} IS NULL")
 
-    def questions(self, number: int | None) -> list[tuple[str, Guesses, str | None]]:
-        """Each image of a batch, its guesses among the classes of today, and its answer."""
+    def batch(self, number: int | None) -> list[tuple[str, Guesses, str | None]]:
+        """List each image of a batch with its guesses, less any class that was removed, and its answer."""
         with self._db.transaction(write=False):
             names = self._classes.names()
-            rows = self._db.rows(
-                f"SELECT image, guesses, {_LABEL} FROM questions WHERE batch = ? AND +{_PRESENT} ORDER BY id", number
+            rows = self._db.execute(
+                f"SELECT image, guesses, {_LABEL} FROM questions WHERE batch = ? AND {_PRESENT} ORDER BY id", number
             )
-        return [(image, _among(json.loads(guesses), names), label) for image, guesses, label in rows]
+        return [(image, _guesses_among(json.loads(guesses), names), label) for image, guesses, label in rows]
 
-    def pose(self, guesses: Mapping[str, Guesses]) -> None:
-        """Begin a batch, unless one was opened while this one was being chosen."""
+    def add_batch(self, guesses: Mapping[str, Guesses]) -> None:
+        """Store a batch, given as guesses by image id, unless another was opened while it was being chosen."""
         with self._db.transaction():
-            if self.open_number() is not None:
+            if self.open_batch() is not None:
                 return
-            number, names = self.count() + 1, set(self._classes.names())
+            number, names = self.count_batches() + 1, set(self._classes.names())
             for image, best in guesses.items():
-                if best[0][0] in names and not self._db.rows("SELECT 1 FROM standing WHERE image = ?", image):
-                    self._db.rows(
+                if best[0][0] in names and not self._db.execute("SELECT 1 FROM standing WHERE image = ?", image):
+                    self._db.execute(
                         "INSERT OR REPLACE INTO questions VALUES (NULL, ?, ?, ?, ?)",
-                        *(image, number, self._classes.number(best[0][0]), json.dumps(best)),
+                        *(image, number, self._classes.id_of(best[0][0]), json.dumps(best)),
                     )
 
-    def withdraw(self) -> None:
-        """Drop the questions that never had an answer, since their guesses are out of date."""
-        self._db.rows("DELETE FROM questions WHERE image NOT IN (SELECT image FROM answers)")
+    def drop_unanswered(self) -> None:
+        """Delete the questions that never had an answer, when their guesses are out of date."""
+        self._db.execute("DELETE FROM questions WHERE image NOT IN (SELECT image FROM answers)")
 
 
-def _among(guesses: Iterable[tuple[str, float]], names: tuple[str, ...]) -> Guesses:
+class SnapshotTable:
+    """The learner's snapshot from its latest fit, as the bytes of a safetensors file."""
+
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def load(self, setup_key: str) -> tuple[str, bytes] | None:
+        """Return the key of the answers and the snapshot, if one is stored for these settings, seed and classes."""
+        return next(
+            iter(self._db.execute("SELECT examples, safetensors FROM snapshot WHERE basis = ?", setup_key)), None
+        )
+
+    def save(self, setup_key: str, answers_key: str, content: bytes) -> None:
+        """Replace the snapshot. A read-only store is left as it is."""
+        if self._db.is_writable:
+            self._db.execute("INSERT OR REPLACE INTO snapshot VALUES (1, ?, ?, ?)", setup_key, answers_key, content)
+
+
+def _guesses_among(guesses: Iterable[tuple[str, float]], names: tuple[str, ...]) -> Guesses:
     return tuple((name, share) for name, share in guesses if name in names) or ((names[0], 0.0),)

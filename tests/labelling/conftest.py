@@ -2,15 +2,15 @@ import pytest
 from labelling.colours import CLASSES, ColourBackbone, paint
 
 from apl_agents.labeller import Labeller
-from apl_gym.backbones import loading as backbones
+from apl_gym.backbones import loading
 
 
 @pytest.fixture(autouse=True)
 def model(tmp_path, monkeypatch):
     """Stands for every backbone but one in a folder."""
-    model, load = ColourBackbone(), backbones.load_backbone
+    model, load = ColourBackbone(), loading.load_backbone
     monkeypatch.setenv("APL_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(backbones, "load_backbone", lambda name, *rest: load(name, *rest) if name[0] == "/" else model)
+    monkeypatch.setattr(loading, "load_backbone", lambda name, *rest: load(name, *rest) if name[0] == "/" else model)
     return model
 
 

@@ -15,12 +15,12 @@ from support import made_up_bank, made_up_env, play, unit
 from typer.testing import CliRunner
 
 from apl_app.cli import app
-from apl_gym.backbones import loading as backbones
+from apl_gym.backbones import loading
 from apl_gym.backbones.loading import load_backbone
-from apl_gym.core import pool as vectors
+from apl_gym.core import pool
 from apl_gym.errors import BackboneError, InputError
-from apl_gym.labelling import fitting as embeddings
-from apl_gym.learners import classifier as exported
+from apl_gym.labelling import fitting
+from apl_gym.learners import classifier
 from apl_gym.learners.classifier import Classifier
 from apl_gym.learners.registry import LEARNERS
 
@@ -67,7 +67,7 @@ def test_prompts_go_on_from_their_last_fit_after_a_restart(start, tiny_clip, tmp
 def test_prompts_of_another_revision_are_learned_again_from_the_answers(start, tiny_clip, tmp_path, monkeypatch):
     keywords = {"learner": "coop", "backbone": tiny_clip, "prompt": {"steps": 2}}
     with monkeypatch.context() as earlier:
-        earlier.setattr("apl_gym.labelling.dataset.REVISION", 1)
+        earlier.setattr("apl_gym.labelling.fitting.REVISION", 1)
         old = start(**keywords)
         for _ in range(2):
             answer_batch(old)
@@ -99,7 +99,7 @@ def test_the_labels_are_exported_even_without_the_model(start, photos, tmp_path,
 
     start().tell("red-0.png", "red")
     monkeypatch.setenv("APL_CACHE", str(tmp_path / "another machine"))
-    monkeypatch.setattr(backbones, "load_backbone", no_model)
+    monkeypatch.setattr(loading, "load_backbone", no_model)
     result = run("export", photos, "--out", tmp_path / "out")
     assert (result.exit_code, "labels.csv is written" in result.stderr) == (1, True)
     assert '"red-0.png","red"' in (tmp_path / "out" / "labels.csv").read_text(encoding="utf-8")
@@ -178,8 +178,8 @@ def test_on_a_stand_in_device_the_questions_and_the_export_are_the_cpus(start, t
         return labeller.labels(), Classifier.load(labeller.export(tmp_path / name)[-1]).probabilities(np.eye(16))
 
     labels, probabilities = session("here")
-    monkeypatch.setitem(vectors._RESIDENT_BYTES, ELSEWHERE.type, 1 << 30)
-    for module in (embeddings, exported):
+    monkeypatch.setitem(pool._RESIDENT_BYTES, ELSEWHERE.type, 1 << 30)
+    for module in (fitting, classifier):
         monkeypatch.setattr(module, "choose_device", lambda _: ELSEWHERE)
     for name in ("tensor", "as_tensor"):  # asked for a meta tensor, they would drop a list's values
         make = getattr(torch, name)

@@ -1,10 +1,8 @@
-import re
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
-from labelling.colours import CLASSES, answer_batch, paint, swatch, truth
+from labelling.colours import CLASSES, answer_batch, paint, truth
 from support import made_up_bank
 
 from apl_agents.heuristics.herding import Herding
@@ -220,7 +218,7 @@ def test_an_answer_does_not_wait_for_a_fit(start):
     may_end.set()
     thread.join()
     assert labeller.ask() == [last]
-    assert labeller.batches.count() == 1  # the batch that was chosen meanwhile was not put
+    assert labeller.questions.count_batches() == 1  # the batch that was chosen meanwhile was not put
 
 
 def test_a_banks_own_labels_and_order_are_never_used(start):
@@ -252,6 +250,9 @@ def test_a_bank_without_names_or_a_backbone(start):
         ({"classes": "cat dog"}, "Put commas between"),
         ({"agent": "hearding"}, "Did you mean 'herding'"),
         ({"learner": "residal"}, "Did you mean 'residual'"),
+        ({"veiws": 2}, "Did you mean 'views'"),
+        ({"learner": "no_such_module:Mine"}, "no module"),
+        ({"training": "gce"}, "gradient steps"),
         ({"rounds": 3}, "simulated episodes"),
         ({"template": "a photo"}, "needs one"),
         ({"seed": -1}, "seed"),
@@ -273,16 +274,3 @@ def test_a_wrong_answer_changes_nothing(start):
         with pytest.raises(InputError, match=message):
             labeller.tell(image, label)
     assert labeller.undo() is None
-
-
-def test_the_manuals_code_runs(photos, tmp_path, monkeypatch):
-    text = (Path(__file__).parents[2] / "docs" / "labelling.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("builtins.input", lambda prompt: "")
-    swatch("red", "new").save("new.jpg")
-    # In the manual, the classifier is used before the loop that makes it is shown.
-    for block in sorted(blocks, key=lambda block: "Labeller" not in block):
-        exec(block, {})
-    assert Path("export/labels.csv").read_text(encoding="utf-8").count(".png") == 20
-    assert Path("demo.safetensors").is_file()

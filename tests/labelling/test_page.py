@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from apl_app.cli import app
 from apl_app.page.api import make_app
-from apl_app.page.server import listen, server_for
+from apl_app.page.server import listen, make_server
 from apl_gym.labelling.store import NONE_OF_THESE
 
 expect.set_options(timeout=60_000)
@@ -52,7 +52,7 @@ def command(*words):
 
 @contextlib.contextmanager
 def served(labeller):
-    server = server_for(make_app(labeller, title="<i>photos</i>", export_command="apl export photos"))
+    server = make_server(make_app(labeller, title="<i>photos</i>", export_command="apl export photos"))
     with listen(0) as socket:
         thread = threading.Thread(target=server.run, args=([socket],))
         thread.start()

@@ -11,7 +11,7 @@ from support import made_up_bank
 from typer.testing import CliRunner
 
 from apl_app.cli import app
-from apl_app.page import server as serving
+from apl_app.page import server
 from apl_app.page.api import make_app
 from apl_gym.bank.npz import save_bank
 
@@ -127,19 +127,19 @@ def test_images_are_shown_upright_in_a_format_that_browsers_know(start, photos):
 
 
 def test_a_busy_port(photos, model, monkeypatch):
-    with serving.listen(0) as busy:
+    with server.listen(0) as busy:
         host, port = busy.getsockname()
         assert host == "127.0.0.1"
         result = CliRunner().invoke(app, ["label", str(photos), "--classes", "red,blue", "--port", str(port)])
         assert (result.exit_code, model.images) == (1, 0)
         assert f"Cannot listen on port {port}" in result.stderr
-        monkeypatch.setattr(serving, "USUAL_PORT", port)
-        with serving.listen(None) as free:
+        monkeypatch.setattr(server, "DEFAULT_PORT", port)
+        with server.listen(None) as free:
             assert (free.family, free.getsockname()[1] != port) == (socket.AF_INET, True)
 
 
 def test_the_commands_flags_reach_the_labeller(start, photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(serving, "serve", lambda *_: None)
+    monkeypatch.setattr(server, "serve", lambda *_: None)
     (tmp_path / "known.csv").write_text("path,label\nred-0.png,red")
     flags = ["--classes", "red,blue", "--import", tmp_path / "known.csv", "--learner", "residual", "--seed", 2]
     flags += ["--set", "herding.width=0.5", "--set", "residual.ridge=2", "--store", tmp_path / "my answers.sqlite"]

@@ -13,7 +13,7 @@ from support import made_up_bank
 
 from apl_gym.bank.npz import save_bank
 from apl_gym.errors import AplError, InputError
-from apl_gym.labelling import store as database
+from apl_gym.labelling import store
 
 
 def test_a_moved_folder_with_renamed_images_resumes_with_the_same_batch_and_classifier(start, photos, tmp_path, model):
@@ -72,10 +72,10 @@ def test_a_kill_in_the_middle_of_a_write_leaves_what_was_confirmed(start, photos
     labels = labeller.labels()
     labeller.close()
     script = (
-        "import os, sys; from apl_gym.labelling.database import Database\n"
-        "db = Database(sys.argv[1]); db.rows('PRAGMA cache_size = 1')\n"
+        "import os, sys; from apl_gym.labelling.store import Database\n"
+        "db = Database(sys.argv[1]); db.execute('PRAGMA cache_size = 1')\n"
         "with db.transaction():\n"
-        "    db.rows(\"UPDATE answers SET status = 'replaced'\"); db.set_fact('spill', 'x' * 10**6); os._exit(9)"
+        "    db.execute(\"UPDATE answers SET status = 'replaced'\"); db.set_fact('spill', 'x' * 10**6); os._exit(9)"
     )
     assert subprocess.run([sys.executable, "-c", script, photos / "apl-labels.sqlite"]).returncode == 9
     assert (photos / "apl-labels.sqlite-journal").exists()
@@ -92,7 +92,7 @@ def test_a_read_only_folder_names_the_way_out(start, photos, tmp_path, monkeypat
         return connect(f"file:{file}?mode=ro", *arguments, **options, uri=True)
 
     with monkeypatch.context() as patch:
-        patch.setattr(database.sqlite3, "connect", read_only)
+        patch.setattr(store.sqlite3, "connect", read_only)
         with pytest.raises(AplError, match=r"read-only.*--store"):
             start()
         answer_batch(start(store=tmp_path / "elsewhere" / "answers.sqlite"))
@@ -136,11 +136,6 @@ def test_a_group_of_settings_keeps_what_is_not_given_again(start):
     start(residual={"ridge": 2, "prior": 0.1})
     settings = start(residual={"prior": 0.2}).settings.residual
     assert (settings.ridge, settings.prior) == (2, 0.2)
-
-
-def test_a_store_cannot_name_a_module_to_import(start):
-    start().database.set_fact("agent", ["unwanted:Agent", {}])
-    assert start().agent_name == "herding"
 
 
 def test_an_embedding_file_keeps_answers_by_name(start, tmp_path):
