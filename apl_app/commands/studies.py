@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
-from rich.console import Console
 
 from apl_app.commands import options
 from apl_app.commands.datasets import DataRoot, Size
-from apl_app.commands.options import Switch, option, split, split_paths
+from apl_app.commands.options import Switch, option, plain_console, split, split_paths
 from apl_gym.errors import InputError, unknown_name
 
 TRAINABLE_AGENTS = ("learned", "psp")  # the keys of `TRAINERS`, whose module imports torch
@@ -90,7 +89,7 @@ def noise(
 
     from apl_bench.studies.noise import run_study, show
 
-    console = _console()
+    console = plain_console()
     trials = run_study(
         split_paths(data),
         conditions,
@@ -154,7 +153,7 @@ def train(
 
     from apl_bench.studies import train as training
 
-    console = _console()
+    console = plain_console()
     try:
         run = training.TrainingRun(agent, split_paths(data), seed, keywords)
         file = training.train(run, episodes, out, console, check_every)
@@ -164,10 +163,6 @@ def train(
     use = ["apl", "compare", "--agents", f"{agent},herding", "--set", f"{agent}.checkpoint={file}"]
     to_add = "--data, --learner and --wrappers" if keywords.get("wrappers") else "--data and --learner"
     console.print(f"Wrote {file}. To use it, add your {to_add} to:\n  {shlex.join(use)}")
-
-
-def _console() -> Console:
-    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def _without_none(keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import typer
 from rich.table import Table
 
 from apl_agents.psp.agent import PSP
-from apl_agents.psp.settings import PAPER
+from apl_agents.settings import PSP_PAPER
 from apl_gym.bank.bank import Bank
 from apl_gym.envs.active_prompt import ActivePromptEnv
 
@@ -23,10 +23,10 @@ TRIAL_SEED = 1000  # added to the seed, for a pool and episodes that the agent h
 VARIANTS: dict[str, Mapping[str, Any]] = {
     "frozen": {"updates_per_round": 0},
     "shipped": {},
-    "paper": dataclasses.asdict(PAPER),
+    "paper": dataclasses.asdict(PSP_PAPER),
 }
 ABLATIONS = {
-    f"{name}={getattr(PAPER, name)}": {name: getattr(PAPER, name)}
+    f"{name}={getattr(PSP_PAPER, name)}": {name: getattr(PSP_PAPER, name)}
     for name in ("q_critic", "score_prior", "temperature", "standardise_rewards")
 }
 

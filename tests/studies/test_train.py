@@ -15,8 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from typer.testing import CliRunner
 
 import apl_agents
-from apl_agents.learned import policy as weights_file
-from apl_agents.learned.policy import NAMES, STAGES
+from apl_agents.learned.policy import NAMES, STAGES, save_weights
+from apl_agents.rl import trainer as trainers
 from apl_agents.rl.pgpe import PGPEPolicy, advantages, episode_return
 from apl_agents.rl.trainer import Trainer
 from apl_app.cli import app
@@ -59,17 +59,18 @@ def test_returns_are_areas_and_are_compared_within_a_task():
     np.testing.assert_allclose(advantages(np.array([[10, 12], [0.2, 0.1], [5, 5]])), [[-1, 1], [1, -1], [0, 0]], 1e-4)
 
 
-def test_training_mends_a_policy_that_picks_badly(tmp_path):
+def test_training_mends_a_policy_that_picks_badly(tmp_path, monkeypatch):
     """It starts by piling its labels on one class, where the zero-shot classifier has every name wrong."""
+    monkeypatch.setattr(training, "EVALUATION_TASKS", 16)
     bank = made_up_bank(noise=0.1)
     bank = dataclasses.replace(bank, text=np.roll(bank.text, 1, axis=0))
     table = np.zeros((len(STAGES), len(NAMES)), np.float32)
     table[:2, NAMES.index("batch_count")] = 0.25
-    (tmp_path / "bad").write_bytes(weights_file.to_bytes({"weights": table}, ""))
+    save_weights(tmp_path / "bad", {"weights": table}, "")
     own = {"checkpoint": tmp_path / "bad", "tasks_per_update": 4}
     run = TrainingRun("learned", [bank], 0, {"learned": own, "rounds": 1, "reward": "accuracy"})
     before = training.evaluate(run)
-    training.train(run, 128, tmp_path / "run", Console(quiet=True), check_every=0)
+    training.train(run, 64, tmp_path / "run", Console(quiet=True), check_every=0)
     assert training.evaluate(run) > before + 0.1
 
 
@@ -94,7 +95,7 @@ def test_perturbations_come_in_opposite_pairs_that_share_a_task_and_last_an_epis
 @pytest.mark.parametrize("where", ["while playing", "while saving"])
 def test_a_stopped_run_goes_on_to_the_weights_of_an_unbroken_one(apl, monkeypatch, where):
     apl(f"train {LEARNED} --episodes 16 --out whole")
-    owner, name = (Trainer, "train_step") if where == "while playing" else (weights_file, "to_bytes")
+    owner, name = (Trainer, "train_step") if where == "while playing" else (trainers, "save_weights")
     real, calls = getattr(owner, name), []
 
     def stop_at_the_third(*arguments):

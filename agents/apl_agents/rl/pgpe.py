@@ -17,8 +17,8 @@ from tianshou.data import Batch
 from typing_extensions import override
 
 from apl_agents.base import states_of
-from apl_agents.heuristics.herding import HerdingSettings
-from apl_agents.learned.policy import UNITS, Learned, LearnedSettings, like_herding, read
+from apl_agents.learned.policy import UNITS, Learned, like_herding, load_weights
+from apl_agents.settings import HerdingSettings, LearnedSettings
 from apl_gym.config.overrides import CHECKED
 from apl_gym.core.state import Task
 from apl_gym.errors import InputError
@@ -85,7 +85,7 @@ class PGPEPolicy(Learned):
 
     def _first_table(self) -> np.ndarray:
         checkpoint = self.settings.checkpoint
-        return like_herding(HerdingSettings()) if checkpoint is None else read(checkpoint)
+        return like_herding(HerdingSettings()) if checkpoint is None else load_weights(checkpoint)
 
 
 def episode_return(rewards: np.ndarray) -> float:

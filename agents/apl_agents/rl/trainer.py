@@ -20,11 +20,10 @@ from tianshou.utils.torch_utils import policy_within_training_step
 from typing_extensions import override
 
 from apl_agents.base import Agent, for_tianshou
-from apl_agents.learned import policy
+from apl_agents.learned.policy import load_weights, save_weights
 from apl_agents.psp.agent import PSP
 from apl_agents.rl.pgpe import PGPE, PGPEPolicy
 from apl_gym.errors import InputError
-from apl_gym.utils.files import atomic_write
 from apl_gym.wrappers.task_sampler import TaskSampler
 
 PSP_ENVS = 2
@@ -138,12 +137,12 @@ class LearnedTrainer(Trainer):
     @override
     def save(self, path: Path, command: str) -> None:
         tables = {"weights": self.agent.table, "centre": self.agent.centre.detach().numpy()}
-        atomic_write(path, policy.to_bytes(tables, command))
+        save_weights(path, tables, command)
 
     @override
     def load(self, path: Path, episodes: int) -> None:
-        self.agent.table = policy.read(path)
-        self.agent.centre.data = torch.from_numpy(policy.read(path, "centre"))
+        self.agent.table = load_weights(path)
+        self.agent.centre.data = torch.from_numpy(load_weights(path, "centre"))
         self.algorithm.updates = episodes // self.num_envs
 
 

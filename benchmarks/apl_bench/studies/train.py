@@ -23,7 +23,7 @@ from apl_agents.base import Agent
 from apl_agents.rl.trainer import TRAINERS, Trainer, derive_seed
 from apl_bench.analysis import stats
 from apl_bench.results.records import read_json, write_file, write_json, writing
-from apl_bench.runner.identity import agent_sources, plugin_sources
+from apl_bench.runner.identity import plugin_files, plugin_sources
 from apl_gym.bank.bank import Bank
 from apl_gym.config.names import plugin_names
 from apl_gym.config.overrides import deep_merge, flatten_keys, nest_keys
@@ -195,10 +195,9 @@ class TrainingFolder:
         write_file(self.agent_file, latest.read_bytes())
 
     def _record(self, run: TrainingRun) -> None:
-        for name in run.plugins:
-            for relative, source in agent_sources(name).items():
-                with writing(self._sources):
-                    write_file(self._sources / relative, source.read_bytes())
+        for relative, source in plugin_files(run.plugins).items():
+            with writing(self._sources):
+                write_file(self._sources / relative, source.read_bytes())
         content = {"settings": run.settings(), "given": run.given(), "sources": plugin_sources(run.plugins)}
         write_json(self._settings_file, content, indent=1)
 
