@@ -121,7 +121,7 @@ def check_bank(bank: Bank) -> Bank:
         InputError: If a shape, a label or an embedding is not valid.
     """
     try:
-        arrays = {name: np.asanyarray(value) for name, value in bank.arrays.items()}
+        arrays: dict[str, Any] = {name: np.asanyarray(value) for name, value in bank.arrays.items()}
 
         def blocks(name: str) -> Iterator[np.ndarray]:
             for start in range(0, len(arrays[name]), _BLOCK_ROWS):

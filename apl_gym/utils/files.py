@@ -96,6 +96,3 @@ def atomic_open(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
-
-
-write_whole = atomic_write  # TODO: delete once its callers have switched

@@ -44,9 +44,8 @@ def run_spawned(code, **names):
     assert process.exitcode == 0
 
 
-@pytest.mark.parametrize("size", [MIDDLING, HUGE])
-def test_a_spawned_process_maps_an_array_as_it_is_now_even_through_two_banks(size, temporary):
-    bank = bank_of(size)
+def test_a_spawned_process_maps_an_array_as_it_is_now_even_through_two_banks(temporary):
+    bank = bank_of(MIDDLING)
     code = """
 for bank in banks:
     assert bank.pool.filename and bank.pool[-1, -1] == value

@@ -9,10 +9,11 @@ from support import made_up_bank
 
 from apl_gym.bank.npz import load_bank, save_bank
 from apl_gym.bank.unlabelled import Collection
-from apl_gym.config.env_settings import BankSettings, ViewSettings, env_settings
+from apl_gym.config.env_settings import BankSettings, ViewSettings
 from apl_gym.core.classes import Classes
 from apl_gym.core.pool import Pool
 from apl_gym.data.images import numbered_view
+from apl_gym.envs.keywords import resolve_settings
 from apl_gym.envs.tasks import TaskRanges, TaskSource
 from apl_gym.errors import InputError
 
@@ -100,5 +101,5 @@ def test_subsets_and_tasks_keep_each_image_with_its_views(opened):
 
 @pytest.mark.parametrize(("bank", "expected"), [(BANK, BANK.pool_train_views), (WITHOUT, WITHOUT.pool[:, None])])
 def test_the_pool_gives_them_by_id_or_else_the_plain_embedding(bank, expected):
-    pool = Pool(bank, Classes.of(bank, env_settings(), torch.device("cpu"))).reordered(np.array([9, 4, 7]))
+    pool = Pool(bank, Classes.of(bank, resolve_settings(), torch.device("cpu"))).reordered(np.array([9, 4, 7]))
     np.testing.assert_allclose(pool.train_views(np.array([2, 0])), expected[[7, 9]], atol=1e-3)
