@@ -78,6 +78,7 @@ plugins:
             heading_level: 2
             members_order: source
             separate_signature: true
+            show_bases: false
             show_labels: false
             show_root_heading: true
             show_source: false

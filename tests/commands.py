@@ -3,12 +3,33 @@
 import csv
 import math
 import shlex
+import shutil
+import sys
 from pathlib import Path
 
 from typer.testing import CliRunner
 
 from apl_app.cli import app
 from apl_bench.results.records import Result
+
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+PLUGIN_FLAGS = (
+    "--agents own_agent:Novel --learner own_learner:ClassMeans --reward own_reward:WorstClassGain "
+    "--oracle own_oracle:Hasty --wrappers own_wrapper:Novelty"
+)
+NOVEL = """
+import apl_agents
+
+class Novel(apl_agents.Agent):
+    def weights(self, state):
+        return state.extras["novelty"]
+
+    def observe(self, obs, action, reward, next_obs, terminated):
+        self.reward = reward
+
+    def pop_metrics(self):
+        return {"twice_the_reward": 2 * self.reward}
+"""
 
 
 def apl(*words, fails=False):
@@ -30,6 +51,28 @@ def results(path="results/results.csv", **wanted):
 def untimed(folder):
     """All of a results.csv that two runs of one command must agree on."""
     return [row | {"seconds": ""} for row in results(f"{folder}/results.csv")]
+
+
+def write_plugins(folder="."):
+    """Put the modules of `PLUGIN_FLAGS` in a folder: the examples, and an agent that needs the wrapper's key."""
+    Path(folder).mkdir(exist_ok=True)
+    for kind in ("learner", "reward", "oracle", "wrapper"):
+        shutil.copy(EXAMPLES / f"own_{kind}.py", folder)
+    Path(folder, "own_agent.py").write_text(NOVEL)
+    forget_plugins()
+
+
+def forget_plugins():
+    """As a new command would start: without them. Other tests may have imported the examples too."""
+    for kind in ("agent", "learner", "reward", "oracle", "wrapper"):
+        sys.modules.pop(f"own_{kind}", None)
+
+
+def edit_plugin(module, old, new):
+    source = Path(f"{module}.py").read_text(encoding="utf-8")
+    assert old in source
+    Path(f"{module}.py").write_text(source.replace(old, new), encoding="utf-8")
+    forget_plugins()
 
 
 def made_up_results(finals, data="a", **facts):

@@ -97,7 +97,7 @@ class Labeller(Project):
                 warn_not_loaded("agent", stored_name, DEFAULT_AGENT)
             stored_name, stored_settings = DEFAULT_AGENT, {}
         self.agent_name: str = agent or stored_name
-        kept_settings = stored_settings if self.agent_name == stored_name else {}
+        kept_settings: dict[str, Any] = stored_settings if self.agent_name == stored_name else {}
         self._agent_settings = deep_merge(kept_settings, agent_settings or {})
         self._reward = HybridReward(self.settings.hybrid)  # it needs no label but the answers
         self._start_agent(self.classes)

@@ -10,7 +10,7 @@ from torch.nn.utils import parameters_to_vector
 import apl_agents
 from apl_agents.psp.agent import ReplayBuffer
 from apl_agents.settings import PSPSettings
-from apl_bench.runner.rollout import Entry
+from apl_bench.runner.rollout import rollout
 from apl_gym.errors import InputError
 from apl_perf.sac_learning import useful_share
 
@@ -41,12 +41,11 @@ def test_every_network_changes_within_an_episode_and_goes_on_in_the_next(make_en
     assert len(psp.replay) == 6
 
 
-def test_it_learns_in_the_comparison(make_env, monkeypatch):
-    entry = Entry(data="made up", env=make_env().unwrapped, agent="psp", agent_settings={}, changed_settings="")
-    agent = entry.make_agent(0)
-    monkeypatch.setattr(apl_agents, "make", lambda *_: agent)
+def test_it_learns_in_the_comparison(make_env):
+    env = make_env()
+    agent = apl_agents.make("psp", env, seed=0)
     before = vectors(agent)
-    list(entry.play(0))
+    list(rollout(env, agent, 0))
     assert not any(map(torch.equal, before, vectors(agent)))
 
 

@@ -1,3 +1,4 @@
+import socket
 import sys
 
 import pytest
@@ -12,6 +13,7 @@ def folder(tmp_path, monkeypatch):
     """An empty current folder, but for things.npz. Modules imported from it are forgotten afterwards."""
     monkeypatch.chdir(tmp_path)
     save_bank(made_up_bank(noise=0.5), tmp_path / "things.npz")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # an edit within a second can hide behind a cached module
     yield tmp_path
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__") if hasattr(module, "__dict__") else "").startswith(str(tmp_path)):
@@ -21,11 +23,19 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def played(monkeypatch):
     """The agent and seed of each run that this process begins."""
-    begun, play = [], apl_bench.runner.executors.play
+    begun, play = [], apl_bench.runner.executors.play_job
 
     def counted(job, *more):
         begun.append((job.setup.agent, job.seed))
         return play(job, *more)
 
-    monkeypatch.setattr(apl_bench.runner.executors, "play", counted)
+    monkeypatch.setattr(apl_bench.runner.executors, "play_job", counted)
     return begun
+
+
+@pytest.fixture
+def deaf_address():
+    """The address of a loopback port that this test holds, and at which nothing listens."""
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        yield f"tcp://127.0.0.1:{deaf.getsockname()[1]}"

@@ -11,15 +11,15 @@ import pytest
 import scipy.stats
 import torch
 from commands import apl, compare, results
-from rich.console import Console
+from support import made_up_bank, made_up_env
 from typer.testing import CliRunner
 
 import apl_agents
 from apl_agents.psp.agent import PSP
 from apl_app.cli import app
-from apl_bench.comparison import run_comparison
-from apl_bench.plan import default_seeds, plan
-from apl_bench.results.csv_io import ResultsFile
+from apl_bench.experiment import Experiment
+from apl_bench.runner.folder import Folder
+from apl_bench.runner.session import run_experiment
 from apl_gym.backbones import loading as backbones
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -43,7 +43,7 @@ def test_the_table_shows_the_mean_and_spread_of_the_rows_in_the_file():
     assert "Only some rows" not in output
     assert [row["labels"] for row in results(agent="psp", seed="4")] == ["0", "4", "8", "12"]
     cells = [
-        f"{100 * statistics.mean(values):.1f} ± {100 * statistics.stdev(values):.1f}"
+        f"{100 * statistics.mean(values):.1f} ± {100 * scipy.stats.t.ppf(0.975, 4) * scipy.stats.sem(values):.1f}"
         for values in (accuracies(agent=agent, round="3") for agent in ("psp", "badge_pcb"))
     ]
     assert f"3 12 {cells[0]} {cells[1]}" in " ".join(output.split())
@@ -124,7 +124,7 @@ def test_coop_runs_one_seed_on_a_cpu(tiny_clip):
 
 def test_a_terminal_that_knows_only_ascii_gets_its_table():
     words = ["compare", "--data", "things.npz", "--learner", "residual", "--agents", "random"]
-    assert "standard deviation" in CliRunner(charset="ascii").invoke(app, words, catch_exceptions=False).output
+    assert "half the 95% interval" in CliRunner(charset="ascii").invoke(app, words, catch_exceptions=False).output
 
 
 def test_earlier_results_are_kept():
@@ -136,13 +136,13 @@ def test_earlier_results_are_kept():
 
 
 def test_two_comparisons_never_write_in_one_folder():
-    with ResultsFile(Path("results")):
+    with Folder(Path("results")):
         assert "Another comparison is writing" in compare("--agents random", fails=True)
     compare("--agents random")
 
 
 def test_a_users_agent_that_observes_is_marked_too(folder):
-    code = "import apl_agents.uniform as u\nclass Keen(u.Random):\n    def observe(self, *step): self.step = step\n"
+    code = "import apl_agents.heuristics.simple as u\nclass Keen(u.Random):\n    def observe(self, *step): pass\n"
     (folder / "keen.py").write_text(code)
     compare("--agents keen:Keen,keen:Keen_pcb,random_pcb --seeds 1 --reward accuracy")
     assert [row["learned_from_validation"] for row in results(round="0")] == ["True", "True", "False"]
@@ -177,7 +177,6 @@ def test_names_stay_text_in_the_table_and_the_file():
         ("--baseline pps", "Did you mean 'psp'"),
         ("--noise pair", "needs `noise_rate`"),
         ("--training jopar", "joapr"),
-        ("--jobs 2 --cluster tcp://127.0.0.1:1", "not both"),
     ],
 )
 def test_a_mistake_is_explained_before_anything_runs(flags, message):
@@ -206,16 +205,34 @@ def test_the_script_runs_a_users_own_agent_from_the_current_folder(folder):
     assert [(row["data"], row["labels"]) for row in results(round="8")] == [("demo-clip", "80")]
 
 
-def test_the_released_functions_give_what_the_command_does():
-    entries = plan(["psp", "random"], ["things.npz"], {"learner": "residual", "rounds": 3})
-    with ResultsFile(Path("by hand")) as file:
-        by_hand = run_comparison(entries, default_seeds(entries), file, Console(quiet=True))
+def test_run_experiment_gives_what_the_command_does():
+    experiment = Experiment(data="things.npz", agents=["psp", "random"], learners="residual", settings={"rounds": 3})
+    by_hand = run_experiment(experiment, "by hand").results
     compare("--agents psp,random")
     assert [result.accuracy for result in by_hand] == accuracies() == accuracies(path="by hand/results.csv")
     released = results(ROOT / "tests/bench/released/results.csv")
     assert list(results()[0])[:19] == list(released[0])
     for name in ("data", "agent", "seed", "round", "labels", "split", "settings"):
         assert [row[name] for row in results()] == [row[name] for row in released]
+
+
+def test_a_study_gives_its_bank_skips_runs_and_hears_of_the_others(played):
+    noisy = {"rounds": 0, "shots": 6, "noise": "pair", "noise_rate": 0.4}
+    experiment = Experiment(data="in memory", agents="random", learners="residual", seeds=3, settings=noisy)
+    heard, bank = [], made_up_bank(noise=0.1)
+    keywords = {"banks": {"in memory": bank}, "on_record": lambda cell, record: heard.append(record)}
+    run_experiment(experiment, "results", skip=lambda cell, seed: seed != 1, **keywords)
+    assert [record.seed for record in heard] == [1]
+    run_experiment(experiment, "results", **keywords)
+    assert [record.seed for record in heard[1:]] == [seed for _, seed in played] == [1, 0, 2]
+
+    env = made_up_env(bank, **noisy)
+    observation, _ = env.reset(seed=1)
+    features, labels = torch.tensor(observation["labelled_features"]), observation["labels"]
+    trust = env.learner.logits(features).double().softmax(dim=1).numpy()[np.arange(24), labels]
+    is_right = bank.pool_labels[env.labelled_rows] == labels
+    assert heard[0].rounds[0]["auroc"] == pytest.approx((trust[is_right, None] > trust[~is_right]).mean())
+    assert "auroc" not in results()[0]
 
 
 def test_bounds_stand_beside_the_agents():
@@ -253,6 +270,6 @@ def test_overlap_balance_and_losses_are_recorded():
 
 
 def test_an_agent_that_was_trained_on_validation_labels_is_marked(folder):
-    code = "import apl_agents.uniform as u\nclass Old(u.Random):\n    learned_from_validation = True\n"
+    code = "import apl_agents.heuristics.simple as u\nclass Old(u.Random):\n    learned_from_validation = True\n"
     (folder / "trained.py").write_text(code)
     assert "trained:Old_pcb*" in compare("--agents trained:Old_pcb --seeds 1")

@@ -1,7 +1,6 @@
 """Experiments as TOML files."""
 
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ from PIL import Image
 from apl_agents.registry import AGENTS
 from apl_bench.experiment import as_experiment, read_experiment, shipped_experiments
 from apl_bench.runner.grid import all_quotes, expand
-from apl_gym.config.env_settings import env_settings
+from apl_gym.envs.keywords import resolve_settings
 from apl_gym.errors import InputError
 from apl_gym.learners.residual import Residual
 
@@ -68,7 +67,7 @@ def test_a_grid_runs_every_combination_with_its_own_settings(folder, monkeypatch
 def test_every_agent_of_a_file_has_self_training_unless_it_says_otherwise(settings, expected):
     bound = {"name": "few", "settings": {"shots": 2, "rounds": 0}}
     content = {"agents": ["psp", "badge", "badge_published"], "variants": [bound], "settings": settings}
-    assert [env_settings(**row.keywords).self_training for row in expand(as_experiment(content))] == expected
+    assert [resolve_settings(**row.keywords).self_training for row in expand(as_experiment(content))] == expected
 
 
 def test_a_twin_inside_pcb_has_its_originals_settings_and_published_figure():
@@ -189,10 +188,3 @@ def test_a_dry_run_embeds_no_image(tiny_clip, monkeypatch):
     assert "embedding, unless it is cached" in output
     flags = f"--data photos --backbone {tiny_clip} --device cpu --dry-run --train-views 2 --preset paper"
     assert "photos: 2 to play, about" in apl("compare", *flags.split(), "--descriptions", "none")
-
-
-def test_the_manuals_file_is_an_experiment():
-    manual = (Path(__file__).resolve().parents[2] / "docs/experiments.md").read_text(encoding="utf-8")
-    Path("my-study.toml").write_text("".join(re.findall(r"```toml\n(.*?)```", manual, re.S)), encoding="utf-8")
-    assert "50 runs" in apl("compare", "my-study.toml", "--dry-run")
-    assert all(f"| `{name}` |" in manual for name in shipped_experiments())

@@ -11,8 +11,7 @@ from commands import apl, compare, results, untimed
 from support import made_up_bank, made_up_env
 
 import apl_agents
-from apl_bench.results.csv_io import ResultsFile
-from apl_bench.runner import session as running
+from apl_bench.runner import session
 from apl_gym.bank.npz import save_bank
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -114,8 +113,7 @@ def test_a_results_file_that_someone_else_wrote_is_kept(played):
     own.write_bytes(edited := own.read_bytes().replace(b"data,", b"my notes,data,", 1))
     compare("--agents random --seeds 1")
     assert Path("results/results-1.csv").read_bytes() == edited
-    with ResultsFile(Path("results")) as file:
-        file.add([])
+    own.write_bytes(own.read_bytes().splitlines(keepends=True)[0])
     compare("--agents random --seeds 1")
     assert len(results()) == 4
     assert len(played) == 1
@@ -133,14 +131,14 @@ def test_a_damaged_run_is_played_again_and_a_newer_format_is_refused(played):
 
 def test_runs_of_other_code_are_kept_with_a_warning(monkeypatch):
     compare("--agents random --seeds 1")
-    later = running.versions() | {"torch": "99"}
-    monkeypatch.setattr(running, "versions", lambda: later)
+    later = session.versions() | {"torch": "99"}
+    monkeypatch.setattr(session, "versions", lambda: later)
     assert "these have changed since: torch." in compare("--agents random --seeds 1")
 
 
 def test_a_failed_run_is_shown_and_tried_again(played):
     Path("shaky.py").write_text(
-        "import os, apl_agents.uniform as u\nclass Shaky(u.Random):\n"
+        "import os, apl_agents.heuristics.simple as u\nclass Shaky(u.Random):\n"
         "    def reset(self, seed=None): self.seed = seed\n"
         "    def weights(self, state):\n"
         "        if self.seed == 1 and state.round == 2 and not os.path.exists('mended'): raise KeyError('=oops')\n"

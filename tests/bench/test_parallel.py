@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from commands import compare, results, untimed
+from commands import PLUGIN_FLAGS, apl, compare, edit_plugin, results, untimed, write_plugins
+from safetensors.numpy import load_file
 from threadpoolctl import threadpool_info
 
 from apl_bench.runner.executors import reproducibly
-from apl_gym.bank.bank import Bank
 
 pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.skipif(os.name != "posix", reason="it needs signals")]
 
@@ -36,7 +35,44 @@ class Mine(apl_agents.Agent):
             signal.raise_signal(signal.SIGKILL)
         return score(state) * self.rng.random(len(state.indices))
 """
-FLAGS = "--agents psp,badge_pcb,own.agent:Mine --noise noise.csv --seeds 3"
+FLAGS = "--agents psp,badge_pcb,own.agent:Mine --noise noise.csv --seeds 3 --keep-models"
+PLUGIN_EXPERIMENT = """
+data = "things.npz"
+agents = "own_agent:Novel"
+learners = "own_learner:ClassMeans"
+seeds = 2
+
+[settings]
+rounds = 2
+reward = "own_reward:WorstClassGain"
+oracle = "own_oracle:Hasty"
+wrappers = ["own_wrapper:Novelty"]
+"""
+SCRIPT = """
+import os, signal, time, apl_agents
+from pathlib import Path
+from apl_bench.experiment import read_experiment
+from apl_bench.runner.session import run_experiment
+
+class Killer(apl_agents.Agent):
+    def weights(self, state):
+        while Path("results/results.csv").read_text().count("finished") < 6:
+            time.sleep(0.1)
+        os.kill(int(os.environ["MAIN_PID"]), signal.SIGKILL)
+        time.sleep(900)
+
+if __name__ == "__main__":
+    os.environ["MAIN_PID"], home = str(os.getpid()), Path("study/plan.toml")
+    only = ["own_agent:Novel", "__main__:Killer"]
+    skip = lambda cell, seed: "Killer" in cell.name and seed == 0
+    run_experiment(read_experiment(home), "results", home=home, only=only, jobs=2, skip=skip)
+"""
+
+
+def models(folder):
+    """The kept classifiers' tensors, by their runs."""
+    files = Path(folder).glob("runs/*/*.model/classifier.safetensors")
+    return {file.relative_to(folder): {name: x.tolist() for name, x in load_file(file).items()} for file in files}
 
 
 @pytest.fixture
@@ -59,6 +95,21 @@ def test_jobs_give_the_serial_results_and_a_process_that_dies_fails_only_its_run
     assert finished == serial[:-4]
     assert (failed["status"], failed["seed"]) == ("failed", "2")
     assert "died with code -9" in failed["error"]
+    assert len(models("results")) == 8
+    assert models("results").items() < models("serial").items()
+
+
+def test_a_script_plays_plugins_of_every_kind_in_jobs_whose_processes_end_with_it(folder):
+    """The plug-ins lie beside the experiment's file, but for an agent in the script, which kills the main process."""
+    write_plugins("study")
+    Path("study/plan.toml").write_text(PLUGIN_EXPERIMENT)
+    Path("script.py").write_text(SCRIPT)
+    # The workers inherit the output's pipe, so this returns only once they have ended too.
+    ended = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=600)
+    assert ended.returncode == -signal.SIGKILL, ended.stderr
+    apl("compare", "study/plan.toml", "--out", "serial")
+    assert len(results(status="finished")) == 2 * 3
+    assert untimed("results") == untimed("serial")
 
 
 def test_an_episode_has_the_threads_of_its_setup_and_keeps_them_on_resuming():
@@ -73,9 +124,14 @@ def test_an_episode_has_the_threads_of_its_setup_and_keeps_them_on_resuming():
 
 def test_a_cluster_that_loses_a_worker_gives_the_serial_results(serial, folder, played, monkeypatch, tmp_path_factory):
     distributed = pytest.importorskip("distributed")
-    pickled, state = [], Bank.__getstate__
-    monkeypatch.setattr(Bank, "__getstate__", lambda bank: pickled.append(bank.name) or state(bank))
-    elsewhere = tmp_path_factory.mktemp("workers")  # which has neither the bank nor the agent
+    from apl_bench.runner.cluster import _bank_fields
+
+    sent = []
+    monkeypatch.setattr(
+        "apl_bench.runner.cluster._bank_fields", lambda bank: sent.append(bank.name) or _bank_fields(bank)
+    )
+    write_plugins()
+    elsewhere = tmp_path_factory.mktemp("workers")  # which has neither the bank nor the plug-ins
     loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(n_workers=0, **loopback) as cluster:
         command = [sys.executable, "-m", "dask", "worker", cluster.scheduler_address, "--host", "127.0.0.1"]
@@ -91,29 +147,39 @@ def test_a_cluster_that_loses_a_worker_gives_the_serial_results(serial, folder, 
             assert [worker.poll() for worker in workers] == [-signal.SIGKILL, None]
             imports = (elsewhere / "imports").read_text().split()
             assert sorted(map(int, imports)) == sorted(worker.pid for worker in workers)
-            assert pickled == ["things"]
+            assert sent == ["things"]
             compare(f"--cluster {cluster.scheduler_address} {FLAGS}")
+            for version in ("first", "edited"):  # the worker must not keep the first version's modules
+                compare(f"--cluster {cluster.scheduler_address} {PLUGIN_FLAGS} --seeds 2 --keep-models --out {version}")
+                compare(f"{PLUGIN_FLAGS} --seeds 2 --keep-models --out {version}-alone")
+                edit_plugin("own_oracle", "< 0.", "< 0.9 + 0.")
             assert not cluster.scheduler.worker_plugins.keys() - {"shuffle"}
         finally:
             for worker in workers:
                 worker.kill()
                 worker.wait()
-    assert not played
+    assert played == [("own_agent:Novel", 0), ("own_agent:Novel", 1)] * 2  # only those without --cluster
     assert untimed("results") == serial
+    assert models("results") == models("serial")
+    for version in ("first", "edited"):
+        assert (untimed(version), models(version)) == (untimed(f"{version}-alone"), models(f"{version}-alone"))
+    assert results("first/results.csv")[-1]["wrong_labels"] != results("edited/results.csv")[-1]["wrong_labels"]
     compare(f"{FLAGS} --agents own.agent:Mine --seeds 8 --out alone")
     assert untimed("mine") == untimed("alone")
 
 
-def test_a_scheduler_that_does_not_answer_is_named(monkeypatch):
+def test_a_scheduler_that_does_not_answer_is_named(monkeypatch, deaf_address):
     pytest.importorskip("distributed")
     monkeypatch.setattr("apl_bench.runner.cluster.CONNECT_SECONDS", 0.2)
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
-        assert f"No Dask scheduler answers at {address}" in compare(f"--cluster {address}", fails=True)
+    assert f"No Dask scheduler answers at {deaf_address}" in compare(f"--cluster {deaf_address}", fails=True)
 
 
-def test_without_dask_the_extra_is_named(monkeypatch):
+def test_jobs_and_a_cluster_are_refused_together(deaf_address):
+    assert "not both" in compare(f"--jobs 2 --cluster {deaf_address}", fails=True)
+    assert not Path("results/results.csv").exists()
+
+
+def test_without_dask_the_extra_is_named(monkeypatch, deaf_address):
     monkeypatch.setitem(sys.modules, "distributed", None)
     monkeypatch.delitem(sys.modules, "apl_bench.runner.cluster", raising=False)
-    assert "apl-gym[cluster]" in compare("--cluster tcp://127.0.0.1:1", fails=True)
+    assert "apl-gym[cluster]" in compare(f"--cluster {deaf_address}", fails=True)

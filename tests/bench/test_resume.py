@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 from commands import compare, results, untimed
 
-from apl_bench.runner import folder as fits
 from apl_gym.learners.cocoop import CoCoOp
 from apl_gym.learners.coop import CoOp
 from apl_gym.learners.transductive import Distilled
@@ -121,7 +120,7 @@ def test_a_slow_run_goes_on_from_its_last_finished_round(tiny_clip, monkeypatch,
         fit(self, ids, *rest)
 
     monkeypatch.setattr(learner, "fit", watched)
-    monkeypatch.setattr(fits, "WORTH_KEEPING_SECONDS", 0)
+    monkeypatch.setattr("apl_bench.runner.folder.MIN_SECONDS_TO_SAVE_A_FIT", 0)
     compare(f"{flags} --out unbroken")
     compare(flags, fails=130)
     assert len([*Path("results").rglob("*.safetensors")]) == 2

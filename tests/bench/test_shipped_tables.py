@@ -13,10 +13,10 @@ import apl_agents
 from apl_bench.experiment import read_experiment, shipped_experiments
 from apl_bench.runner.grid import all_quotes, expand
 from apl_gym.backbones.loading import canonical_name
-from apl_gym.config.env_settings import env_settings
-from apl_gym.config.overrides import merged
+from apl_gym.config.overrides import deep_merge
 from apl_gym.data.named import NAMED_SETS
 from apl_gym.envs.active_prompt import ActivePromptEnv
+from apl_gym.envs.keywords import resolve_settings
 
 PAPERS = Path(__file__).resolve().parents[3] / "shared" / "papers"
 PSP_TABLES = [f"psp-table{number}" for number in range(1, 12)]
@@ -31,7 +31,7 @@ def test_every_published_figure_has_its_row_its_set_and_its_table(name):
     experiment = read_experiment(name)
     rows, quotes = expand(experiment), all_quotes(experiment)
     assert set(experiment.data) <= set(NAMED_SETS)
-    assert {env_settings(**row.keywords).preset for row in rows} == {"paper"}
+    assert {resolve_settings(**row.keywords).preset for row in rows} == {"paper"}
     assert {quote.name for quote in quotes} - {row.name for row in rows} == QUOTED_ONLY.get(name, set())
     for quote in quotes:
         assert list(quote.accuracy or quote.by_round) == experiment.data
@@ -90,8 +90,8 @@ def test_each_quoted_row_is_a_line_of_the_paper(number):
 
 def small_env(row, backbone, **changes):
     """The row's settings on made-up data, with a tiny model and descriptions of its own."""
-    keywords = merged(row.keywords, changes) | {"data": BANK, "backbone": backbone, "precision": "fp32"}
-    if env_settings(**keywords).descriptions is not None:
+    keywords = deep_merge(row.keywords, changes) | {"data": BANK, "backbone": backbone, "precision": "fp32"}
+    if resolve_settings(**keywords).descriptions is not None:
         keywords["descriptions"] = {name: ["is brown", "has a texture"] for name in BANK.class_names}
     return ActivePromptEnv(**keywords)
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import safetensors.numpy
 from typing_extensions import override
 
 from apl_agents.base import Agent
@@ -153,12 +152,6 @@ def surplus(counts: np.ndarray) -> np.ndarray:
     return np.log((counts + 0.5) / (counts.sum() / len(counts) + 0.5))
 
 
-def to_bytes(tables: Mapping[str, np.ndarray], command: str) -> bytes:
-    """`tables` has `weights`, and whatever else training needs to go on. `command` is the one that made them."""
-    metadata = {"format": FORMAT.name, "version": str(FORMAT.version), "names": json.dumps(NAMES), "command": command}
-    return safetensors.numpy.save(dict(tables), metadata)
-
-
 def save_weights(path: str | os.PathLike, tables: Mapping[str, np.ndarray], command: str) -> None:
     """Write a weights file. `tables` has `weights` and whatever training needs to resume; `command` made them."""
     save_tensors(path, FORMAT, tables, {"names": json.dumps(NAMES), "command": command})
@@ -175,6 +168,3 @@ def load_weights(path: str | os.PathLike, key: str = "weights") -> np.ndarray:
     if not (abs(table) <= LARGEST_WEIGHT).all():
         raise InputError(f"{path} is damaged: {key} holds a number that is not finite, or beyond ±{LARGEST_WEIGHT}.")
     return table
-
-
-read = load_weights
