@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from apl_gym.core.oracle import Annotator
     from apl_gym.core.pool import Pool
     from apl_gym.core.rewards import HybridReward, Outcome, Reward, Scores
+    from apl_gym.core.rules import CandidateFeatures, Rule
     from apl_gym.core.state import Rows, State, Task, gradient_embeddings
     from apl_gym.envs.active_prompt import ActivePromptEnv, make_env
     from apl_gym.envs.keywords import EnvKeywords
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from apl_gym.learners.classifier import Classifier
     from apl_gym.learners.gradient import GradientLearner
     from apl_gym.learners.prompts import Prompts
-    from apl_gym.wrappers.shortlist import CandidateFeatures, Rule
 
 __all__ = [
     "ActivePromptEnv",
@@ -78,6 +78,7 @@ _EXPORTS = {
     "core.oracle": "Annotator",
     "core.pool": "Pool",
     "core.rewards": "HybridReward Outcome Reward Scores",
+    "core.rules": "CandidateFeatures Rule",
     "core.state": "Rows State Task gradient_embeddings",
     "envs.active_prompt": "ActivePromptEnv make_env",
     "envs.keywords": "EnvKeywords",
@@ -85,7 +86,6 @@ _EXPORTS = {
     "learners.classifier": "Classifier",
     "learners.gradient": "GradientLearner",
     "learners.prompts": "Prompts",
-    "wrappers.shortlist": "CandidateFeatures Rule",
 }
 _MODULES = {name: f"apl_gym.{module}" for module, names in _EXPORTS.items() for name in names.split()}
 

@@ -1,6 +1,6 @@
 """The environment's settings: every keyword with its default and its limits, and the presets."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -73,7 +73,7 @@ def _check_ascending(bounds: tuple[float, float]) -> tuple[float, float]:
 
 
 def _as_sequence(value: Any) -> Any:
-    return () if value is None else (value,) if isinstance(value, str) or callable(value) else value
+    return () if value is None else value if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
@@ -153,6 +153,8 @@ class EnvSettings(BankSettings):
     initial_labels: Any = 0
     shots: NonNegativeInt | Literal["all"] | None = None
     max_candidates: PositiveInt | None = None
+    rules: Annotated[tuple[Any, ...], BeforeValidator(_as_sequence)] = ()
+    shortlist_size: PositiveInt | None = None
     sampling: Literal["multinomial", "top_k"] = "multinomial"
     self_training: bool = True
     reward: Any = "hybrid"
@@ -203,4 +205,6 @@ def build_settings(
         settings = override(settings, changes)
     if settings.rounds == 0 and settings.shots is None:
         raise InputError("Bad setting rounds=0: an episode without queries needs `shots`, which is 0 for zero-shot.")
+    if settings.shortlist_size is not None and not settings.rules:
+        raise InputError("Bad setting shortlist_size: there is a shortlist only with `rules`, such as margin.")
     return settings

@@ -36,7 +36,7 @@ def check_name(kind: str, choice: object) -> None:
 
 
 def check_keywords(keywords: Mapping[str, Any]) -> None:
-    """Check the environment's keywords, their values, and the names of its learner, reward, oracle and wrappers.
+    """Check the environment's keywords, their values, and the names of all their plug-ins.
 
     Raises:
         InputError: If one is wrong.
@@ -52,8 +52,8 @@ def plugin_names(settings: EnvSettings | Mapping[str, Any]) -> list[str]:
 
 
 def _plugin_choices(keywords: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    wrappers = keywords.get("wrappers")
-    return [
-        *((kind, keywords.get(kind)) for kind in ("learner", "reward", "oracle")),
-        *(("wrapper", each) for each in (wrappers if isinstance(wrappers, list | tuple) else [wrappers])),
-    ]
+    choices = [(kind, keywords.get(kind)) for kind in ("learner", "reward", "oracle")]
+    for kind in ("wrapper", "rule"):
+        given = keywords.get(f"{kind}s")
+        choices += [(kind, each) for each in (given if isinstance(given, list | tuple) else [given])]
+    return choices

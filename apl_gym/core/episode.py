@@ -17,6 +17,7 @@ from apl_gym.config.env_settings import EnvSettings
 from apl_gym.core.learner import Learner
 from apl_gym.core.pool import Pool, Samples
 from apl_gym.core.query import draw_query, row_weights
+from apl_gym.core.rules import DEFAULT_SIZE, OFFERED_PER_LABEL, CandidateFeatures, fill_slots, make_rule, sample_rows
 from apl_gym.core.self_training import NOTHING, Labelled, names_mislead, pseudo_label
 from apl_gym.core.state import State, residuals
 from apl_gym.errors import InputError
@@ -79,6 +80,9 @@ class Episode:
         self.fit_cache = fit_cache
         self._full_query = settings.query_size or len(pool.classes)
         self._max_candidates = settings.max_candidates
+        self._rules = [make_rule(choice) for choice in settings.rules]
+        usual_size = max(DEFAULT_SIZE, OFFERED_PER_LABEL * self._full_query)
+        self._shortlist_size = max(settings.shortlist_size or usual_size, self._full_query)
         self._sampling = settings.sampling
         self._ust = settings.ust
         # A stream each, so that one part's draws, or its absence, do not shift another's.
@@ -181,11 +185,14 @@ class Episode:
 
     def state(self) -> State:
         """Return what the agent sees now. Every array is new, so the agent may keep or change it."""
-        features, zero_shot = samples = self.pool.samples(self.candidates)
+        return self._state_of(self.candidates)
+
+    def _state_of(self, ids: np.ndarray) -> State:
+        features, zero_shot = samples = self.pool.samples(ids)
         current = self.logits(samples).softmax(dim=-1) if self.is_fitted else zero_shot.clone()
         probabilities = current.cpu().numpy()
         return State(
-            indices=self.candidates.copy(),
+            indices=ids.copy(),
             features=features.cpu().numpy(),
             probabilities=probabilities,
             zero_shot=zero_shot.cpu().numpy(),
@@ -203,12 +210,24 @@ class Episode:
         ids = np.flatnonzero(is_free)
         if self._max_candidates is not None and len(ids) > self._max_candidates:
             ids = np.sort(self._candidate_rng.choice(ids, self._max_candidates, replace=False))
-        self.candidates = ids
+        self.candidates = self._unlabelled = ids
+        if self._rules and len(ids):
+            self.candidates = self._shortlist()
+
+    def _shortlist(self) -> np.ndarray:
+        """Return the candidates that the rules put forward, and random ones if those would not fill a query."""
+        rows = sample_rows(len(self.candidates), self._shortlist_size, self._candidate_rng)
+        sample = self.candidates[rows]
+        state = self._state_of(sample)
+        slots = fill_slots(self._rules, CandidateFeatures(state, np.arange(len(sample))), self._shortlist_size)
+        chosen = sample[slots[slots >= 0]]
+        spare = sample[~np.isin(sample, chosen)][: max(0, self._full_query - len(chosen))]
+        return np.sort(np.concatenate([chosen, spare]))
 
     def _self_train(self) -> None:
         """Rebuild the pseudo-labels, with the learner as it stands for the teacher."""
         if self._ust.check_names and names_mislead(self.pool, self.labelled):
             self.pseudo_labelled = NOTHING
             return
-        ids = self.candidates[~np.isin(self.candidates, self.labelled.ids)]
+        ids = self._unlabelled[~np.isin(self._unlabelled, self.labelled.ids)]
         self.pseudo_labelled = pseudo_label(self.logits, self.pool, ids, self._ust, self._ust_rng)

@@ -30,6 +30,7 @@ from apl_gym.core.oracle import Annotator, Oracle, first_of_each_class, make_ann
 from apl_gym.core.pool import Pool
 from apl_gym.core.query import check_initial_labels
 from apl_gym.core.rewards import HeldOut, Outcome, Reward, Scores, checked_score, make_reward, validation_rows
+from apl_gym.core.rules import RuleChoice, make_rule
 from apl_gym.core.self_training import NOTHING, Labelled
 from apl_gym.core.state import Observation, Task, observation_space
 from apl_gym.envs.keywords import NOT_GIVEN, Changes, EnvKeywords, PathLike, WrapperChoice, resolve_settings
@@ -108,6 +109,11 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         shots: In place of `initial_labels`, this many random labels of each true class, or "all".
         max_candidates: Offer only a seeded subset of the unlabelled pool, drawn anew each round. Pseudo-labels come
             from it too. By default there is no limit, or 50,000 for ImageNet.
+        rules: Offer only a shortlist, which these rules take turns to fill in each round. They are those of
+            `Shortlist`, or your own `Rule` as `"module:Class"`, a class or an object. By default there are none.
+            The spaces and the pseudo-labels do not depend on them.
+        shortlist_size: How many candidates the `rules` put forward, but never fewer than a query. By default 64, or
+            four for each label of a query if that is more.
         sampling: "multinomial" (the default), or "top_k" to take the heaviest candidates.
         self_training: Whether to train on UST's pseudo-labels too. True by default. A learner that makes its own
             use of the unlabelled pool skips it.
@@ -170,6 +176,8 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         initial_labels: int | ArrayLike = NOT_GIVEN,
         shots: int | Literal["all"] | None = NOT_GIVEN,
         max_candidates: int | None = NOT_GIVEN,
+        rules: RuleChoice | Sequence[RuleChoice] = NOT_GIVEN,
+        shortlist_size: int | None = NOT_GIVEN,
         sampling: Literal["multinomial", "top_k"] = NOT_GIVEN,
         self_training: bool = NOT_GIVEN,
         reward: str | type[Reward] | Reward = NOT_GIVEN,
@@ -212,6 +220,8 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
             "initial_labels": initial_labels,
             "shots": shots,
             "max_candidates": max_candidates,
+            "rules": rules,
+            "shortlist_size": shortlist_size,
             "sampling": sampling,
             "self_training": self_training,
             "reward": reward,
@@ -353,6 +363,8 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
     def _load(self, settings: EnvSettings) -> None:
         """Open or embed the data, and make the parts that all episodes share."""
         check_learner_choice(settings.learner)
+        for choice in settings.rules:
+            make_rule(choice)
         self.reward = make_reward(settings)
         device = choose_device(settings.device)
         found = usable_data(settings)

@@ -29,6 +29,7 @@ from apl_gym.config.overrides import override
 from apl_gym.core.learner import Learner
 from apl_gym.core.oracle import Annotator
 from apl_gym.core.rewards import Reward
+from apl_gym.core.rules import RuleChoice
 from apl_gym.learners.registry import learner_class
 
 PathLike = str | os.PathLike[str]
@@ -68,6 +69,8 @@ class EnvKeywords(TypedDict, total=False):
     initial_labels: int | ArrayLike
     shots: int | Literal["all"] | None
     max_candidates: int | None
+    rules: RuleChoice | Sequence[RuleChoice]
+    shortlist_size: int | None
     sampling: Literal["multinomial", "top_k"]
     self_training: bool
     reward: str | type[Reward] | Reward

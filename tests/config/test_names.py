@@ -6,9 +6,9 @@ import pytest
 from apl_gym.config.env_settings import build_settings
 from apl_gym.config.names import LEARNER_NAMES, REWARD_NAMES, RULE_NAMES, check_keywords, check_name, plugin_names
 from apl_gym.core.rewards import REWARDS
+from apl_gym.core.rules import RULES
 from apl_gym.errors import InputError
 from apl_gym.learners import LEARNERS
-from apl_gym.wrappers.shortlist import RULES
 
 
 def test_the_names_are_those_of_the_classes():

@@ -1,4 +1,4 @@
-"""Users' learners, rewards, oracles and wrappers, in every way that an environment is made."""
+"""Users' learners, rewards, oracles, wrappers and rules, in every way that an environment is made."""
 
 import contextlib
 import dataclasses
@@ -37,6 +37,10 @@ class Zeros(apl_gym.Annotator):
     def answer(self, rows, true_labels):
         return 0 * true_labels
 
+class LowIds(apl_gym.Rule):
+    def rank(self, candidates):
+        return np.argsort(candidates.state.indices[candidates.rows])[:20]
+
 class Marked(gym.ObservationWrapper):
     def __init__(self, env):
         super().__init__(env)
@@ -53,6 +57,7 @@ class Marked(gym.ObservationWrapper):
         return observation | {"ids": observation["indices"], "halves": observation["zero_shot"] / 2, "seen": self.seen}
 """
 BY_NAME = {"learner": "parts:Means", "reward": "parts:Labels", "oracle": "parts:Zeros", "wrappers": ["parts:Marked"]}
+BY_NAME |= {"rules": ["parts:LowIds"]}
 BANK = made_up_bank()
 
 
@@ -78,6 +83,7 @@ def test_every_kind_works_by_name(maker):
     for seed in range(3):
         for obs, reward, info in play(env, seed):
             assert obs in env.observation_space
+            assert len(obs["indices"]) <= 20
             assert (reward, obs["labels"].sum()) == (info["labels_used"], 0)
             np.testing.assert_array_equal(obs["ids"], obs["indices"])
     inner = env.current if maker is sampler else env.unwrapped

@@ -76,7 +76,7 @@ def test_the_validation_rewards_read_validation_data_and_no_other_secret(reward)
 
 
 def shown_to_plugins(bank, uses_validation):
-    """All that a user's learner, reward and wrapper are given in an episode, or can read from that; and the infos."""
+    """All that a user's learner, reward, wrapper and rule are given in an episode, or can read; and the infos."""
     shown = []
 
     class Learner(apl_gym.Learner):
@@ -109,8 +109,13 @@ def shown_to_plugins(bank, uses_validation):
             shown.extend(observation.values())
             return observation
 
+    class Rule(apl_gym.Rule):
+        def rank(self, candidates):
+            shown.extend([*candidates.state.to_observation().values(), candidates.table()])
+            return range(len(candidates))
+
     Reward.uses_validation = uses_validation
-    steps = play(apl_gym.make_env(data=bank, rounds=3, learner=Learner, reward=Reward, wrappers=[Wrapper]))
+    steps = play(apl_gym.make_env(data=bank, rounds=3, learner=Learner, reward=Reward, wrappers=[Wrapper], rules=Rule))
     return [np.asarray(each).tobytes() for each in shown], [info for _, _, info in steps[1:]]
 
 

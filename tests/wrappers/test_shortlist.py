@@ -7,9 +7,9 @@ from scipy.spatial.distance import cdist
 from scipy.stats import chisquare, entropy
 from support import made_up_bank, made_up_env, play
 
+from apl_gym.core.rules import RULES
 from apl_gym.errors import InputError
 from apl_gym.wrappers import Rule, Shortlist
-from apl_gym.wrappers.shortlist import RULES
 
 
 def begun(bank=None, size=16, rules=("margin", "coverage", "balance", "random"), **keywords):
