@@ -181,7 +181,9 @@ class Agent(Policy):
         try:
             checked = row_weights(weights, state.indices, pool_size)
         except InputError as error:
-            raise InputError(f"{name}.weights gave a bad action. {error}") from None
+            are_picks = isinstance(weights, np.ndarray) and weights.shape == (state.query_size,) != state.indices.shape
+            hint = " To choose the query outright, give the picks a weight of 1 and the rest 0." if are_picks else ""
+            raise InputError(f"{name}.weights gave a bad action. {error}{hint}") from None
         action = np.zeros(pool_size, np.float32)
         action[state.indices] = checked / (checked.max() or 1.0)
         return action

@@ -19,13 +19,15 @@ from apl_agents.base import Agent, for_tianshou, task_of
 from apl_agents.heuristics.pcb import PCB
 from apl_agents.registry import Method, resolve, split_pcb_settings
 from apl_gym.bank.bank import Bank
-from apl_gym.core.state import OBSERVATION_KEYS, Observation, State
+from apl_gym.core.state import OBSERVATION_KEYS, Observation, State, Task
 from apl_gym.envs.active_prompt import make_env
+from apl_gym.envs.keywords import WrapperChoice
 from apl_gym.errors import InputError
 from apl_gym.utils.plugins import plugin_class
 
 # All sizes differ, so that a wrong axis shows. The pool runs out: the last round has five candidates.
 POOL_SIZE, N_CLASSES, DIM, QUERY_SIZE, ROUNDS = 41, 3, 10, 12, 4
+INITIAL_LABELS = 6
 SEED = 1
 
 GLOBAL_GENERATORS: dict[str, Callable[[], object]] = {
@@ -35,8 +37,15 @@ GLOBAL_GENERATORS: dict[str, Callable[[], object]] = {
 }
 """A function for each, whose result changes when the generator is drawn from."""
 
+TORCH_HINT = (
+    " For torch's layers, work inside `with torch.random.fork_rng():`, and call "
+    "`torch.manual_seed(int(self.rng.integers(2**63)))` there first."
+)
 
-def check_agent(agent: type[Agent] | str, *, wrappers: Sequence[Any] = (), **settings: Any) -> None:
+
+def check_agent(
+    agent: type[Agent] | str, *, wrappers: WrapperChoice | Sequence[WrapperChoice] = (), **settings: Any
+) -> None:
     """Check that an agent keeps the contract of `Agent`, as Gymnasium's `check_env` does for an environment.
 
     It plays a made-up task on the CPU, with 41 samples, 3 classes and 10 dimensions, and checks that:
@@ -44,7 +53,7 @@ def check_agent(agent: type[Agent] | str, *, wrappers: Sequence[Any] = (), **set
     - the constructor takes `(task, seed=None, **settings)` and passes them on, and the settings are a dataclass;
     - `weights` gives a finite, non-negative weight for each candidate and leaves the state unchanged, also in the
       first round, which has no labels, and in the last, which has fewer candidates than the task's query size;
-    - `observe`, `pop_metrics` and `reset` work, and a second episode can follow the first;
+    - `observe` leaves the observations unchanged, `pop_metrics` and `reset` work, and a second episode can follow;
     - the same seed gives the same actions;
     - it works inside PCB, which asks for a larger query, and in a Tianshou `Collector`.
 
@@ -61,9 +70,12 @@ def check_agent(agent: type[Agent] | str, *, wrappers: Sequence[Any] = (), **set
     """
     if isinstance(agent, Agent):
         raise InputError(f"check_agent makes its own agents, so give it the class: {type(agent).__name__}.")
+    if not isinstance(agent, str | type):
+        raise InputError(f"check_agent takes a subclass of apl_agents.Agent, or an agent's name, not {agent!r}.")
     method = resolve(agent) if isinstance(agent, str) else Method(plugin_class(agent, "agent", Agent))
     checker = _Checker(agent if isinstance(agent, str) else agent.__name__, method, wrappers, settings)
     checker.check_construction()
+    checker.check_ordinary_round()
     checker.check_episodes()
     checker.check_inside_pcb()
     checker.check_collector()
@@ -74,8 +86,8 @@ def check_agent(agent: type[Agent] | str, *, wrappers: Sequence[Any] = (), **set
 class _Checker:
     """The checks of one agent. `doubts` collects the first warning of each kind."""
 
-    def __init__(self, name: str, method: Method, wrappers: Sequence[Any], settings: dict[str, Any]) -> None:
-        self.name, self.method, self.wrappers, self.settings = name, method, list(wrappers), settings
+    def __init__(self, name: str, method: Method, wrappers: Any, settings: dict[str, Any]) -> None:
+        self.name, self.method, self.wrappers, self.settings = name, method, wrappers, settings
         self.env = self._make_env()
         self.doubts: dict[str, str] = {}
 
@@ -106,16 +118,22 @@ class _Checker:
         if first.rng.random() != second.rng.random():
             raise self._fault("does not restart self.rng in reset(seed). Call super().reset(seed).")
 
+    def check_ordinary_round(self) -> None:
+        """Play a round that has labels, so that a fault of every round is not blamed on the first having none."""
+        obs, _ = self.env.reset(seed=SEED, options={"initial_labels": INITIAL_LABELS})
+        self._step(self._make_agent(), obs, "in an ordinary round")
+
     def check_episodes(self) -> None:
         before = {name: read() for name, read in GLOBAL_GENERATORS.items()}
         actions = self._play(self._make_agent())
         used = " and ".join(name for name, read in GLOBAL_GENERATORS.items() if read() != before[name])
+        advice = "Draw only from self.rng." + (TORCH_HINT if "torch" in used else "")
         agent = self._make_agent()
         if not np.array_equal(actions, self._play(agent)):
             cause = f"It draws from {used}." if used else "Look for an unseeded generator, or state kept on the class."
-            raise self._fault(f"acts differently in two runs with one seed. {cause} Draw only from self.rng.")
+            raise self._fault(f"acts differently in two runs with one seed. {cause} {advice}")
         if used:
-            self.doubts["global"] = f"uses {used}, which other code shares. Draw only from self.rng."
+            self.doubts["global"] = f"uses {used}, which other code shares. {advice}"
         with self._explain("fails in reset(seed) after an episode"):
             agent.reset(SEED + 1)
         self._play(agent, " of its second episode")
@@ -128,8 +146,7 @@ class _Checker:
         # PCB's own action always has a full query, so look at a proposal.
         agent = self._make_agent()
         obs, _ = self.env.reset(seed=SEED)
-        next_obs, reward, *_ = self.env.step(action := agent.compute_action(obs))
-        agent.observe(obs, action, float(reward), next_obs, False)
+        _, next_obs, _ = self._step(agent, obs, _describe_round(obs))
         when = "when PCB raises state.query_size above task.query_size"
         self._act(agent, next_obs | {"query_size": np.int64(size)}, when)
 
@@ -148,39 +165,56 @@ class _Checker:
         obs, _ = self.env.reset(seed=SEED)
         actions, terminated = [], False
         while not terminated:
-            when = _describe_round(obs, where)
-            actions.append(action := self._act(agent, obs, when))
-            next_obs, reward, terminated, _, _ = self.env.step(action)
-            with self._explain(f"fails in observe {when}", "Its `obs` and `next_obs` are the environment's dicts."):
-                agent.observe(obs, action, float(reward), next_obs, terminated)
-            with self._explain(f"fails in pop_metrics {when}"):
-                metrics = agent.pop_metrics()
-            if not isinstance(metrics, Mapping) or not all(
-                isinstance(name, str) and isinstance(value, numbers.Real) for name, value in metrics.items()
-            ):
-                raise self._fault(f"must return a dict of floats by name from pop_metrics, not {metrics!r}.")
-            obs = next_obs
+            action, obs, terminated = self._step(agent, obs, _describe_round(obs, where))
+            actions.append(action)
         return actions
+
+    def _step(self, agent: Agent, obs: Observation, when: str) -> tuple[np.ndarray, Observation, bool]:
+        """Play and check one round. Return the action, the next observation, and whether the episode ended."""
+        action = self._act(agent, obs, when)
+        next_obs, reward, terminated, _, _ = self.env.step(action)
+        shown, next_shown = copy.deepcopy((obs, next_obs))
+        call = "It is called as observe(obs, action, reward, next_obs, terminated), with the environment's dicts."
+        with self._explain(f"fails in observe {when}", call):
+            agent.observe(shown, action, float(reward), next_shown, terminated)
+        self._check_unchanged(obs, shown, "obs[{!r}] in observe")
+        self._check_unchanged(next_obs, next_shown, "next_obs[{!r}] in observe")
+        with self._explain(f"fails in pop_metrics {when}"):
+            metrics = agent.pop_metrics()
+        if not isinstance(metrics, Mapping) or not all(
+            isinstance(name, str) and isinstance(value, numbers.Real) for name, value in metrics.items()
+        ):
+            raise self._fault(f"must return a dict of floats by name from pop_metrics, not {metrics!r}.")
+        return action, next_obs, terminated
 
     def _act(self, agent: Agent, obs: Observation, when: str) -> np.ndarray:
         """Ask for one action, and check it."""
         state, shown = State.from_observation(obs), copy.deepcopy(obs)
         with self._explain(f"fails {when}"):
             action = agent.compute_action(shown)
-        if changed := [key for key in OBSERVATION_KEYS if not np.array_equal(shown[key], obs[key])]:
-            raise self._fault(
-                f"changes state.{changed[0]} in place, which replay buffers and PCB share. Copy it first."
-            )
+        self._check_unchanged(obs, shown, "state.{} in place")
         if not self.env.action_space.contains(action):
             raise self._fault(f"gives an action outside {self.env.action_space}. Write weights, not compute_action.")
-        positive = np.count_nonzero(action)
-        if positive < state.query_size and (positive or len(state.labels)):
+        weights = action[state.indices]
+        positive, size = np.count_nonzero(weights), len(weights)
+        if size > QUERY_SIZE and np.allclose(np.sort(weights), np.linspace(0, 1, size)):
+            self.doubts["order"] = (
+                "gives the numbers 0 to n − 1 as its weights. If they come from argsort, they are positions: give "
+                "the first state.query_size of those a weight of 1, and the other candidates 0."
+            )
+        if positive < state.query_size < size and (positive or len(state.labels)):
             self.doubts.setdefault(
                 "few",
                 f"gives {positive} positive weights for a query of {state.query_size} {when}, so the rest is drawn at "
                 "random. Give at least state.query_size.",
             )
         return action
+
+    def _check_unchanged(self, obs: Observation, shown: Observation, what: str) -> None:
+        """Refuse a change to the copy of `obs` that the agent was `shown`. The key goes into `what`."""
+        for key in OBSERVATION_KEYS:
+            if key not in shown or not np.array_equal(shown[key], obs[key]):
+                raise self._fault(f"changes {what.format(key)}, which replay buffers and PCB share. Copy it first.")
 
     def _make_agent(self) -> Agent:
         with self._explain("cannot be made"):
@@ -207,10 +241,22 @@ class _Checker:
             yield
         except Exception as error:
             detail = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-            raise self._fault(f"{what}. {detail.removesuffix('.')}. {hint}".rstrip()) from error
+            raise self._fault(f"{what}. {detail.removesuffix('.')}. {_hint(error) or hint}".rstrip()) from error
 
 
-def _describe_round(obs: Observation, where: str) -> str:
+def _hint(error: Exception) -> str:
+    """Return advice on an exception that comes from a usual misreading of the state or the task, or else nothing."""
+    owner = error.obj if isinstance(error, AttributeError) else None
+    if isinstance(owner, State) or "'State' object is not subscriptable" in str(error):
+        return f"The state has the attributes {', '.join(OBSERVATION_KEYS)}, and a wrapper's keys in the dict extras."
+    if isinstance(owner, Task):
+        return f"An agent is given a Task, and never the environment. It has {', '.join(vars(owner))}."
+    if isinstance(error, KeyError) and error.args and isinstance(error.args[0], str):
+        return "If a wrapper adds this key to the observation, give check_agent that wrapper in `wrappers`."
+    return ""
+
+
+def _describe_round(obs: Observation, where: str = "") -> str:
     if len(obs["labels"]) == 0:
         return f"in the first round{where}, when nothing is labelled yet"
     if (left := len(obs["indices"])) < QUERY_SIZE:

@@ -117,6 +117,8 @@ def check_agent_name(name: str) -> None:
     """
     if not isinstance(name, str):
         raise InputError(f"An agent's name must be a string, such as 'psp' or 'module:Class', not {name!r}.")
+    if name.startswith("skactiveml.") and is_plugin(name):
+        raise InputError(f"Name a strategy of scikit-activeml as {SKACTIVEML_PREFIX}{name.partition(':')[2]}.")
     if name.startswith(SKACTIVEML_PREFIX) and importlib.util.find_spec("skactiveml") is None:
         raise InputError(f'The agent {name} needs scikit-activeml. Install the extra: pip install ".[skactiveml]"')
     if not is_plugin(name) and name.removesuffix(PCB_SUFFIX) not in AGENTS:

@@ -45,6 +45,28 @@ def scale_in_place(state):
     return np.ones(len(state.indices))
 
 
+def scale_next_obs(self, obs, action, reward, next_obs, terminated):
+    next_obs["features"] *= 2
+
+
+class WantsTheEnv(Good):
+    def __init__(self, env, seed=None, **settings):
+        super().__init__(env, seed, **settings)
+        self.size = env.action_space.shape[0]
+
+
+class Network(Good):
+    def __init__(self, task, seed=None, **settings):
+        super().__init__(task, seed, **settings)
+        self.layer = self.make_layer()
+
+    def make_layer(self):
+        return torch.nn.Linear(self.task.dim, 1)
+
+    def weights(self, state):
+        return self.layer(torch.from_numpy(state.features))[:, 0].sigmoid().detach().numpy()
+
+
 class NoSeedArgument(Good):
     def __init__(self, task):
         super().__init__(task)
@@ -100,6 +122,13 @@ class Settings:
 
 FAULTS = {
     "not an agent": (dict, "must be a subclass of apl_agents.Agent"),
+    "a function": (top, "takes a subclass of apl_agents.Agent, or an agent's name, not <function top"),
+    "wants the env": (WantsTheEnv, "given a Task, and never the environment. It has pool_size, n_classes"),
+    "state as a dict": (weighing(lambda state: state["features"]), "ordinary round.*has the attributes indices, "),
+    "extra as an attribute": (weighing(lambda state: state.cost), "'cost'.*a wrapper's keys in the dict extras"),
+    "no wrapper": (weighing(lambda state: state.extras["cost"]), "KeyError: 'cost'.*that wrapper in `wrappers`"),
+    "network": (Network, "torch's global generator.*fork_rng"),
+    "observe changes the state": (variant(observe=scale_next_obs), r"changes next_obs\['features'\] in observe"),
     "abstract": (type("Mine", (Agent,), {}), "must define weights"),
     "no seed argument": (NoSeedArgument, r"cannot be made by a call with \(task, seed=1.*keyword argument 'seed'"),
     "no super init": (NoSuperInit, r"does not call super\(\).__init__"),
@@ -109,10 +138,10 @@ FAULTS = {
     "settings in a dict": (DictSettings, "has a dict as its `settings`"),
     "reset without a seed": (variant(reset=lambda self: None), r"fails in reset\(seed\). TypeError"),
     "reset without super": (variant(reset=lambda self, seed=None: None), r"Call super\(\).reset\(seed\)"),
-    "shape": (weighing(lambda state: state.probabilities), r"shape \(41, 3\). It must have length 41"),
-    "positions": (weighing(lambda state: np.arange(state.query_size)), r"shape \(12,\)"),
+    "shape": (weighing(lambda state: state.probabilities), r"shape \(35, 3\). It must have length 35"),
+    "positions": (weighing(lambda state: np.arange(state.query_size)), r"shape \(12,\).*give the picks a weight of 1"),
     "nothing": (weighing(lambda state: None), "shape"),
-    "negative": (weighing(lambda state: np.log(state.probabilities[:, 0] / 2)), "41 negative weights"),
+    "negative": (weighing(lambda state: np.log(state.probabilities[:, 0] / 2)), "35 negative weights"),
     "NaN": (weighing(lambda state: state.features[:, 0] * np.nan), "NaN or infinite"),
     "gradient": (weighing(lambda state: torch.ones(len(state.indices), requires_grad=True)), "detach"),
     "first round": (
@@ -147,8 +176,13 @@ def test_a_fault_is_named(fault):
 @pytest.mark.parametrize(
     ("agent_class", "message"),
     [
-        (weighing(lambda state: top(state, 1)), "1 positive weights for a query of 12 in the first round"),
-        (weighing(lambda state: top(state, 0)), "0 positive weights for a query of 12 in round 2"),
+        (weighing(lambda state: top(state, 1)), "1 positive weights for a query of 12 in an ordinary round"),
+        (weighing(lambda state: top(state, 0)), "0 positive weights for a query of 12 in an ordinary round"),
+        (
+            weighing(lambda state: top(state, state.query_size if len(state.labels) else 1)),
+            "1 positive weights for a query of 12 in the first round",
+        ),
+        (weighing(lambda state: np.argsort(state.features[:, 0])), "If they come from argsort"),
         (weighing(lambda state: top(state, 12)), "12 positive weights for a query of 17 when PCB raises"),
         (weighing(lambda state: torch.rand(len(state.indices)).numpy() > -1), "uses torch's global generator"),
         (DropsSettings, "accepts any setting"),
@@ -158,6 +192,22 @@ def test_what_is_allowed_but_seldom_meant_gets_one_warning(agent_class, message)
     with pytest.warns(UserWarning, match=message) as caught:
         check_agent(agent_class)
     assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_network_that_is_seeded_as_advised_passes():
+    class Seeded(Network):
+        def make_layer(self):
+            with torch.random.fork_rng():
+                torch.manual_seed(int(self.rng.integers(2**63)))
+                return super().make_layer()
+
+    check_agent(Seeded)
+
+
+@pytest.mark.filterwarnings("error")
+def test_zero_weights_do_not_matter_when_every_candidate_is_taken():
+    check_agent(weighing(lambda state: state.features[:, 0] - state.features[:, 0].min()))
 
 
 @pytest.mark.filterwarnings("error")

@@ -78,5 +78,6 @@ def test_pcb_cuts_the_candidates_extras_to_its_subsample(scene):
     assert set(np.flatnonzero(action)) <= set(agent.shown[0].indices[:300])
 
 
-def test_check_agent_takes_the_wrappers_that_an_agent_needs():
-    apl_agents.check_agent(Cheapest, wrappers=[Costs])
+@pytest.mark.parametrize("wrappers", [[Costs], Costs], ids=["a list", "one"])
+def test_check_agent_takes_the_wrappers_that_an_agent_needs(wrappers):
+    apl_agents.check_agent(Cheapest, wrappers=wrappers)

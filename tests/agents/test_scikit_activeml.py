@@ -155,6 +155,8 @@ def test_repeated_picks_are_replaced_with_a_warning(scene):
     [
         ("Typiclust", {}, "Did you mean 'TypiClust'"),
         ("cost_reduction", {}, "Unknown scikit-activeml strategy"),
+        ("IntervalEstimationThreshold", {}, "several annotators"),
+        ("SingleAnnotatorWrapper", {}, "several annotators"),
         ("UncertaintySampling", {"methd": "entropy"}, "Did you mean 'method'"),
         ("UncertaintySampling", {"method": "entropie"}, "entropie is not valid"),
         ("TypiClust", {"k": 0}, "k.*must be >= 1"),
@@ -186,6 +188,11 @@ def test_the_frozen_classifier_refuses_what_it_does_not_know(scene):
         classifier.fit(state.labelled_features, state.labels)
     with pytest.raises(InputError, match="other samples than the candidates"):
         classifier.predict_proba(state.labelled_features)
+
+
+def test_the_librarys_own_module_path_is_corrected():
+    with pytest.raises(InputError, match="as skactiveml:TypiClust_pcb"):
+        apl_agents.resolve("skactiveml.pool:TypiClust_pcb")
 
 
 def test_without_the_library_the_error_names_the_extra(monkeypatch):

@@ -32,6 +32,7 @@ STRATEGIES: dict[str, type[SingleAnnotatorPoolQueryStrategy]] = {
 }
 
 _REFITS = "it refits the classifier for each candidate and each possible label, and an agent cannot train the learner"
+_ANNOTATORS = "it chooses among several annotators, and the environment has one oracle"
 _WRAPS = "it only wraps another strategy. Name that one, and set most_rows to subsample the candidates"
 REFUSED = {
     "EpistemicUncertaintySampling": "it needs two classes, and its own Parzen window or logistic model of them",
@@ -41,6 +42,8 @@ REFUSED = {
     "ValueOfInformationEER": _REFITS,
     "ParallelUtilityEstimationWrapper": _WRAPS,
     "SubSamplingWrapper": _WRAPS,
+    "IntervalEstimationThreshold": _ANNOTATORS,
+    "SingleAnnotatorWrapper": _ANNOTATORS,
 }
 """Why a strategy cannot run, where the signature of its `query` does not show it."""
 REFUSED_QUERY_ARGUMENTS = {
@@ -224,7 +227,7 @@ class SkactivemlAgent(Agent):
 
 def find_strategy(name: str) -> type[SingleAnnotatorPoolQueryStrategy]:
     """Return the pool strategy of this name, or raise an `InputError` that says why it cannot run as an agent."""
-    if name not in STRATEGIES:
+    if name not in STRATEGIES and name not in REFUSED:
         raise unknown_name("scikit-activeml strategy", name, (known for known in STRATEGIES if not _refusal(known)))
     if reason := _refusal(name):
         raise InputError(f"scikit-activeml's {name} cannot run as an agent: {reason}.")
