@@ -13,9 +13,11 @@ from apl_app.cli import app
 from apl_bench.results.records import Result
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+ENV_PLUGINS = ("learner", "reward", "oracle", "wrapper", "rule")
 PLUGIN_FLAGS = (
     "--agents own_agent:Novel --learner own_learner:ClassMeans --reward own_reward:WorstClassGain "
-    "--oracle own_oracle:Hasty --wrappers own_wrapper:Novelty"
+    "--oracle own_oracle:Hasty --wrappers own_wrapper:Novelty "
+    "--rules own_rule:DenseDoubt,random --set shortlist_size=20"
 )
 NOVEL = """
 import apl_agents
@@ -56,7 +58,7 @@ def untimed(folder):
 def write_plugins(folder="."):
     """Put the modules of `PLUGIN_FLAGS` in a folder: the examples, and an agent that needs the wrapper's key."""
     Path(folder).mkdir(exist_ok=True)
-    for kind in ("learner", "reward", "oracle", "wrapper"):
+    for kind in ENV_PLUGINS:
         shutil.copy(EXAMPLES / f"own_{kind}.py", folder)
     Path(folder, "own_agent.py").write_text(NOVEL)
     forget_plugins()
@@ -64,7 +66,7 @@ def write_plugins(folder="."):
 
 def forget_plugins():
     """As a new command would start: without them. Other tests may have imported the examples too."""
-    for kind in ("agent", "learner", "reward", "oracle", "wrapper"):
+    for kind in ("agent", *ENV_PLUGINS):
         sys.modules.pop(f"own_{kind}", None)
 
 

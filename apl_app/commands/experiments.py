@@ -7,7 +7,6 @@ import atexit
 import gc
 import importlib
 import shlex
-from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,7 +16,7 @@ from rich.console import Console
 
 from apl_app.commands import options
 from apl_app.commands.datasets import DataRoot, Size
-from apl_app.commands.options import option, split, split_paths
+from apl_app.commands.options import given_flags, option, split, split_or_none, split_paths
 from apl_gym.errors import AplError, InputError
 
 if TYPE_CHECKING:
@@ -45,8 +44,8 @@ _TENSORBOARD_HELP = (
     "already."
 )
 _STORED_PLUGINS_HELP = (
-    "Run the folder's copies of your learner, reward, oracle and wrappers, if the originals have changed or are not "
-    "here. This runs code from the folder, so use it only on one that you trust."
+    "Run the folder's copies of your learner, reward, oracle, wrappers and rules, if the originals have changed or "
+    "are not here. This runs code from the folder, so use it only on one that you trust."
 )
 
 ResultsFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that `apl compare` wrote.")]
@@ -60,6 +59,9 @@ class SelfTraining(StrEnum):
     on = "on"
     off = "off"
     published = "published"
+
+
+_SELF_TRAINING_VALUES: dict[str | None, bool | str] = {"on": True, "off": False, "published": "published"}
 
 
 def compare(
@@ -94,10 +96,9 @@ def compare(
         str | None,
         option("hybrid (PSP's), the gain in validation accuracy or likelihood, or your own module:Class.", "hybrid"),
     ] = None,
-    oracle: Annotated[str | None, option("Who answers the queries, as module:Class.", "the true labels")] = None,
-    wrappers: Annotated[
-        str | None, option("Observation wrappers, as module:Class with commas between. The first is innermost.")
-    ] = None,
+    oracle: options.Oracle = None,
+    wrappers: options.Wrappers = None,
+    rules: options.Rules = None,
     sampling: Annotated[
         str | None, option("How a query is drawn from an agent's weights: multinomial or top_k.", "multinomial")
     ] = None,
@@ -158,7 +159,7 @@ def compare(
 
     env_flags = {
         "data_root": data_root,
-        "self_training": self_training and {"on": True, "off": False}.get(self_training, self_training.value),
+        "self_training": _SELF_TRAINING_VALUES.get(self_training),
         "backbone": backbone,
         "preset": preset,
         "descriptions": descriptions,
@@ -169,7 +170,8 @@ def compare(
         "max_candidates": max_candidates,
         "reward": reward,
         "oracle": oracle,
-        "wrappers": None if wrappers is None else [name for name in split(wrappers) if name.lower() != "none"],
+        "wrappers": split_or_none(wrappers),
+        "rules": split_or_none(rules),
         "sampling": sampling,
         "evaluate_on": evaluate_on,
         "views": views,
@@ -185,8 +187,6 @@ def compare(
         "training": training,
         "shots": None if shots is None else _count_or_all(shots, "--shots"),
     }
-    keywords = _without_none(env_flags)
-    keywords |= {name: None for name in ("descriptions", "noise", "oracle") if keywords.get(name, "").lower() == "none"}
 
     home = None if file is None else find_experiment(file)
     experiment = Experiment() if home is None else read_experiment(home)
@@ -201,8 +201,8 @@ def compare(
         "overlap_seeds": overlap_seeds,
     }
     groups = setting_groups([*names, *(variant.agent for variant in all_variants(experiment))])
-    keywords = apply_assignments(keywords, assignments or (), sorted(groups))
-    experiment = _with_flags(experiment, _without_none(fields), keywords)
+    keywords = apply_assignments(given_flags(env_flags), assignments or (), sorted(groups))
+    experiment = _with_flags(experiment, given_flags(fields), keywords)
     only = names if home and _was_typed(context, "agents") else None
     if only and bounds:
         only = list(dict.fromkeys([*only, *map(bound_name, experiment.bounds)]))
@@ -273,10 +273,6 @@ def replay(
     typer.echo(f"{count} of {count} runs came out the same.")
 
 
-def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
-
-
 def _was_typed(context: typer.Context, flag: str) -> bool:
     source = context.get_parameter_source(flag)
     return source is not None and source.name != "DEFAULT"
@@ -316,17 +312,17 @@ def _import_runner() -> None:
 
 
 def _print_comparison(outcome: "Outcome", experiment: "Experiment", console: Console) -> None:
-    from apl_bench.analysis.significance import doubts, mismatches, verdict
-    from apl_bench.analysis.stats import studies
+    from apl_bench.analysis.significance import setting_cautions, unmarked_cautions, verdict
+    from apl_bench.analysis.stats import group_results
     from apl_bench.results.terminal import print_results
 
     print_results(outcome.results, console)
-    for comparison in studies(outcome.results, experiment.baseline):
-        for data in comparison.sets:
+    for comparison in group_results(outcome.results, experiment.baseline):
+        for data in comparison.datasets:
             if sentences := verdict(comparison, data):
                 name = ", ".join(filter(None, (data, comparison.condition)))
                 console.print("\n  ".join([f"\nFinal accuracy on {name}, by paired tests:", *sentences]))
-        for caution in (*mismatches(comparison), *doubts(comparison)):
+        for caution in (*setting_cautions(comparison), *unmarked_cautions(comparison)):
             console.print(f"\n{caution}")
 
 

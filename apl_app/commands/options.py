@@ -1,11 +1,14 @@
 """The flags that several commands share, and how their text is read."""
 
 import os
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+
+_MAY_BE_NONE = ("descriptions", "noise", "oracle")
 
 
 class Switch(StrEnum):
@@ -28,6 +31,17 @@ SkipUnreadable = Annotated[
 ]
 Device = Annotated[str | None, option("auto, cpu, cuda or cuda:N.", "auto")]
 Precision = Annotated[str | None, option("The backbone's precision: auto, fp32 or bf16.", "auto")]
+Oracle = Annotated[str | None, option("Who answers the queries, as module:Class.", "the true labels")]
+Wrappers = Annotated[
+    str | None, option("Observation wrappers, as module:Class with commas between. The first is innermost.")
+]
+Rules = Annotated[
+    str | None,
+    option(
+        "Show agents only a shortlist, which these rules take turns to fill: margin, entropy, novelty, coverage, "
+        "balance, random or your own module:Class, with commas between. --set shortlist_size=N gives its length."
+    ),
+]
 
 
 def split(names: str) -> list[str]:
@@ -38,6 +52,20 @@ def split(names: str) -> list[str]:
 def split_paths(paths: str) -> list[str]:
     """Split as `split` does, unless the whole text is one existing path with a comma in it."""
     return [paths] if os.path.exists(paths) else split(paths)  # noqa: PTH110 (never raises)
+
+
+def split_or_none(names: str | None) -> list[str] | None:
+    """Split a flag as `split` does. The word "none" gives an empty list, and a flag that was left out gives None."""
+    return None if names is None else [name for name in split(names) if name.lower() != "none"]
+
+
+def given_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the flags that were left out, which are None, and turn the word "none" into None where it may stand."""
+    return {
+        name: None if name in _MAY_BE_NONE and value.lower() == "none" else value
+        for name, value in flags.items()
+        if value is not None
+    }
 
 
 def plain_console() -> Console:

@@ -1,15 +1,15 @@
 """The commands `apl noise` and `apl train`. Each checks its flags before it imports torch."""
 
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import typer
 
 from apl_app.commands import options
 from apl_app.commands.datasets import DataRoot, Size
-from apl_app.commands.options import Switch, option, plain_console, split, split_paths
+from apl_app.commands.options import Switch, given_flags, option, plain_console, split, split_or_none, split_paths
 from apl_gym.errors import InputError, unknown_name
 
 TRAINABLE_AGENTS = ("learned", "psp")  # the keys of `TRAINERS`, whose module imports torch
@@ -71,6 +71,7 @@ def noise(
         "learner": learner,
         "backbone": backbone,
         "preset": preset,
+        "descriptions": descriptions or "none",
         "template": template,
         "evaluate_on": evaluate_on,
         "views": views,
@@ -81,13 +82,12 @@ def noise(
         "device": device,
         "precision": precision,
     }
-    descriptions = None if (descriptions or "none").lower() == "none" else descriptions
-    keywords = apply_assignments(_without_none(flags) | {"descriptions": descriptions}, assignments or ())
+    keywords = apply_assignments(given_flags(flags), assignments or ())
     conditions = noise_grid(split(noise), _numbers(noise_rate, _share, "--noise-rate"), _numbers(shots, int, "--shots"))
     trainings = split(training) or TRAININGS
     check_study_keywords(keywords, trainings)
 
-    from apl_bench.studies.noise import run_study, show
+    from apl_bench.studies.noise import print_trials, run_study
 
     console = plain_console()
     trials = run_study(
@@ -99,7 +99,7 @@ def noise(
         out=out.expanduser(),
         console=console,
     )
-    show(trials, console)
+    print_trials(trials, console)
 
 
 def train(
@@ -114,8 +114,9 @@ def train(
         str | None,
         option("The gain in validation likelihood or accuracy, or module:Class; for psp also hybrid.", "likelihood"),
     ] = None,
-    oracle: Annotated[str | None, option("Who answers the queries, as module:Class.", "the true labels")] = None,
-    wrappers: Annotated[str, option("Observation wrappers, as module:Class, with commas between.")] = "",
+    oracle: options.Oracle = None,
+    wrappers: options.Wrappers = None,
+    rules: options.Rules = None,
     self_training: Annotated[Switch | None, option("Whether each task's learner gets pseudo-labels.", "off")] = None,
     rounds: Annotated[int | None, option("Queries in an episode.", "drawn for each task")] = None,
     query_size: Annotated[int | None, option("Labels in a query.", "drawn for each task")] = None,
@@ -137,17 +138,19 @@ def train(
         "learner": learner,
         "reward": reward,
         "oracle": oracle,
-        "wrappers": split(wrappers) or None,
+        "wrappers": split_or_none(wrappers),
+        "rules": split_or_none(rules),
         "backbone": backbone,
         "device": device,
         "rounds": rounds,
         "query_size": query_size,
         "self_training": None if self_training is None else self_training is Switch.on,
     }
-    keywords = apply_assignments(_without_none(flags), assignments or (), [agent])
+    keywords = apply_assignments(given_flags(flags), assignments or (), [agent])
     # `rounds` belongs to the tasks here, and may be a range.
+    not_of_the_env = (agent, "tasks", "rounds")
     check_keywords(
-        {name: value for name, value in _without_none(keywords).items() if name not in (agent, "tasks", "rounds")}
+        {name: value for name, value in keywords.items() if name not in not_of_the_env and value is not None}
     )
     out = (out or Path("trained", agent)).expanduser()
 
@@ -161,12 +164,8 @@ def train(
         console.print("Stopped. The same command goes on from the last checkpoint.")
         raise typer.Exit(130) from None
     use = ["apl", "compare", "--agents", f"{agent},herding", "--set", f"{agent}.checkpoint={file}"]
-    to_add = "--data, --learner and --wrappers" if keywords.get("wrappers") else "--data and --learner"
-    console.print(f"Wrote {file}. To use it, add your {to_add} to:\n  {shlex.join(use)}")
-
-
-def _without_none(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in keywords.items() if value is not None}
+    *to_add, last = ["--data", "--learner", *(f"--{name}" for name in ("wrappers", "rules") if keywords.get(name))]
+    console.print(f"Wrote {file}. To use it, add your {', '.join(to_add)} and {last} to:\n  {shlex.join(use)}")
 
 
 def _share(text: str) -> float:

@@ -142,9 +142,10 @@ class Published(_Origin):
 
     def quotes(self) -> list[Quote]:
         """Return the rows, with this table's source, backbone, split and schedule where a row gives none."""
-        shared = {name: getattr(self, name) for name in _Origin.model_fields}
+        origin = set(_Origin.model_fields)
+        shared = self.model_dump(include=origin)
         return [
-            row.model_copy(update={name: getattr(row, name) or shared[name] for name in shared}) for row in self.rows
+            row.model_copy(update=shared | row.model_dump(include=origin, exclude_defaults=True)) for row in self.rows
         ]
 
 

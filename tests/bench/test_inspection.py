@@ -135,3 +135,10 @@ def test_a_slow_rounds_steps_show_under_the_comparisons_bar(monkeypatch):
     experiment = Experiment(data="things.npz", agents="random", learners="residual", seeds=1, settings={"rounds": 2})
     run_experiment(experiment, "results", console=console)
     assert re.search(r"things, random, seed 0, round 1 [^\n]*\ntraining [^\n]* 1/7", screen.getvalue())
+    assert " 100% " in screen.getvalue()
+
+
+def test_a_log_gets_a_line_for_a_round_only_if_it_was_slow(monkeypatch):
+    assert "is done" not in compare("--agents random --seeds 1 --rounds 1")
+    monkeypatch.setattr("apl_bench.runner.session.MAX_QUIET_SECONDS", 0)
+    assert "seed 1, round 1 is done.\n[1/1] things, random, seed 1: " in compare("--agents random --seeds 2 --rounds 1")

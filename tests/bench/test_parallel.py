@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -47,6 +48,7 @@ rounds = 2
 reward = "own_reward:WorstClassGain"
 oracle = "own_oracle:Hasty"
 wrappers = ["own_wrapper:Novelty"]
+rules = ["own_rule:DenseDoubt"]
 """
 SCRIPT = """
 import os, signal, time, apl_agents
@@ -88,7 +90,10 @@ def serial(folder):
 
 def test_jobs_give_the_serial_results_and_a_process_that_dies_fails_only_its_run(serial, played, monkeypatch):
     monkeypatch.setenv("DIE_AT", "2")
-    assert "2 at a time" in compare(f"{FLAGS} --jobs 2", fails=True)
+    monkeypatch.setattr("apl_bench.runner.session.MAX_QUIET_SECONDS", 0)
+    output = compare(f"{FLAGS} --jobs 2", fails=True)
+    assert "2 at a time" in output
+    assert re.findall(r"badge_pcb, seed 1, round (\d) is done", output) == list("0123")
     assert not played
     assert not multiprocessing.active_children()
     *finished, failed = untimed("results")
@@ -176,7 +181,7 @@ def test_a_scheduler_that_does_not_answer_is_named(monkeypatch, deaf_address):
 
 def test_jobs_and_a_cluster_are_refused_together(deaf_address):
     assert "not both" in compare(f"--jobs 2 --cluster {deaf_address}", fails=True)
-    assert not Path("results/results.csv").exists()
+    assert not Path("results").exists()
 
 
 def test_without_dask_the_extra_is_named(monkeypatch, deaf_address):

@@ -1,4 +1,4 @@
-"""A learner, a reward, an oracle and a wrapper plug in as an agent does. test_parallel.py has them in workers."""
+"""A learner, reward, oracle, wrapper and rule plug in as an agent does. test_parallel.py has them in workers."""
 
 import importlib.metadata
 import json
@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import PLUGIN_FLAGS, apl, compare, edit_plugin, forget_plugins, results, write_plugins
+from commands import ENV_PLUGINS, PLUGIN_FLAGS, apl, compare, edit_plugin, forget_plugins, results, write_plugins
 
 import apl_agents
 from apl_bench.experiment import Experiment
@@ -14,7 +14,6 @@ from apl_bench.runner.session import run_experiment
 from apl_gym.envs.active_prompt import make_env
 from apl_gym.learners import LEARNERS
 
-KINDS = ("learner", "reward", "oracle", "wrapper")
 STUDY = """
 data = "things.npz"
 agents = ["random"]
@@ -32,6 +31,7 @@ oracle = ["none", "own_oracle:Hasty"]
 name = "novel"
 agent = "own_agent:Novel"
 settings.wrappers = ["own_wrapper:Novelty"]
+settings.rules = "own_rule:DenseDoubt"
 """
 
 
@@ -53,16 +53,18 @@ def test_the_flags_play_the_episode_that_the_same_keywords_give():
         reward="own_reward:WorstClassGain",
         oracle="own_oracle:Hasty",
         wrappers=["own_wrapper:Novelty"],
+        rules=["own_rule:DenseDoubt", "random"],
+        shortlist_size=20,
     )
     agent, (observation, _) = apl_agents.make("own_agent:Novel", env, 1), env.reset(seed=1)
     for row in results(seed="1")[1:]:
         observation, reward, *_, info = env.step(agent.compute_action(observation))
         expected = [reward, info["accuracy"], info["wrong_labels"]]
         assert [float(row[name]) for name in ("reward", "accuracy", "wrong_labels")] == expected
-    assert info["wrong_labels"] > 0
+    assert (len(observation["indices"]), info["wrong_labels"] > 0) == (20, True)
     assert (row["learner"], row["learned_from_validation"]) == ("own_learner:ClassMeans", "True")
     assert "things, own_learner:ClassMeans: test accuracy" in output
-    assert set(setup_of(row)["modules"]) == {f"own_{kind}.py" for kind in (*KINDS, "agent")}
+    assert set(setup_of(row)["modules"]) == {f"own_{kind}.py" for kind in (*ENV_PLUGINS, "agent")}
     assert "0 to play; 2 finished" in compare(f"{PLUGIN_FLAGS} --seeds 2 --dry-run")
 
 
@@ -73,18 +75,18 @@ def test_only_a_reward_on_validation_labels_marks_the_agents_that_learn():
         assert [row["learned_from_validation"] for row in results(round="1")] == marks
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ENV_PLUGINS)
 def test_an_edited_plugin_is_played_again_and_shares_no_table_with_its_earlier_runs(kind, played):
     compare(f"{PLUGIN_FLAGS} --seeds 1")
     compare(f"{PLUGIN_FLAGS} --seeds 1")
     first = results()
     assert len(played) == 1
-    edit_plugin(f"own_{kind}", "import apl_gym\n", "import apl_gym  # edited\n")
+    edit_plugin(f"own_{kind}", "\nif __name__", "\n# edited\nif __name__")
     assert "results-1.csv" in compare(f"{PLUGIN_FLAGS} --seeds 1 --agents random")
     compare(f"{PLUGIN_FLAGS} --seeds 1")
     assert len(played) == 3
     assert results(agent="own_agent:Novel")[0]["setup"] != first[0]["setup"]
-    edit_plugin(f"own_{kind}", "  # edited", "")
+    edit_plugin(f"own_{kind}", "# edited\n", "")
     compare(f"{PLUGIN_FLAGS} --seeds 1")
     assert (results(), len(played)) == (first, 3)
 
@@ -119,16 +121,26 @@ def test_a_file_names_plugins_beside_it_in_its_settings_grid_and_variants(monkey
         env = setup_of(row)["env"]
         assert f"learner={row['learner']}, oracle={env['oracle'] or 'null'}" == row["condition"]
         assert env["wrappers"] == ["own_wrapper:Novelty"] * (row["agent"] == "novel")
+        assert env["rules"] == ["own_rule:DenseDoubt"] * (row["agent"] == "novel")
         assert (env["reward"], env["learner"]) == ("own_reward:WorstClassGain", row["learner"])
     apl("compare", "../study.toml", "--agents", "random", "--learner", "residual", "--oracle", "none")
     assert [(row["condition"], setup_of(row)["env"]["oracle"]) for row in results(round="2")] == [("", None)]
+
+
+def test_variants_with_rules_of_their_own_share_the_shortlists_size():
+    variants = [{"name": rule, "settings": {"rules": rule}} for rule in ("margin", "own_rule:DenseDoubt")]
+    for size, earlier in ((4, None), (5, Path("results/results-1.csv"))):
+        settings = {"learner": "residual", "rounds": 1, "shortlist_size": size}
+        experiment = Experiment(data="things.npz", variants=variants[size - 4 :], seeds=1, settings=settings)
+        assert run_experiment(experiment, "results").earlier == earlier
+        assert {setup_of(row)["env"]["shortlist_size"] for row in results()} == {size}
 
 
 def test_a_report_names_the_learner_and_imports_no_plugin():
     compare(f"{PLUGIN_FLAGS} --seeds 1 --rounds 1")
     forget_plugins()
     apl("report")
-    assert not [name for name in sys.modules if name in {f"own_{kind}" for kind in (*KINDS, "agent")}]
+    assert not [name for name in sys.modules if name in {f"own_{kind}" for kind in (*ENV_PLUGINS, "agent")}]
     assert "own_learner:ClassMeans" in Path("results/report/index.html").read_text(encoding="utf-8")
 
 
@@ -142,7 +154,7 @@ def test_a_replay_needs_the_same_plugins_and_runs_the_folders_copies_only_if_ask
     edited = sys.modules["own_oracle"]
     assert "2 of 2 runs came out the same" in apl("replay", "--stored-plugins")
     assert sys.modules["own_oracle"] is edited
-    for kind in KINDS:
+    for kind in ENV_PLUGINS:
         Path(f"own_{kind}.py").unlink()
     forget_plugins()
     output = apl("replay", fails=True)
@@ -167,6 +179,7 @@ def test_a_learner_that_python_code_has_named_runs_in_an_experiment(monkeypatch)
         ("--oracle own_oracle:Hasti", "Did you mean 'Hasty'"),
         ("--oracle Hasty", "module:Class"),
         ("--wrappers own_wrapper:Novelty,own_learner:ClassMeans", "subclass of gymnasium.Wrapper"),
+        ("--rules margin,own_rule:DenseDout", "Did you mean 'DenseDoubt'"),
     ],
 )
 def test_a_wrong_plugin_is_named_before_any_data_is_opened(flags, message):

@@ -1,5 +1,6 @@
 """A misspelling is refused before torch is imported, which is what takes the seconds."""
 
+import importlib.util
 import json
 import subprocess
 import sys
@@ -14,6 +15,7 @@ FLAGS = {
     "--learner heavy:Learner --reward acuracy": "Did you mean 'accuracy'",
     "--oracle nowhere:Oracle": "no module 'nowhere'",
     "--wrappers heavy:Wrapper,nowhere:Wrapper": "no module 'nowhere'",
+    "--rules heavy:Rule,margn": "Did you mean 'margin'",
     "--preset papr": "Did you mean 'paper'",
     "--self-training published --set prompt.step=3": "Did you mean 'prompt.steps'",
     "--set psp.gama=1": "Did you mean 'gamma'",
@@ -48,6 +50,8 @@ def test_help_and_misspellings_load_no_torch(folder):
     (folder / "heavy.py").write_text("import torch")
     cases = [(["--help"], "compare"), (["compare", "--help"], "--keep-models")]
     cases += [(["compare", *flags.split()], message) for flags, message in FLAGS.items()]
+    if importlib.util.find_spec("skactiveml"):
+        cases.append((["compare", "--agents", "skactiveml:Clue_pcb,skactiveml:TypiClus"], "Did you mean 'TypiClust'"))
     for number, (content, message) in enumerate(FILES.items()):
         (folder / f"{number}.toml").write_text(content)
         cases.append((["compare", f"{number}.toml"], message))

@@ -13,7 +13,7 @@ from bs4 import BeautifulSoup
 from commands import apl, made_up_results, results
 from markdown_it import MarkdownIt
 
-from apl_bench.analysis.stats import studies
+from apl_bench.analysis.stats import group_results
 from apl_bench.experiment import Quote
 from apl_bench.report import published, tables
 from apl_bench.results.csv_io import csv_bytes, read_results
@@ -101,7 +101,7 @@ def test_names_stay_text_and_a_failure_is_shown():
 def test_a_table_marks_findings_and_counts_uneven_seeds():
     luck = [0.50, 0.52, 0.54, 0.56, 0.58]
     finals = {"random": luck, "poor": [0.3, 0.31, 0.3, 0.32, 0.3], "good": [0.8, 0.81, 0.8, 0.82, 0.8], "slow": [0.9]}
-    [comparison] = studies(made_up_results(finals))
+    [comparison] = group_results(made_up_results(finals))
     assert tables.to_markdown(tables.accuracy(comparison, "final")).splitlines()[4:8] == [
         "| slow | 90.0 | 1 |",
         "| good | **80.6 ± 1.1 ▲** | 5 |",
@@ -123,7 +123,7 @@ def test_a_table_marks_findings_and_counts_uneven_seeds():
 )
 def test_a_published_figure_is_marked_where_ours_is_made_otherwise(ours, marks):
     as_published = {"data": "dtd", "backbone": "ViT-B-32:openai", "split": "published", "schedule": "paper"}
-    [comparison] = studies(made_up_results({"PSP": [0.6]}, **as_published | ours))
+    [comparison] = group_results(made_up_results({"PSP": [0.6]}, **as_published | ours))
     origin = {"backbone": "ViT-B/32", "split": "published", "schedule": "paper"}
     quotes = [
         Quote(name="PSP", accuracy={"dtd": 65.66}, spread={"dtd": 0.88}, by_round={"dtd": {"accuracy": [9]}}, **origin),
@@ -164,7 +164,7 @@ def test_results_that_a_spreadsheet_saved_read_the_same():
 def test_a_wrong_results_file_is_explained(content, message):
     Path("wrong.csv").write_text(content.format(header="data,agent,seed,round,labels,accuracy"))
     with pytest.raises(InputError, match=message):
-        studies(read_results(Path("wrong.csv")))
+        group_results(read_results(Path("wrong.csv")))
 
 
 def test_a_folder_without_results_is_explained():

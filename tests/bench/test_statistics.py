@@ -7,8 +7,8 @@ import pytest
 from commands import made_up_results
 
 from apl_bench.analysis import significance, stats
-from apl_bench.analysis.significance import doubts, verdict
-from apl_bench.analysis.stats import studies
+from apl_bench.analysis.significance import unmarked_cautions, verdict
+from apl_bench.analysis.stats import group_results
 
 # Student's sleep data. R's t.test(paired = TRUE) prints p = 0.002833, and the interval 0.7001142 to 2.4598858.
 FIRST = np.array([0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0])
@@ -17,7 +17,7 @@ NOISE = np.array([0.01, -0.01, 0.02, -0.02, 0.0])
 
 
 def comparison_of(finals, **more):
-    [comparison] = studies(made_up_results(finals, **more))
+    [comparison] = group_results(made_up_results(finals, **more))
     return comparison
 
 
@@ -103,8 +103,10 @@ def test_copies_of_one_run_make_no_winner_however_many():
 
 
 def test_rows_that_are_scored_on_other_images_are_named():
-    [comparison] = studies(made_up_results({"random": [0.5]}) + made_up_results({"new": [0.6]}, evaluated_on="val"))
-    assert "scored on the validation set (new)" in " ".join(doubts(comparison))
+    [comparison] = group_results(
+        made_up_results({"random": [0.5]}) + made_up_results({"new": [0.6]}, evaluated_on="val")
+    )
+    assert "scored on the validation set (new)" in " ".join(unmarked_cautions(comparison))
 
 
 def test_a_failed_run_takes_its_row_out_of_every_mean_test_and_rank():
@@ -115,11 +117,11 @@ def test_a_failed_run_takes_its_row_out_of_every_mean_test_and_rank():
 
 
 def test_an_episode_that_lacks_rounds_counts_as_failed():
-    [comparison] = studies(made_up_results({"random": [0.5, 0.6]})[:-1])
+    [comparison] = group_results(made_up_results({"random": [0.5, 0.6]})[:-1])
     assert list(comparison.runs["random", "a"].failures) == [1]
 
 
 def test_mean_ranks_share_ties():
     first = made_up_results({"x": [0.9], "y": [0.5], "z": [0.5]})
-    [comparison] = studies(first + made_up_results({"x": [0.1], "y": [0.3], "z": [0.2]}, data="b"))
+    [comparison] = group_results(first + made_up_results({"x": [0.1], "y": [0.3], "z": [0.2]}, data="b"))
     assert significance.mean_ranks(comparison) == {"x": 2, "y": 1.75, "z": 2.25}

@@ -12,6 +12,7 @@ MISTAKES = {
     "train --reward absent:Reward": "no module 'absent'",
     "train --oracle sloppy": "module:Class",
     "train --wrappers absent:Wrapper": "no module 'absent'",
+    "train --rules margn": "Did you mean 'margin'",
     "train --set lerner=coop": "Did you mean 'learner'",
     "train --episods 3": "--episodes",
     "noise --learner resdual": "Did you mean 'residual'",

@@ -106,6 +106,7 @@ def test_a_file_that_cannot_be_continued_is_left_as_it_is(study, tmp_path):
         ("--training jopar", "training='jopar'"),
         ("--learner transductive", "takes gradient steps"),
         ("--set rounds=3", "chooses `rounds` itself"),
+        ("--set rules=margin", "chooses `rules` itself"),
     ],
 )
 def test_a_wrong_flag_is_named_before_anything_is_written(study, tmp_path, flags, message):

@@ -205,6 +205,7 @@ from my_constants import SCALE
 
 import apl_gym
 from apl_gym.learners.residual import Residual
+from apl_gym.wrappers import Rule
 
 USED = set()
 
@@ -240,8 +241,18 @@ class Wrapper(gym.ObservationWrapper):
     def observation(self, observation):
         USED.add("wrapper")
         return observation | {"mine": np.ones(1, np.float32)}
+
+
+class First(Rule):
+    def rank(self, candidates):
+        USED.add("rule")
+        return range(len(candidates))
 """
-BY_FLAGS = "--learner mine:Learner --reward mine:Reward --oracle mine:Oracle --wrappers mine:Wrapper"
+PLUGIN_FLAGS = [
+    *("--learner mine:Learner", "--reward mine:Reward", "--oracle mine:Oracle"),
+    *("--wrappers mine:Wrapper", "--rules mine:First"),
+]
+BY_FLAGS = " ".join(PLUGIN_FLAGS)
 
 
 @pytest.fixture
@@ -253,8 +264,8 @@ def plugins(write_module):
 @pytest.mark.usefixtures("plugins")
 @pytest.mark.parametrize("flags", [LEARNED, PSP], ids=["learned", "psp"])
 def test_plugins_take_part_and_the_stored_settings_name_them(apl, tmp_path, flags):
-    apl(f"train {flags} {BY_FLAGS} --episodes 2 --out run")
-    assert {"learner", "reward", "oracle", "wrapper"} == sys.modules["mine"].USED
+    assert "--learner, --wrappers and --rules to:" in apl(f"train {flags} {BY_FLAGS} --episodes 2 --out run")
+    assert {"learner", "reward", "oracle", "wrapper", "rule"} == sys.modules["mine"].USED
     stored = json.loads((tmp_path / "run/training.json").read_text())
     assert (stored["settings"]["reward"], stored["settings"]["wrappers"]) == ("mine:Reward", ["mine:Wrapper"])
     assert stored["sources"].keys() == {"mine.py", "my_constants.py"}
@@ -278,9 +289,7 @@ def test_plugins_given_by_set_resume_a_run_begun_with_flags_and_the_agent_sees_t
 
 
 @pytest.mark.usefixtures("plugins")
-@pytest.mark.parametrize(
-    "flag", ["--learner mine:Learner", "--reward mine:Reward", "--oracle mine:Oracle", "--wrappers mine:Wrapper"]
-)
+@pytest.mark.parametrize("flag", PLUGIN_FLAGS)
 def test_an_edited_plugin_stops_the_run_and_loses_nothing(apl, tmp_path, write_module, flag):
     command = f"train {LEARNED} {flag} --out run"
     apl(f"{command} --episodes 4")

@@ -60,7 +60,7 @@ def testable_rows(comparison: Comparison, data: str) -> list[str]:
 
 def mean_ranks(comparison: Comparison, measure: str = "final") -> dict[str, float]:
     """Rank the contenders that have a mean on every data set, and average over the sets. Empty for fewer than two."""
-    datasets = comparison.sets
+    datasets = comparison.datasets
     names = [name for name in comparison.contenders if all(comparison.finished(name, data) for data in datasets)]
     scores = np.array([[comparison.runs[name, data][measure].mean() for data in datasets] for name in names])
     return dict(zip(names, stats.mean_ranks(scores).tolist(), strict=True)) if len(names) > 1 else {}
@@ -68,7 +68,7 @@ def mean_ranks(comparison: Comparison, measure: str = "final") -> dict[str, floa
 
 def ranked_agents(comparison: Comparison) -> list[str]:
     """List the agents best first, or in their given order if there are too few seeds to rank them."""
-    if not any(len(testable_rows(comparison, data)) > 1 for data in comparison.sets):
+    if not any(len(testable_rows(comparison, data)) > 1 for data in comparison.datasets):
         return comparison.agents
     ranks = mean_ranks(comparison)
     return sorted(comparison.agents, key=lambda name: ranks.get(name, np.inf))
@@ -92,13 +92,13 @@ def verdict(comparison: Comparison, data: str) -> list[str]:
 
 def cautions(comparison: Comparison) -> Iterator[str]:
     """Yield a warning for each way in which the rows differ other than by their sampling."""
-    yield from mismatches(comparison)
+    yield from setting_cautions(comparison)
     if marked := [name for name in comparison.agents if comparison.row_facts(name).learned_from_validation]:
         yield f"Marked with *: {', '.join(marked)} learned from validation labels, which are outside the budget."
-    yield from doubts(comparison)
+    yield from unmarked_cautions(comparison)
 
 
-def mismatches(comparison: Comparison) -> Iterator[str]:
+def setting_cautions(comparison: Comparison) -> Iterator[str]:
     """Yield a warning if only some agents have self-training, and one if only some have the paper preset."""
     facts = {name: comparison.row_facts(name) for name in comparison.agents}
     groups = {
@@ -110,7 +110,7 @@ def mismatches(comparison: Comparison) -> Iterator[str]:
             yield f"Only some rows have {what} ({', '.join(names)}), so a gap is not due to the sampling alone."
 
 
-def doubts(comparison: Comparison) -> Iterator[str]:
+def unmarked_cautions(comparison: Comparison) -> Iterator[str]:
     """Yield the warnings that no table marks: identical seeds, unequal budgets, and different evaluation sets."""
     agents, names = comparison.agents, comparison.names
     if fixed := [name for name in agents if any(runs.is_deterministic for runs in comparison.row_runs(name))]:
@@ -119,7 +119,8 @@ def doubts(comparison: Comparison) -> Iterator[str]:
             "zero says nothing of another pool."
         )
     budgets = [
-        {runs.labels[-1] for name in agents if (runs := comparison.finished(name, data))} for data in comparison.sets
+        {runs.labels[-1] for name in agents if (runs := comparison.finished(name, data))}
+        for data in comparison.datasets
     ]
     if any(len(budget) > 1 for budget in budgets):
         yield "The rows spend different numbers of labels."

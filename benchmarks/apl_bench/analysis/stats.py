@@ -4,6 +4,7 @@ A "row" is a row of the results table: an agent or a bound, under the name that 
 """
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,7 @@ MIN_SEEDS = 5
 """The fewest seeds that are tested. With fewer, a test rests on the shape that it assumes for the noise."""
 DEFAULT_BASELINE = "random"
 _TOLERANCE = 1e-12  # a smaller difference is rounding error
+_measures_of = operator.attrgetter(*MEASURES)
 
 
 class Interval(NamedTuple):
@@ -58,9 +60,7 @@ class Runs:
             seed: "Some of its rounds are missing." for seed in episodes if len(episodes[seed]) < len(rounds)
         }
         self.seeds = np.array(sorted(episodes.keys() - self.failures.keys()), int)
-        rows = [
-            [getattr(episodes[seed][number], name) for name in MEASURES] for seed in self.seeds for number in rounds
-        ]
+        rows = [_measures_of(episodes[seed][number]) for seed in self.seeds for number in rounds]
         self._values = np.array(rows, float).reshape(len(self.seeds), len(rounds), len(MEASURES))
         self.is_bound = self.facts.is_bound or rounds == [0]
 
@@ -117,7 +117,7 @@ class Comparison:
         return list(dict.fromkeys(name for name, _ in self.runs))
 
     @cached_property
-    def sets(self) -> list[str]:
+    def datasets(self) -> list[str]:
         """The names of the data sets."""
         return list(dict.fromkeys(data for _, data in self.runs))
 
@@ -156,7 +156,7 @@ class Comparison:
         return self.row_runs(name)[0].facts
 
 
-def studies(results: Iterable[Result], baseline: str | None = None) -> list[Comparison]:
+def group_results(results: Iterable[Result], baseline: str | None = None) -> list[Comparison]:
     """Group results into one comparison for each combination of the grid.
 
     Args:

@@ -14,7 +14,7 @@ import jinja2
 import matplotlib
 
 from apl_bench.analysis import significance
-from apl_bench.analysis.stats import Comparison, studies
+from apl_bench.analysis.stats import Comparison, group_results
 from apl_bench.report import figures, published, tables
 from apl_bench.report.figures import Plot
 from apl_bench.report.tables import Cell, Table
@@ -88,7 +88,9 @@ def write_report(
     parts = [
         (source, comparison)
         for source in sources
-        for comparison in studies(source.results, baseline or (source.manifest.baseline if source.manifest else None))
+        for comparison in group_results(
+            source.results, baseline or (source.manifest.baseline if source.manifest else None)
+        )
     ]
     names = {name for _, comparison in parts for name in comparison.names}
     if baseline is not None and baseline not in names:
@@ -170,7 +172,7 @@ def _write_chapter(source: Source, comparison: Comparison, out: Path, *, prefix:
         ]
         if items or otherwise:
             sections.append({"heading": heading, "content": items, "otherwise": otherwise})
-    verdicts = {data: significance.verdict(comparison, data) for data in comparison.sets}
+    verdicts = {data: significance.verdict(comparison, data) for data in comparison.datasets}
     return Chapter(
         heading=": ".join(filter(None, [source.path.name if name_the_file else "", comparison.condition])),
         notes=source.manifest.notes if source.manifest else "",
@@ -221,7 +223,7 @@ def _provenance(source: Source, comparison: Comparison) -> Table:
     """Tabulate the settings, data fingerprints, machines and library versions behind the runs."""
     all_runs = comparison.runs.values()
     values: dict[str, dict[str, None]] = {  # ordered sets, by the name of the line
-        name: dict.fromkeys(str(getattr(runs.facts, name)) for runs in all_runs)
+        name: dict.fromkeys(str(vars(runs.facts)[name]) for runs in all_runs)
         for name in ("learner", "backbone", "preset", "schedule", "evaluated_on", "settings")
     }
     if source.manifest:

@@ -61,7 +61,7 @@ class Plot:
 
 def curves(comparison: Comparison) -> Iterator[Plot]:
     """Plot the learning curves with confidence bands, a panel for each data set, with the bounds as level lines."""
-    datasets, baseline = comparison.sets, comparison.baseline
+    datasets, baseline = comparison.datasets, comparison.baseline
     names = [name for name in ranked_agents(comparison) if any(comparison.finished(name, data) for data in datasets)]
     if not names:
         return
@@ -90,7 +90,7 @@ def curves(comparison: Comparison) -> Iterator[Plot]:
 def gains(comparison: Comparison) -> Iterator[Plot]:
     """Plot each agent's paired lead over the baseline in a panel of its own, which stays legible for many agents."""
     leads: dict[str, dict[str, np.ndarray]] = {}
-    for name, data in itertools.product(ranked_agents(comparison), comparison.sets):
+    for name, data in itertools.product(ranked_agents(comparison), comparison.datasets):
         runs, baseline = comparison.finished(name, data), comparison.finished(comparison.baseline, data)
         if not runs or not baseline or runs is baseline or not np.array_equal(runs.labels, baseline.labels):
             continue
@@ -102,7 +102,7 @@ def gains(comparison: Comparison) -> Iterator[Plot]:
     height = 1.25 if len(leads) > 4 else 1.9
     figure, grid = _panels([row_label(comparison, name) for name in leads], columns, height, share_axes=True)
     styles: dict[str, Style] = {
-        data: {"color": colour} for data, colour in zip(comparison.sets, itertools.cycle(_COLOURS))
+        data: {"color": colour} for data, colour in zip(comparison.datasets, itertools.cycle(_COLOURS))
     }
     for index, (axes, by_data) in enumerate(zip(grid, leads.values(), strict=True)):
         axes.axhline(0, color="#111111", linewidth=0.6)
@@ -120,12 +120,12 @@ def gains(comparison: Comparison) -> Iterator[Plot]:
 def wins(comparison: Comparison) -> Iterator[Plot]:
     """Plot the matrix of pairwise wins in final accuracy."""
     runs = comparison.runs
-    tested = {data: significance.testable_rows(comparison, data) for data in comparison.sets}
+    tested = {data: significance.testable_rows(comparison, data) for data in comparison.datasets}
     order = (*ranked_agents(comparison), *comparison.bounds)
     names = [name for name in order if any(name in some for some in tested.values())]
     if len(names) < 2:
         return
-    won = [significance.pairwise_wins(comparison, data) for data in comparison.sets]
+    won = [significance.pairwise_wins(comparison, data) for data in comparison.datasets]
     titles = [_shorten(row_label(comparison, name), 24) for name in names]
     side = 1.0 + 0.24 * len(names) + 0.055 * max(map(len, titles))
     figure = Figure(figsize=(side + 0.9, side), layout="constrained")
@@ -205,7 +205,7 @@ def losses(comparison: Comparison) -> Iterator[Plot]:
 
 def _plot_by_round(comparison: Comparison, name: str, measures: Mapping[str, Measure], caption: str) -> Iterator[Plot]:
     """Plot means over seeds in a panel for each measure and data set, if any agent has one of the measures."""
-    datasets = comparison.sets
+    datasets = comparison.datasets
     lines = {
         (title, agent, data): line
         for title, measure in measures.items()

@@ -31,7 +31,7 @@ def quotes_for(quotes: Sequence[Quote], values: Mapping[str, Any]) -> list[Quote
 
 def tables(comparison: Comparison, quotes: Sequence[Quote]) -> Iterator[Table]:
     """Yield the table of final accuracy and that of figures by round, each if any is published for our data sets."""
-    datasets = comparison.sets
+    datasets = comparison.datasets
     if final := [quote for quote in quotes if any(_published_name(quote.accuracy, data) for data in datasets)]:
         yield _final_table(comparison, final)
     if by_round := [quote for quote in quotes if any(_published_name(quote.by_round, data) for data in datasets)]:
@@ -42,7 +42,7 @@ def _final_table(comparison: Comparison, quotes: Sequence[Quote]) -> Table:
     footnotes, rows = _Footnotes(comparison, quotes), []
     for quote in quotes:
         row = [Cell(footnotes.row_name(quote))]
-        for data in comparison.sets:
+        for data in comparison.datasets:
             theirs = MISSING
             if key := _published_name(quote.accuracy, data):
                 spread = f" ± {quote.spread[key]:.2f}" if key in quote.spread else ""
@@ -52,7 +52,7 @@ def _final_table(comparison: Comparison, quotes: Sequence[Quote]) -> Table:
     return Table(
         name="published",
         title="Final accuracy beside the published, in %",
-        header=["", *(f"{data}: {whose}" for data in comparison.sets for whose in ("ours", "published"))],
+        header=["", *(f"{data}: {whose}" for data in comparison.datasets for whose in ("ours", "published"))],
         groups=[rows],
         notes=["Our ± is half the 95% interval; the published one is as printed.", *footnotes.notes()],
     )
@@ -61,7 +61,7 @@ def _final_table(comparison: Comparison, quotes: Sequence[Quote]) -> Table:
 def _by_round_table(comparison: Comparison, quotes: Sequence[Quote]) -> Table:
     footnotes, pairs = _Footnotes(comparison, quotes), []
     for quote in quotes:
-        for data in comparison.sets:
+        for data in comparison.datasets:
             key = _published_name(quote.by_round, data) or ""
             for measure, theirs in quote.by_round.get(key, {}).items():
                 runs, scale = comparison.finished(quote.name, data), 1 if measure in _NOT_SHARES else 100
@@ -101,7 +101,7 @@ class _Footnotes:
         differences = _protocol_differences(quote, runs.facts, published_name)
         for name, instead in differences.items():
             theirs, ours = self._differing.setdefault(name, ({}, {}))
-            stated = getattr(quote, name) or "unstated"
+            stated = dict(quote)[name] or "unstated"
             theirs["the published one" if stated == PUBLISHED else stated] = ours[instead] = None
         return f" [{''.join(_MARKS[name] for name in differences)}]" if differences else ""
 

@@ -64,7 +64,7 @@ Formatter = Callable[[Runs], str | Cell]
 
 def accuracy(comparison: Comparison, measure: str) -> Table:
     """Tabulate the "final" accuracy or the "area" under the curve, marking significant differences to the baseline."""
-    datasets, is_final = comparison.sets, measure == "final"
+    datasets, is_final = comparison.datasets, measure == "final"
     tests = {data: significance.compare_with_baseline(comparison, data, measure) for data in datasets}
     tested = {data: significance.testable_rows(comparison, data) for data in datasets}
     best = {
@@ -109,7 +109,7 @@ def accuracy(comparison: Comparison, measure: str) -> Table:
 def differences(comparison: Comparison) -> Iterator[Table]:
     """Yield the table of each contender's paired lead over the baseline, with p-values, if there is any other."""
     baseline = comparison.baseline
-    tests = {data: significance.compare_with_baseline(comparison, data) for data in comparison.sets}
+    tests = {data: significance.compare_with_baseline(comparison, data) for data in comparison.datasets}
 
     def format_runs(runs: Runs) -> Cell:
         if (test := tests[runs.facts.data].get(runs.facts.agent)) is None:
@@ -128,7 +128,7 @@ def differences(comparison: Comparison) -> Iterator[Table]:
         yield Table(
             name="tests",
             title=f"Points of final accuracy over {baseline}",
-            header=["", *comparison.sets],
+            header=["", *comparison.datasets],
             groups=[_rows(comparison, names, format_runs)],
             notes=[note, *_label_notes(comparison)],
         )
@@ -155,7 +155,7 @@ def labels_needed(comparison: Comparison) -> Table:
     return Table(
         name="labels",
         title=f"Labels needed to reach the final accuracy of {comparison.baseline}",
-        header=["", *comparison.sets],
+        header=["", *comparison.datasets],
         groups=[_rows(comparison, ranked_agents(comparison), format_runs)],
         notes=[note, *_label_notes(comparison)],
     )
@@ -184,7 +184,7 @@ def overlap(comparison: Comparison) -> Iterator[Table]:
     yield Table(
         name="overlap",
         title=f"Overlap with the picks of {' / '.join(HEURISTICS)}, in %",
-        header=["", *comparison.sets],
+        header=["", *comparison.datasets],
         groups=[_rows(comparison, ranked_agents(comparison), format_runs)],
         notes=[note],
     )
@@ -212,7 +212,7 @@ def episode_times(comparison: Comparison) -> Table:
     return Table(
         name="time",
         title="Seconds for an episode, the median",
-        header=["", *comparison.sets],
+        header=["", *comparison.datasets],
         groups=[_rows(comparison, names, format_runs) for names in (ranked_agents(comparison), comparison.bounds)],
         notes=["By the clock, the agent's time included, so it depends on what else the machine was doing."],
     )
@@ -309,14 +309,14 @@ def _rows(comparison: Comparison, names: Sequence[str], format_runs: Formatter) 
     """Make a table row for each name, with a cell for each data set."""
     return [
         [Cell(row_label(comparison, name))]
-        + [result_cell(comparison, name, data, format_runs) for data in comparison.sets]
+        + [result_cell(comparison, name, data, format_runs) for data in comparison.datasets]
         for name in names
     ]
 
 
 def _seed_counts(comparison: Comparison, name: str) -> str:
     """Give a row's number of seeds: one number, or one for each data set if they differ."""
-    counts = [runs.n_played if (runs := comparison.runs.get((name, data))) else 0 for data in comparison.sets]
+    counts = [runs.n_played if (runs := comparison.runs.get((name, data))) else 0 for data in comparison.datasets]
     return str(counts[0]) if len(set(counts)) == 1 else ", ".join(map(str, counts))
 
 

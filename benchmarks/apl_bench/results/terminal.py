@@ -28,7 +28,7 @@ def print_results(results: Sequence[Result], console: Console) -> None:
         console.print("\n".join(_notes(group)))
 
 
-def mean_and_spread(values: list[float]) -> str:
+def format_mean(values: list[float]) -> str:
     """Format the mean of some seeds' values ± half its 95% t interval, as the report does."""
     mean, count = f"{statistics.fmean(values):.1f}", len(values)
     if count < 2:
@@ -36,8 +36,8 @@ def mean_and_spread(values: list[float]) -> str:
     return f"{mean} ± {stdtrit(count - 1, 0.975) * statistics.stdev(values) / math.sqrt(count):.1f}"
 
 
-def what_is_shown(evaluated_on: str, seeds: int) -> str:
-    """Describe the figures of a table of `mean_and_spread` cells, for its title."""
+def describe_figures(evaluated_on: str, seeds: int) -> str:
+    """Describe the figures of a table of `format_mean` cells, for its title."""
     spread = f"mean ± half the 95% interval over {seeds} seeds" if seeds > 1 else "one seed"
     return f"{'test' if evaluated_on == 'test' else 'validation'} accuracy in %, {spread}"
 
@@ -46,7 +46,7 @@ def _title(results: Sequence[Result]) -> str:
     first, seeds = results[0], len({result.seed for result in results})
     learners = "" if "learner=" in first.condition else _distinct_values(results, "learner")
     names = ", ".join(filter(None, (first.data, learners, first.condition)))
-    return f"{names}: {what_is_shown(first.evaluated_on, seeds)}"
+    return f"{names}: {describe_figures(first.evaluated_on, seeds)}"
 
 
 def _accuracy_tables(results: Sequence[Result]) -> Iterator[Table]:
@@ -69,15 +69,13 @@ def _accuracy_tables(results: Sequence[Result]) -> Iterator[Table]:
             shown = agents[start : start + _AGENTS_PER_TABLE]
             table = _new_table("round", "labels", *map(_heading, shown))
             for number, count in budget:
-                table.add_row(
-                    str(number), str(count), *(mean_and_spread(accuracies[each.agent, number]) for each in shown)
-                )
+                table.add_row(str(number), str(count), *(format_mean(accuracies[each.agent, number]) for each in shown))
             yield table
     if bounds := [result for result in results if result.is_bound and result.agent not in failed]:
         table = _new_table("without queries", "labels", "accuracy")
         for name, bound in {bound.agent: bound for bound in bounds}.items():
             values = [100 * each.accuracy for each in bounds if each.agent == name]
-            table.add_row(Text(name), str(bound.labels), mean_and_spread(values))
+            table.add_row(Text(name), str(bound.labels), format_mean(values))
         yield table
 
 

@@ -19,6 +19,7 @@ from apl_gym.bank.bank import Bank
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.core.oracle import Annotator
 from apl_gym.core.rewards import make_reward
+from apl_gym.core.rules import make_rule
 from apl_gym.envs.active_prompt import make_env
 from apl_gym.envs.keywords import resolve_settings
 from apl_gym.envs.plugin_wrappers import load_wrapper
@@ -73,6 +74,8 @@ def load_settings(keywords: Mapping[str, Any]) -> EnvSettings:
         plugin_class(settings.oracle, "oracle", Annotator)
     for wrapper in settings.wrappers:
         load_wrapper(wrapper)
+    for rule in settings.rules:
+        make_rule(rule)
     return settings
 
 

@@ -17,7 +17,7 @@ from apl_gym.envs.active_prompt import ActivePromptEnv
 _MAX_SECONDS_TO_REPEAT = 2.0
 # Setups with a quick learner that agree on these take about as long, and share one trial.
 _SETTINGS_THAT_DECIDE_TIME = (
-    *("learner", "training", "rounds", "query_size", "shots", "self_training", "max_candidates"),
+    *("learner", "training", "rounds", "query_size", "shots", "self_training", "max_candidates", "rules", "wrappers"),
     *("residual.by_gradient", "residual.schedule", "residual.steps", "residual.epochs"),
 )
 
@@ -56,16 +56,16 @@ def episode_seconds(env: gymnasium.Env) -> list[float]:
     return [reset, *[step] * len(label_counts)]
 
 
-def announcement(episodes: int, device: str, seconds: float, jobs: int = 1) -> str:
+def describe_work(episodes: int, device: str, seconds: float, jobs: int = 1) -> str:
     """Say what is about to be played, given the seconds that it would take one at a time."""
     jobs = max(1, min(jobs, episodes))
     return (
         f"{episodes:,} episode{'s' * (episodes > 1)} on {device}{f', {jobs} at a time' * (jobs > 1)}. "
-        f"Estimated time: about {in_words(seconds / jobs)}, plus the agents' own."
+        f"Estimated time: about {format_duration(seconds / jobs)}, plus the agents' own."
     )
 
 
-def in_words(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Format a rough duration, such as "3 hours"."""
     for size, unit in ((86_400, "days"), (3600, "hours"), (60, "minutes")):
         if seconds >= 2 * size:

@@ -44,7 +44,11 @@ from apl_gym.envs.active_prompt import ActivePromptEnv
 from apl_gym.errors import AplError
 from apl_gym.learners.classifier import Classifier
 
-_worker_envs = EnvCache()  # of this process, if it is a worker
+_SECONDS_BETWEEN_PROGRESS_CHECKS = 0.25
+
+# Of this process, if it is a worker.
+_worker_envs = EnvCache()
+_worker_rounds: Connection
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ class Job:
 
 
 OnRound = Callable[[Job, int], None]
+"""Called with a job and the number of the round that it has just finished."""
 JobResults = Generator[JobResult, None, None]
 
 
@@ -151,7 +156,7 @@ class Executor:
         return local_hardware(device, precision)
 
     def play(self, jobs: Sequence[Job], plan: Plan, on_round: OnRound) -> JobResults:
-        """Yield each job's result as soon as it is done. `on_round` hears only of rounds in this process."""
+        """Yield each job's result as soon as it is done. `on_round` hears only of rounds on this machine."""
         for job in jobs:
             yield play_job(job, plan.envs, on_round)
 
@@ -186,7 +191,10 @@ class ProcessExecutor(Executor):
                 stack.callback(worker.stop)
             running = {worker.submit(waiting.popleft()): worker for worker in workers}
             while running:
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                done = wait(running, _SECONDS_BETWEEN_PROGRESS_CHECKS, FIRST_COMPLETED).done
+                for worker in running.values():
+                    worker.report_rounds(on_round)
+                for future in done:
                     worker = running.pop(future)
                     if (result := worker.result(future)) is None:
                         running[worker.submit(worker.job, plan.envs.banks[worker.job.setup.bank])] = worker
@@ -206,12 +214,13 @@ class _Worker:
     """
 
     def __init__(self, number: int, lifeline: Connection, needs_main: bool) -> None:
+        self._rounds_in, self._rounds_out = multiprocessing.Pipe(duplex=False)
         self._new_pool = functools.partial(
             loky.ProcessPoolExecutor,
             max_workers=1,
             context=get_context("loky_init_main" if needs_main else "loky"),
             initializer=_start_worker,
-            initargs=(lifeline,),
+            initargs=(lifeline, self._rounds_out),
             # Jobs with several threads each share the cores, where a thread that spins would starve the others.
             env={"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")},
         )
@@ -222,9 +231,13 @@ class _Worker:
         try:
             return self._pool.submit(*call)
         except loky.BrokenProcessPool:
-            self.stop()
+            self._pool.shutdown(kill_workers=True)
             self._pool = self._new_pool()
             return self._pool.submit(*call)
+
+    def report_rounds(self, on_round: OnRound) -> None:
+        while self._rounds_in.poll():
+            on_round(self.job, self._rounds_in.recv())
 
     def result(self, future: Future[JobResult | None]) -> JobResult | None:
         try:
@@ -236,9 +249,14 @@ class _Worker:
 
     def stop(self) -> None:
         self._pool.shutdown(kill_workers=True)
+        self._rounds_in.close()
+        self._rounds_out.close()
 
 
-def _start_worker(lifeline: Connection) -> None:
+def _start_worker(lifeline: Connection, rounds: Connection) -> None:
+    global _worker_rounds
+    _worker_rounds = rounds
+
     def exit_with_parent() -> None:
         with contextlib.suppress(EOFError, OSError):
             lifeline.recv_bytes()  # nothing is ever sent
@@ -256,7 +274,7 @@ def _play_in_worker(job: Job, bank: Bank | None, number: int) -> JobResult | Non
         return None
     if job.setup.env["device"] == "cuda":
         torch.cuda.set_device(number % torch.cuda.device_count())
-    return play_job(job, _worker_envs)
+    return play_job(job, _worker_envs, lambda _, finished: _worker_rounds.send(finished))
 
 
 def _play_rounds(job: Job, envs: EnvCache) -> Iterator[dict[str, Any]]:

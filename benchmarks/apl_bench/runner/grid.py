@@ -3,8 +3,11 @@
 This module imports no torch, so that `check_experiment` can refuse a misspelling at once.
 """
 
+import ast
 import contextlib
 import dataclasses
+import functools
+import importlib.util
 import itertools
 import json
 import math
@@ -95,7 +98,9 @@ def check_experiment(experiment: Experiment, only: Sequence[str] | None = None, 
     """
     with plugins_beside(home):
         for row in _rows(experiment, only):
-            if is_plugin(row.agent) and not row.agent.startswith(SKACTIVEML_PREFIX):
+            if row.agent.startswith(SKACTIVEML_PREFIX):
+                _check_strategy_name(row.agent.removeprefix(SKACTIVEML_PREFIX).removesuffix(PCB_SUFFIX))
+            elif is_plugin(row.agent):
                 check_plugin_name(row.agent, "agent")
             check_agent_settings(row.agent, row.agent_settings)
             check_keywords(row.keywords | ({"self_training": True} if _is_as_published(row) else {}))
@@ -170,6 +175,18 @@ def _rows(experiment: Experiment, only: Sequence[str] | None) -> list[Row]:
     if (runs := len(rows) * len(experiment.data) * (experiment.seeds or 1)) > MAX_RUNS:
         raise InputError(f"The experiment has {runs:,} runs; the limit is {MAX_RUNS:,}.")
     return rows
+
+
+@functools.cache
+def _check_strategy_name(name: str) -> None:
+    """Refuse a name that `skactiveml.pool` does not import. Its source is read, since importing it takes seconds."""
+    library = importlib.util.find_spec("skactiveml")
+    if not (library and library.origin and (source := Path(library.origin).parent / "pool/__init__.py").is_file()):
+        return  # it is checked when it is imported
+    imports = (node for node in ast.walk(ast.parse(source.read_bytes())) if isinstance(node, ast.ImportFrom))
+    known = {alias.asname or alias.name for node in imports for alias in node.names}
+    if not known & {name, "*"}:
+        raise unknown_name("scikit-activeml strategy", name, (each for each in known if each[0].isupper()))
 
 
 def _agents_and_variants(experiment: Experiment) -> list[Variant]:

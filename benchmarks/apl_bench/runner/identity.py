@@ -31,7 +31,8 @@ from apl_gym.utils.plugins import is_plugin
 from apl_gym.utils.sources import module_file, source_files
 
 HARDWARE = ("device", "precision")
-OF_THE_BANK = tuple(
+"""The keywords whose "auto" is resolved where the runs are played."""
+BANK_KEYWORDS = tuple(
     field.name for field in dataclasses.fields(BankSettings) if field.name not in ("backbone", *HARDWARE)
 )
 """The keywords whose whole effect is in a bank's fingerprint."""
@@ -101,7 +102,7 @@ def bank_fingerprint(bank: Bank) -> str:
     return digest(contents.hexdigest(), bank.class_names, bank.backbone, bank.template, bank.logit_scale)
 
 
-def plain(settings: object) -> dict[str, Any]:
+def as_json(settings: object) -> dict[str, Any]:
     """Convert a dataclass of settings to JSON's types. Anything else, such as None, gives an empty dict."""
     return to_jsonable_python(settings, fallback=repr) if dataclasses.is_dataclass(settings) else {}
 
@@ -165,7 +166,7 @@ def plugin_sources(names: Iterable[str]) -> dict[str, str]:
         A digest for each of `plugin_files`, by relative path. An installed module, or the running script, has one for
         its own file, by the module's name. A class in a notebook has none.
     """
-    digests = {}
+    digests: dict[str, str] = {}
     for name in names:
         if files := source_files(name):
             digests |= {relative: file_digest(path) for relative, path in files.items()}
@@ -196,7 +197,4 @@ def versions() -> dict[str, str]:
 
 @functools.cache
 def _env_defaults() -> dict[str, Any]:
-    return plain(EnvSettings())
-
-
-agent_sources = source_files  # until studies/train.py has switched
+    return as_json(EnvSettings())

@@ -20,16 +20,16 @@ from apl_bench.results.records import Cell, Manifest
 from apl_bench.runner.env_cache import EnvCache, load_settings
 from apl_bench.runner.grid import Row, all_quotes
 from apl_bench.runner.identity import (
+    BANK_KEYWORDS,
     HARDWARE,
-    OF_THE_BANK,
     Setup,
     agent_version,
+    as_json,
     bank_fingerprint,
     changes_from,
     digest,
     env_changes,
     file_digest,
-    plain,
     plugin_files,
     replace_paths,
     settings_id,
@@ -180,10 +180,10 @@ class Planner:
         """Return a row's setup on one data set, and the facts of its `Cell`."""
         given, env_files = self._locate(row.keywords)
         settings = resolve_settings(data=locate_data(data, given.get("data_root"), self._home), **given)
-        resolved = plain(settings)
-        source = {name: resolved[name] for name in (*OF_THE_BANK, "backbone", "precision")}
+        resolved = as_json(settings)
+        source = {name: resolved[name] for name in (*BANK_KEYWORDS, "backbone", "precision")}
         fingerprint, bank = self._bank(data, settings, source)
-        keywords = {name: value for name, value in resolved.items() if name not in OF_THE_BANK}
+        keywords = {name: value for name, value in resolved.items() if name not in BANK_KEYWORDS}
         keywords |= dict(zip(HARDWARE, self._hardware(settings.device, settings.precision), strict=True))
         env = unwrap(self._envs.env(fingerprint, keywords))
         if self._keep_models:
@@ -234,7 +234,8 @@ class Planner:
         """Digest the settings on which two commands must agree, for their rows to stand in one table."""
         names = {field.name for field in dataclasses.fields(EnvSettings)} - {"data_root", "self_training"}
         keywords, files = self._locate({name: value for name, value in given.items() if name in names})
-        # A variant may bring the `shots` that rounds=0 needs.
+        # A variant may bring the `shots` that rounds=0 needs, or the `rules` that a `shortlist_size` needs.
+        size = {"shortlist_size": keywords.pop("shortlist_size")} if keywords.get("shortlist_size") else {}
         settings = load_settings({"shots": 0 if keywords.get("rounds") == 0 else None} | keywords)
         device, precision = self._hardware(settings.device, settings.precision)
         chosen = {
@@ -242,7 +243,7 @@ class Planner:
             "precision": precision,
             "self_training": given.get("self_training", settings.self_training),  # it may be "published"
         }
-        return settings_id(env_changes(plain(settings)) | chosen, files, plugin_names(settings))
+        return settings_id(env_changes(as_json(settings) | size) | chosen, files, plugin_names(settings))
 
     def _locate(self, settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
         """Return the settings with absolute paths, and a digest for each file among those."""
@@ -305,8 +306,8 @@ def _agent_settings(agent: Agent) -> tuple[dict[str, Any], dict[str, Any]]:
     defaults: dict[str, Any] = {}
     settings: dict[str, Any] = {}
     for part in (agent.base, agent) if isinstance(agent, PCB) else (agent,):
-        defaults |= plain(part.default_settings(part.task))
-        settings |= plain(part.settings)
+        defaults |= as_json(part.default_settings(part.task))
+        settings |= as_json(part.settings)
     return defaults, settings
 
 

@@ -145,6 +145,3 @@ def _agent_metrics(agent: Agent) -> dict[str, Any]:
     metrics = {str(name): float(value) for name, value in agent.pop_metrics().items()}
     losses: dict[str, Any] = {name: metrics.pop(name) for name in LOSSES if name in metrics}
     return losses | ({"metrics": metrics} if metrics else {})
-
-
-Entry = None  # until tests/agents/test_psp.py has switched

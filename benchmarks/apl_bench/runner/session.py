@@ -18,7 +18,7 @@ from typing_extensions import override
 from apl_bench.experiment import Experiment
 from apl_bench.results.records import Cell, Record, Result
 from apl_bench.runner.env_cache import MAX_CACHED_ENVS
-from apl_bench.runner.estimate import announcement, in_words, seconds_by_setup
+from apl_bench.runner.estimate import describe_work, format_duration, seconds_by_setup
 from apl_bench.runner.executors import Executor, Job, ProcessExecutor
 from apl_bench.runner.folder import Folder
 from apl_bench.runner.grid import Row, expand, plugins_beside
@@ -32,14 +32,15 @@ from apl_gym.envs.keywords import resolve_settings
 from apl_gym.errors import AplError, InputError
 from apl_gym.learners.registry import is_slow_learner
 from apl_gym.utils.devices import choose_device
-from apl_gym.utils.progress import progress_bar
+from apl_gym.utils.progress import ProgressBar, progress_bar
 
 PAPER_SECONDS = 1.91 * 3600  # PSP's Table 9: an episode on DTD, on an RTX 3090
+MAX_QUIET_SECONDS = 30  # a log that has had no line for this long gets one for the next round that ends
 
 _MAX_RANDOM_ROWS = 20_000
 _TRIAL_IMAGES = 4
 
-Runs = dict[tuple[str, int], list[Cell]]
+CellsByRun = dict[tuple[str, int], list[Cell]]
 """For a setup's id and a seed, the cells that this run serves."""
 
 
@@ -113,8 +114,8 @@ def run_experiment(
         stack.enter_context(plugins_beside(home))
         rows = expand(experiment, only)
         check_rows(rows, home, keep_models=keep_models)
-        folder = stack.enter_context(Folder(out))
         executor = stack.enter_context(contextlib.closing(_make_executor(jobs, cluster, console)))
+        folder = stack.enter_context(Folder(out))
         plan = Planner(
             experiment,
             home,
@@ -179,8 +180,8 @@ def _with_earlier_threads(plan: Plan, folder: Folder) -> Plan:
     return dataclasses.replace(plan, setups=setups)
 
 
-def _wanted_runs(plan: Plan, skip: Callable[[Cell, int], bool] | None = None) -> Runs:
-    runs: Runs = defaultdict(list)
+def _wanted_runs(plan: Plan, skip: Callable[[Cell, int], bool] | None = None) -> CellsByRun:
+    runs: CellsByRun = defaultdict(list)
     for cell in plan.manifest.cells:
         for seed in range(cell.seeds):
             if not (skip and skip(cell, seed)):
@@ -189,7 +190,7 @@ def _wanted_runs(plan: Plan, skip: Callable[[Cell, int], bool] | None = None) ->
 
 
 def _missing_jobs(
-    runs: Runs, plan: Plan, folder: Folder, overlap_seeds: int, keep_models: bool
+    runs: CellsByRun, plan: Plan, folder: Folder, overlap_seeds: int, keep_models: bool
 ) -> tuple[list[Job], list[tuple[str, int]]]:
     """Return a job for each run that is absent, failed or lacks what is asked of it, and the other runs."""
     jobs, finished, changed, root = [], [], [], folder.root.absolute()
@@ -233,27 +234,67 @@ def _play(
     if not jobs:
         return
     seconds = seconds_by_setup(jobs, plan, strict=False)
-    total, done = float(sum(sum(seconds[job.setup.id]) for job in jobs)), 0.0
-    console.print(announcement(len(jobs), jobs[0].setup.env["device"], total, executor.worker_count()))
+    total = float(sum(sum(seconds[job.setup.id]) for job in jobs))
+    console.print(describe_work(len(jobs), jobs[0].setup.env["device"], total, executor.worker_count()))
     if executor.planning_device:
         console.print("That is at the speed of this machine's CPU, which may not be the workers'.")
     names = {cell.setup: cell.name for cell in plan.manifest.cells}
     with progress_bar(f"{names[jobs[0].setup.id]}, seed {jobs[0].seed}", total, console=console) as bar:
+        progress = _Progress(bar, console, names, seconds, len(jobs))
+        with contextlib.closing(executor.play(jobs, plan, progress.round_finished)) as results:
+            for result in results:
+                folder.add(result.record, result.model)
+                progress.run_finished(result.record)
+                yield result.record
 
-        def on_round(job: Job, number: int) -> None:
-            description = f"{names[job.setup.id]}, seed {job.seed}, round {number}"
-            bar.update(completed=done + sum(seconds[job.setup.id][: number + 1]), description=description)
 
-        with contextlib.closing(executor.play(jobs, plan, on_round)) as results:
-            for number, result in enumerate(results, 1):
-                folder.add(record := result.record, result.model)
-                done, name = done + sum(seconds[record.setup]), f"{names[record.setup]}, seed {record.seed}"
-                bar.update(completed=done, description=name)
-                if record.error:
-                    console.print(f"[{number}/{len(jobs)}] {name}: FAILED. {record.error}")
-                elif not console.is_terminal:  # a log gets no live bar
-                    console.print(f"[{number}/{len(jobs)}] {name}: {record.rounds[-1]['accuracy']:.1%}")
-                yield record
+class _Progress:
+    """Shows finished rounds and runs: on a terminal's bar, or as lines in a log.
+
+    Args:
+        bar: A bar whose total is the estimated seconds of all the runs.
+        console: The bar's console.
+        names: Each setup's name, by id.
+        seconds: The estimated seconds of each setup's rounds, by id.
+        runs: The number of runs to play.
+    """
+
+    def __init__(
+        self,
+        bar: ProgressBar,
+        console: Console,
+        names: Mapping[str, str],
+        seconds: Mapping[str, list[float]],
+        runs: int,
+    ) -> None:
+        self._bar, self._console, self._names, self._seconds, self._runs = bar, console, names, seconds, runs
+        self._finished_runs = 0
+        self._counted_rounds: dict[tuple[str, int], int] = {}
+        self._last_line = time.monotonic()
+
+    def round_finished(self, job: Job, number: int) -> None:
+        text = f"{self._names[job.setup.id]}, seed {job.seed}, round {number}"
+        self._advance(job.setup.id, job.seed, number + 1, text)
+        if not self._console.is_terminal and time.monotonic() - self._last_line >= MAX_QUIET_SECONDS:
+            self._print(f"{text} is done.")
+
+    def run_finished(self, record: Record) -> None:
+        self._finished_runs += 1
+        text = f"{self._names[record.setup]}, seed {record.seed}"
+        self._advance(record.setup, record.seed, len(self._seconds[record.setup]), text)
+        if record.error or not self._console.is_terminal:
+            ending = f"FAILED. {record.error}" if record.error else f"{record.rounds[-1]['accuracy']:.1%}"
+            self._print(f"[{self._finished_runs}/{self._runs}] {text}: {ending}")
+
+    def _advance(self, setup_id: str, seed: int, rounds: int, text: str) -> None:
+        """Move the bar on to where this many of a run's rounds are done."""
+        self._bar.advance(sum(self._seconds[setup_id][self._counted_rounds.get((setup_id, seed), 0) : rounds]))
+        self._bar.update(description=text)
+        self._counted_rounds[setup_id, seed] = rounds
+
+    def _print(self, line: str) -> None:
+        self._console.print(line)
+        self._last_line = time.monotonic()
 
 
 def dry_run(
@@ -294,12 +335,12 @@ def dry_run(
     unknown = len(experiment.data) - len(known)
     if known:
         scope = " for the sets that are ready" * bool(unknown) + f" with {jobs} jobs" * (jobs > 1)
-        console.print(f"Estimated time{scope}: about {in_words(sum(known) / jobs)}, plus the agents' own.")
+        console.print(f"Estimated time{scope}: about {format_duration(sum(known) / jobs)}, plus the agents' own.")
     as_published = sum(each.prompt.schedule == "paper" and each.rounds > 0 for each in slow)
     if guess := as_published * seeds * unknown * PAPER_SECONDS:
         console.print(
             "Estimated time for the sets that are not ready, at the paper's own 1.9 GPU-hours an episode on DTD: "
-            f"about {in_words(guess / jobs)}."
+            f"about {format_duration(guess / jobs)}."
         )
 
 
@@ -313,10 +354,10 @@ def _estimate_data_set(
     waiting, finished = _missing_jobs(_wanted_runs(plan), plan, folder, experiment.overlap_seeds, keep_models)
     by_setup = seconds_by_setup(waiting, plan)
     seconds = sum(sum(by_setup[job.setup.id]) for job in waiting)
-    summary = f"{len(waiting):,} to play" + f", about {in_words(seconds)}" * bool(waiting)
+    summary = f"{len(waiting):,} to play" + f", about {format_duration(seconds)}" * bool(waiting)
     summary += f"; {len(finished):,} finished" * bool(finished)
     if planner.embedding_seconds:
-        summary += f"; embedding, unless it is cached, about {in_words(planner.embedding_seconds)}"
+        summary += f"; embedding, unless it is cached, about {format_duration(planner.embedding_seconds)}"
     return seconds + planner.embedding_seconds, summary
 
 

@@ -26,14 +26,14 @@ from rich.table import Table
 
 from apl_bench.experiment import Experiment, Variant
 from apl_bench.results.records import Cell, Record, write_file, writing
-from apl_bench.results.terminal import mean_and_spread, what_is_shown
+from apl_bench.results.terminal import describe_figures, format_mean
 from apl_bench.runner.identity import (
+    BANK_KEYWORDS,
     HARDWARE,
-    OF_THE_BANK,
+    as_json,
     bank_fingerprint,
     digest,
     env_changes,
-    plain,
     plugin_sources,
 )
 from apl_bench.runner.session import run_experiment
@@ -173,9 +173,9 @@ class _Dataset:
         env = ActivePromptEnv(**keywords, **NO_QUERIES, data=source)
         self.source, self.bank, self._settings = source, env.bank, env.settings
         self.fingerprint = bank_fingerprint(env.bank)
-        self._keywords = {name: value for name, value in keywords.items() if name not in OF_THE_BANK}
-        left_out = (*OF_THE_BANK, *HARDWARE, *CHOSEN_BY_THE_STUDY)
-        self._changes = env_changes({key: value for key, value in plain(env.settings).items() if key not in left_out})
+        self._keywords = {name: value for name, value in keywords.items() if name not in BANK_KEYWORDS}
+        left_out = (*BANK_KEYWORDS, *HARDWARE, *CHOSEN_BY_THE_STUDY)
+        self._changes = env_changes({key: value for key, value in as_json(env.settings).items() if key not in left_out})
         # Files count by their content.
         contents: dict[str, Any] = {"descriptions": chosen_descriptions(env.settings, env.bank.class_names)}
         if sources := plugin_sources(plugin_names(env.settings)):
@@ -254,12 +254,12 @@ def run_study(
     return [file.trials[key] for key in wanted]
 
 
-def show(trials: Sequence[Trial], console: Console) -> None:
+def print_trials(trials: Sequence[Trial], console: Console) -> None:
     """Print each data set's table of accuracy and, if any labels were wrong, of the AUROC of finding them."""
     for _, group in itertools.groupby(trials, lambda trial: trial.setup):
         of_data = list(group)
         first, seeds = of_data[0], len({trial.seed for trial in of_data})
-        console.print(f"\n{first.data}, {first.learner}: {what_is_shown(first.evaluated_on, seeds)}", style="bold")
+        console.print(f"\n{first.data}, {first.learner}: {describe_figures(first.evaluated_on, seeds)}", style="bold")
         console.print(_table(of_data, lambda trial: trial.accuracy))
         console.print(f"Zero-shot: {100 * first.zero_shot:.1f}. Backbone: {first.backbone}.")
         if any(trial.auroc is not None for trial in of_data):
@@ -340,6 +340,6 @@ def _table(trials: Sequence[Trial], measure: Callable[[Trial], float | None]) ->
     for heading in ("shots", *trainings):
         table.add_column(heading, justify="right")
     for condition, by_training in values.items():
-        cells = (mean_and_spread(by_training[training]) for training in trainings)
+        cells = (format_mean(by_training[training]) for training in trainings)
         table.add_row(condition.noise_name, str(condition.shots), *cells)
     return table

@@ -13,7 +13,10 @@ SHOTS, FEWER_SHOTS, RATE_WITH_FEWER = 16, (2, 4, 8), 0.5
 TRAININGS: tuple[str, ...] = get_args(Training)
 NO_QUERIES: dict[str, Any] = {"rounds": 0, "shots": 0, "query_size": 1, "max_candidates": 1}
 """The env's keywords for one fit and no query. A single candidate saves scoring the pool."""
-CHOSEN_BY_THE_STUDY = {*NO_QUERIES, "noise", "noise_rate", "data", "training", "oracle", "initial_labels", "wrappers"}
+CHOSEN_BY_THE_STUDY = {
+    *NO_QUERIES,
+    *("noise", "noise_rate", "data", "training", "oracle", "initial_labels", "wrappers", "rules", "shortlist_size"),
+}
 
 
 class NoiseCondition(NamedTuple):

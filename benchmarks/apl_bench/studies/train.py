@@ -50,6 +50,7 @@ _ADDED_SINCE = {
     "ust.plain_view": False,
     "ust.check_names": False,
     "wrappers": [],
+    "rules": [],
 }
 
 
