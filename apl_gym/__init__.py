@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         PromptSettings,
         ResidualSettings,
         RobustSettings,
+        ScheduleSettings,
         TransductiveSettings,
         UPLSettings,
     )
@@ -54,6 +55,7 @@ __all__ = [
     "RobustSettings",
     "Rows",
     "Rule",
+    "ScheduleSettings",
     "Scores",
     "SelfTrainingSettings",
     "State",
@@ -71,8 +73,8 @@ __all__ = [
 _EXPORTS = {
     "bank.bank": "Bank",
     "config.env_settings": "HybridSettings SelfTrainingSettings ViewSettings",
-    "config.learner_settings": "DistilledSettings PromptSettings ResidualSettings RobustSettings TransductiveSettings "
-    "UPLSettings",
+    "config.learner_settings": "DistilledSettings PromptSettings ResidualSettings RobustSettings ScheduleSettings "
+    "TransductiveSettings UPLSettings",
     "core.episode": "Episode",
     "core.learner": "Head Learner LinearHead TextHead",
     "core.oracle": "Annotator",
@@ -94,6 +96,10 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'apl_gym' has no attribute {name!r}")
     return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 _SETS = ("DTD", "Pets", "EuroSAT", "Flowers102", "Caltech101", "Cars", "Aircraft", "ImageNet", "Demo")

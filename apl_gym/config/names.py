@@ -3,11 +3,11 @@
 Commands use these to refuse a misspelling at once. The classes behind the names are in the packages above this one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from apl_gym.config.env_settings import PRESETS, EnvSettings, build_settings
-from apl_gym.errors import unknown_name
+from apl_gym.errors import InputError, unknown_name
 from apl_gym.utils.plugins import check_plugin_name, is_plugin
 
 LEARNER_NAMES = ("coop", "residual", "transductive", "distilled", "cocoop", "upl")
@@ -29,10 +29,20 @@ def check_name(kind: str, choice: object) -> None:
     if not isinstance(choice, str):
         return
     known = tuple(PRESETS) if kind == "preset" else _BUILT_IN[kind]
-    if kind != "preset" and (is_plugin(choice) or not known):
-        check_plugin_name(choice, kind)
-    elif choice not in known:
+    if choice in known:
+        return
+    if kind == "preset":
         raise unknown_name(kind, choice, known)
+    if "," in choice and kind in ("reward", "oracle"):
+        raise InputError(f"Give one {kind}, not {choice!r}. To compare several, make each a variant of an experiment.")
+    if known and not is_plugin(choice):
+        raise unknown_choice(kind, choice, known)
+    check_plugin_name(choice, kind)
+
+
+def unknown_choice(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """Build the error for an unknown name of a kind that also takes plug-ins."""
+    return InputError(f"{unknown_name(kind, name, known)} Or give your own as module:Class.")
 
 
 def check_keywords(keywords: Mapping[str, Any]) -> None:

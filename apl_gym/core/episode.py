@@ -56,7 +56,6 @@ class Episode:
         pool: The images' embeddings by pool id, and the classes.
         learner: The learner.
         round: The number of rounds done.
-        candidates: The pool ids that the agent may pick from, ascending.
         labelled: The answers so far, in the order given, as `ids` and `labels`.
         pseudo_labelled: Self-training's current pseudo-labels, in the same form.
         self_trains: Whether self-training is on, and the learner takes pseudo-labels.
@@ -92,9 +91,14 @@ class Episode:
         self._draw_candidates()
 
     @property
+    def candidates(self) -> np.ndarray:
+        """The pool ids that the agent may pick from, ascending, as a new array."""
+        return self._offered.copy()
+
+    @property
     def query_size(self) -> int:
         """The number of images to pick in this round."""
-        return min(self._full_query, len(self.candidates))
+        return min(self._full_query, len(self._offered))
 
     def select(self, action: ArrayLike, rng: np.random.Generator) -> Selection:
         """Turn an action into the images to label. The episode does not change.
@@ -109,9 +113,9 @@ class Episode:
         Raises:
             InputError: If the action is wrong. Nothing has then been drawn from `rng`.
         """
-        weights = row_weights(action, self.candidates, self.pool.size)
+        weights = row_weights(action, self._offered, self.pool.size)
         query = draw_query(weights, self.query_size, rng, self._sampling)
-        return Selection(self.candidates[query.positions], query.ms_indicator)
+        return Selection(self._offered[query.positions], query.ms_indicator)
 
     def update(self, answers: Labelled, *, fit_teacher: bool = False) -> None:
         """Add the answers, rebuild the pseudo-labels, and train the learner on both.
@@ -150,9 +154,9 @@ class Episode:
         weights = targets.new_ones(len(examples))
         weights[len(self.labelled) :] = self._ust.weight
         if self.fit_cache is None:
-            self.learner.fit(examples.ids, targets, weights)
+            self.learner.fit(examples.ids.copy(), targets, weights)
         else:
-            self.fit_cache.fit(self.learner, examples.ids, targets, weights)
+            self.fit_cache.fit(self.learner, examples.ids.copy(), targets, weights)
         self.is_fitted = True
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> None:
@@ -185,7 +189,7 @@ class Episode:
 
     def state(self) -> State:
         """Return what the agent sees now. Every array is new, so the agent may keep or change it."""
-        return self._state_of(self.candidates)
+        return self._state_of(self._offered)
 
     def _state_of(self, ids: np.ndarray) -> State:
         features, zero_shot = samples = self.pool.samples(ids)
@@ -210,14 +214,14 @@ class Episode:
         ids = np.flatnonzero(is_free)
         if self._max_candidates is not None and len(ids) > self._max_candidates:
             ids = np.sort(self._candidate_rng.choice(ids, self._max_candidates, replace=False))
-        self.candidates = self._unlabelled = ids
+        self._offered = self._unlabelled = ids
         if self._rules and len(ids):
-            self.candidates = self._shortlist()
+            self._offered = self._shortlist()
 
     def _shortlist(self) -> np.ndarray:
         """Return the candidates that the rules put forward, and random ones if those would not fill a query."""
-        rows = sample_rows(len(self.candidates), self._shortlist_size, self._candidate_rng)
-        sample = self.candidates[rows]
+        rows = sample_rows(len(self._offered), self._shortlist_size, self._candidate_rng)
+        sample = self._offered[rows]
         state = self._state_of(sample)
         slots = fill_slots(self._rules, CandidateFeatures(state, np.arange(len(sample))), self._shortlist_size)
         chosen = sample[slots[slots >= 0]]

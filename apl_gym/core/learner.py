@@ -184,13 +184,16 @@ class Head(ABC):
     """A trained classifier as plain tensors, without the pool. `Learner.head` returns one.
 
     `TextHead` and `LinearHead` cover linear classifiers. For any other, write a dataclass that extends this class,
-    and add it to `apl_gym.learners.HEADS` so that `Classifier.load` can read it.
+    and name it to `Classifier.load` as `head`.
 
     Attributes:
-        kind: The name under which it is saved.
+        kind: The name under which it is saved, by default that of its class.
     """
 
     kind: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls.kind = vars(cls).get("kind", cls.__name__)
 
     @abstractmethod
     def logits(self, features: Tensor) -> Tensor:

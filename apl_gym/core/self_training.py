@@ -20,10 +20,19 @@ _MIN_TRUST = 0.9  # chosen on validation data
 
 @dataclass(frozen=True)
 class Labelled:
-    """Pool `ids` with a class number for each in `labels`, both of shape `(m,)`. `+` joins two."""
+    """Pool `ids` with a class number for each in `labels`, both of shape `(m,)`. `+` joins two.
+
+    The arrays are read-only, since a reward is shown the episode's own.
+    """
 
     ids: np.ndarray
     labels: np.ndarray
+
+    def __post_init__(self) -> None:
+        self.ids.flags.writeable = self.labels.flags.writeable = False
+
+    def __reduce__(self) -> tuple[type["Labelled"], tuple[np.ndarray, np.ndarray]]:
+        return Labelled, (self.ids, self.labels)  # NumPy's own copies are writeable
 
     def __len__(self) -> int:
         return len(self.ids)

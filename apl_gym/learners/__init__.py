@@ -1,5 +1,5 @@
 """The learners: classifiers that are trained on the labels of an episode."""
 
-from apl_gym.learners.registry import HEADS, LEARNERS
+from apl_gym.learners.registry import LEARNERS
 
-__all__ = ["HEADS", "LEARNERS"]
+__all__ = ["LEARNERS"]

@@ -21,7 +21,7 @@ from apl_gym.core.learner import Head, Learner
 from apl_gym.core.pool import Pool
 from apl_gym.errors import InputError
 from apl_gym.learners.prompts import Prompts
-from apl_gym.learners.registry import HEADS, learner_class, make_learner
+from apl_gym.learners.registry import learner_class, make_learner
 from apl_gym.utils.devices import choose_device
 
 _NAMES = ("dog", "fox", "owl", "cat")
@@ -103,7 +103,8 @@ class _Checker:
         self._check_awkward_examples()
         self._check_deep_copy()
         self._check_snapshot()
-        return [*self._check_head(), *self._doubts()]
+        self._check_head()
+        return list(self._doubts())
 
     def _check_one_round(self) -> None:
         learner = self._trained(self._first)
@@ -211,7 +212,7 @@ class _Checker:
         if not _agree(self._logits(twin), self._logits(learner)):
             raise _Fault(f"trains differently in the round after `restore` than without the interruption. {advice}")
 
-    def _check_head(self) -> Iterator[str]:
+    def _check_head(self) -> None:
         learner = self._trained(self._first)
         if type(learner).head is Learner.head:
             return
@@ -225,12 +226,6 @@ class _Checker:
         self._fit(learner, self._mislabelled)
         if not _agree(self._logits(head), expected):
             raise _Fault("changed a head that `head` had returned, by training again. Give the head copies.")
-        if type(head) not in HEADS.values():
-            yield (
-                f"exports a {type(head).__name__}, which `Classifier.load` cannot read until it is in "
-                "`apl_gym.learners.HEADS`, under the class's `kind`."
-            )
-            return
         with self._calling("the head's `to_tensors` and `from_tensors`"):
             tensors, metadata = head.to_tensors()
             loaded = head.from_tensors(tensors, json.loads(json.dumps(metadata)), lambda: self._pool.classes.backbone)
@@ -263,7 +258,12 @@ class _Checker:
         settings = self._settings
         if isinstance(settings.learner, Learner):
             settings = replace(settings, learner=_deep_copy(settings.learner))
-        return make_learner(self._pool.classes, settings)
+        try:
+            return make_learner(self._pool.classes, settings)
+        except AttributeError as error:
+            raise _Fault(
+                f"raised {error!r} in `__init__`. `self.pool` and `self.rng` are set later, by `reset`."
+            ) from error
 
     def _trained(self, *rounds: _Examples) -> Learner:
         learner = self._new()

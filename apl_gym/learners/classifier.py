@@ -20,16 +20,20 @@ from apl_gym.bank.unlabelled import Pictures, embed_pictures
 from apl_gym.config.env_settings import BankSettings
 from apl_gym.config.overrides import override
 from apl_gym.core.episode import Episode
-from apl_gym.core.learner import Head, Learner, TextHead
+from apl_gym.core.learner import Head, Learner, LinearHead, TextHead
 from apl_gym.errors import AplError, InputError
-from apl_gym.learners.registry import HEADS
+from apl_gym.learners.cocoop import ConditionalHead
 from apl_gym.utils.devices import choose_device
 from apl_gym.utils.files import absolute
+from apl_gym.utils.plugins import plugin_class
 from apl_gym.utils.tensor_files import TensorFormat, load_tensors, save_tensors
 
 FORMAT = TensorFormat("apl-gym classifier", 1, "a classifier from `apl export` or `Classifier.save`")
 MODEL_NAME = "classifier.safetensors"  # in an export's folder
+HEADS: dict[str, type[Head]] = {head.kind: head for head in (TextHead, LinearHead, ConditionalHead)}
 _BATCH = 4096
+_CHECKED_IMAGES = 8
+_TOLERANCE = 0.05  # in probability; bf16's rounding stays well below it
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class Classifier:
             The classifier.
 
         Raises:
-            InputError: If the learner has no `head` method, or has not been reset.
+            InputError: If the learner has not been reset, has no `head` method, or its head does not agree with it.
         """
         if isinstance(source, gymnasium.Env):
             source = cast(Any, source.unwrapped).episode
@@ -85,9 +89,9 @@ class Classifier:
             raise InputError(f"{type(source).__name__} has no classes yet. Reset its environment first.")
         classes = source.pool.classes
         if isinstance(source, Learner):
-            head = source.head()
+            head = _checked_head(source)
         else:
-            head = source.learner.head() if source.is_fitted else TextHead.of(classes.zero_shot)
+            head = _checked_head(source.learner) if source.is_fitted else TextHead.of(classes.zero_shot)
         origin = _origin(classes.text.cpu().numpy(), classes.names, classes.backbone_name, classes.template)
         return cls(head, origin, BankSettings(device=str(source.pool.device), precision=classes.precision))
 
@@ -162,37 +166,49 @@ class Classifier:
         save_tensors(path, FORMAT, {**named, "text": self._origin.text}, metadata)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, backbone: str | None = None, device: str = "auto") -> Self:
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        backbone: str | None = None,
+        device: str = "auto",
+        head: str | type[Head] | None = None,
+    ) -> Self:
         """Read a classifier that `save` or `apl export` wrote.
 
         Args:
             path: The file, or an export's folder.
             backbone: The model, if its folder has moved or the embeddings came without its name.
             device: "auto", or a torch device.
+            head: The class or `"module:Class"` of the head, if it is your own. A file never chooses code to import.
 
         Returns:
             The classifier.
 
         Raises:
-            InputError: If the file cannot be read, is damaged, or holds something else.
+            InputError: If the file cannot be read, is damaged, holds something else, or needs another `head`.
         """
         chosen, path = choose_device(device), absolute(path)
         if os.path.isdir(path):  # noqa: PTH112 (unlike Path.is_dir, it never raises)
             path /= MODEL_NAME
         tensors, metadata = load_tensors(path, FORMAT)
-        if (kind := metadata.get("head")) not in HEADS:
-            raise InputError(f"{path} holds a classifier of the kind {kind!r}, which is not known here.")
+        heads = HEADS if head is None else HEADS | {(own := plugin_class(head, "head", Head)).kind: own}
+        if (kind := metadata.get("head")) not in heads:
+            raise InputError(
+                f"{path} holds a classifier of the kind {kind!r}, which is not known here. If that is a head of your "
+                "own, give its module:Class as `head` (--head)."
+            )
         try:
             text, names = tensors.pop("text").numpy(), json.loads(metadata["class_names"])
             origin = _origin(text, names, metadata["backbone"] or None, metadata["template"] or None)
             given = {"backbone": backbone, "device": device, "precision": metadata["precision"]}
             settings = override(BankSettings(), given)
-            head = HEADS[metadata["head"]].from_tensors(
+            loaded = heads[metadata["head"]].from_tensors(
                 {name.removeprefix("head."): tensor.to(chosen) for name, tensor in tensors.items()},
                 json.loads(metadata["facts"]),
                 lambda: load_backbone(_verified_backbone_name(origin, settings), device, settings.precision),
             )
-            classifier = cls(head, origin, settings)
+            classifier = cls(loaded, origin, settings)
             probe = classifier.probabilities(text[:1])
         except AplError:
             raise
@@ -205,6 +221,17 @@ class Classifier:
     @cached_property
     def _backbone_name(self) -> str:
         return _verified_backbone_name(self._origin, self._settings)
+
+
+@torch.no_grad()
+def _checked_head(learner: Learner) -> Head:
+    """Return the learner's head, after trying it on a few images, since a wrong export would go unnoticed."""
+    head, pool = learner.head(), learner.pool
+    features = pool.features(np.arange(min(pool.size, _CHECKED_IMAGES)))
+    exported, own = (torch.as_tensor(each.logits(features)).float().softmax(dim=-1).cpu() for each in (head, learner))
+    if exported.shape != own.shape or not torch.allclose(exported, own, rtol=0, atol=_TOLERANCE):
+        raise InputError(f"The `head` of {type(learner).__name__} gives other logits than the learner itself.")
+    return head
 
 
 def _origin(text: np.ndarray, names: Sequence[str], backbone: str | None, template: str | None) -> Bank:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import numpy as np
@@ -13,13 +13,14 @@ from typing_extensions import override
 from apl_gym.config.learner_settings import RobustSettings, ScheduleSettings, Training
 from apl_gym.core.learner import Learner
 from apl_gym.core.pool import Pool
+from apl_gym.errors import InputError
 from apl_gym.training.joapr import JoAPR, JoAPRStar
 from apl_gym.training.losses import GCE, LogitsFunction, Objective, TrainingSet
 from apl_gym.utils.progress import track_steps
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """The mean loss of a batch, from its embeddings `(b, D)` and its examples' indices `(b,)`."""
-Parameters = Tensor | Sequence[Tensor]
+Parameters = Tensor | Iterable[Tensor]
 Model = TypeVar("Model", bound=LogitsFunction)
 
 OBJECTIVES: dict[str, type[Objective]] = {"plain": Objective, "gce": GCE, "joapr": JoAPR, "joapr_star": JoAPRStar}
@@ -34,7 +35,8 @@ class GradientLearner(Learner):
     With JoAPR, `descend` also sets `clean_probabilities`.
 
     Attributes:
-        settings: The schedule, such as `apl_gym.PromptSettings(steps=40)`. By default, 10 full-batch Adam steps.
+        settings: The schedule, such as `apl_gym.ScheduleSettings(steps=40)`. By default, 10 full-batch Adam steps.
+            The environment's `prompt` group does not change it.
     """
 
     settings: ScheduleSettings = ScheduleSettings()
@@ -54,7 +56,7 @@ class GradientLearner(Learner):
     @torch.enable_grad()
     def descend(
         self,
-        parameters: Sequence[Tensor],
+        parameters: Parameters,
         model: Callable[[], Model],
         ids: np.ndarray,
         targets: Tensor,
@@ -64,7 +66,7 @@ class GradientLearner(Learner):
         """Train for one round on the schedule in `settings`. With no examples it does nothing.
 
         Args:
-            parameters: The tensors to train, which are changed in place.
+            parameters: The tensors to train, such as `[self.rows]` or `net.parameters()`. They are changed in place.
             model: Returns the classifier for the parameters' present values, as a function from embeddings `(n, D)`
                 to logits `(n, K)`. It is called once a step. Work that does not depend on the images, such as a pass
                 through the text encoder, belongs in it: JoAPR's scoring then shares that work.
@@ -74,8 +76,13 @@ class GradientLearner(Learner):
             penalty: Maps that classifier to a scalar, which is added to the examples' mean loss.
 
         Raises:
+            InputError: If `settings` or `model` is of the wrong kind, or the logits do not depend on `parameters`.
             DivergenceError: If JoAPR finds NaN or infinite logits.
         """
+        if not isinstance(self.settings, ScheduleSettings):
+            raise InputError(f"{type(self).__name__}.settings must be an apl_gym.ScheduleSettings(...).")
+        if model == self.logits:
+            raise InputError("`descend` takes a function that returns the classifier: pass `lambda: self.logits`.")
         if not len(ids):
             return
         features = self.pool.features(ids)
@@ -99,10 +106,13 @@ class GradientLearner(Learner):
                 with torch.no_grad():
                     objective.begin_epoch(epoch, classifier)
             fit = objective.loss(classifier, seen, batch)
+            if not fit.requires_grad:
+                raise InputError(
+                    "The logits do not depend on the tensors given to `descend`. Give those that they use."
+                )
             return fit if penalty is None else fit + penalty(classifier)
 
-        for parameter in parameters:
-            parameter.requires_grad_()
+        parameters = [parameter.requires_grad_() for parameter in _as_list(parameters)]
         if views is None:
             train_fast(parameters, loss, features, self.settings)
         else:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from apl_gym.config.env_settings import EnvSettings
+from apl_gym.config.names import unknown_choice
 from apl_gym.core.classes import Classes
-from apl_gym.core.learner import Head, Learner, LinearHead, TextHead
-from apl_gym.errors import InputError, unknown_name
-from apl_gym.learners.cocoop import CoCoOp, ConditionalHead
+from apl_gym.core.learner import Learner
+from apl_gym.errors import InputError
+from apl_gym.learners.cocoop import CoCoOp
 from apl_gym.learners.coop import UPL, CoOp
 from apl_gym.learners.residual import GradientResidual, Residual, needs_gradient
 from apl_gym.learners.transductive import Distilled, Transductive
@@ -45,9 +46,6 @@ LEARNERS: dict[str, Factory] = {
 }
 """Each learner's name, with its `factory(classes, settings)`. Add an entry to give your own learner a name."""
 
-HEADS: dict[str, type[Head]] = {head.kind: head for head in (TextHead, LinearHead, ConditionalHead)}
-"""The kinds of `Head` that `Classifier.load` can read. Add an entry for a subclass of your own."""
-
 
 def learner_class(choice: Any) -> type[Learner]:
     """Find the class that declares a learner's attributes and default settings, without making the learner.
@@ -61,7 +59,7 @@ def learner_class(choice: Any) -> type[Learner]:
     if not isinstance(choice, str) or (is_plugin(choice) and choice not in LEARNERS):
         return plugin_class(choice, "learner", Learner)
     if choice not in LEARNERS:
-        raise unknown_name("learner", choice, LEARNERS)
+        raise unknown_choice("learner", choice, LEARNERS)
     factory = LEARNERS[choice]
     if isinstance(factory, _BuiltIn):
         return factory.declared_by

@@ -40,7 +40,7 @@ def test_update_leaves_the_candidates_to_next_round():
     episode = begun(max_candidates=117)
     offered = episode.candidates
     episode.update(ANSWERS)
-    assert (episode.candidates is offered, episode.round) == (True, 0)
+    assert (episode.candidates.tolist(), episode.round) == (offered.tolist(), 0)
     episode.next_round(without=np.array([2]))
     assert (episode.candidates.tolist(), episode.round) == (list(range(3, 120)), 1)
     episode.next_round(5)

@@ -6,7 +6,7 @@ import torch
 from scipy.special import softmax
 from support import made_up_bank, made_up_env, play
 
-from apl_gym import HybridSettings, Learner
+from apl_gym import HybridSettings, Learner, Reward
 from apl_gym.core.rewards import hybrid_reward, mean_gap
 from apl_gym.errors import InputError
 
@@ -71,3 +71,23 @@ def test_the_likelihood_reward_is_the_gain_in_mean_log_probability():
 def test_a_validation_reward_never_falls_back_on_the_test_set():
     with pytest.raises(InputError, match="accuracy reward needs `val`"):
         made_up_env(dataclasses.replace(made_up_bank(), val=None, val_labels=None), reward="accuracy")
+
+
+@pytest.mark.parametrize("copy", [lambda env: env, lambda env: env.clone()])
+def test_a_reward_cannot_change_the_episodes_labels_or_candidates(copy):
+    class Sorts(Reward):
+        def score(self, outcome):
+            episode = outcome.episode
+            for labelled in (outcome.answers, episode.labelled, episode.pseudo_labelled):
+                for array in (labelled.ids, labelled.labels):
+                    with pytest.raises(ValueError, match="read-only"):
+                        array.sort()
+            episode.candidates.fill(0)
+            return 0
+
+    env = made_up_env(reward=Sorts, initial_labels=4)
+    env.reset(seed=0)
+    env = copy(env)
+    assert not env.episode.labelled.labels.flags.writeable
+    obs, *_ = env.step(np.ones(120))
+    assert len(set(obs["indices"])) == 112

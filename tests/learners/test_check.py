@@ -11,7 +11,7 @@ from torch.nn.functional import dropout, normalize
 
 from apl_gym import GradientLearner, Head, Learner, TextHead, check_learner
 from apl_gym.errors import InputError
-from apl_gym.learners import HEADS, LEARNERS
+from apl_gym.learners import LEARNERS
 
 pytestmark = pytest.mark.filterwarnings("error:The learner")
 
@@ -198,7 +198,6 @@ def test_each_fault_is_named(members, message):
         (changing_logits(lambda logits: logits.softmax(dim=1)), "seems to return probabilities"),
         ({"fit": lambda self, *_: setattr(self, "means", self.pool.classes.text)}, "whatever the labels"),
         ({"fit": lambda self, ids, targets, _: Good.fit(self, ids, targets, 1)}, "ignores `weights`"),
-        ({"head": lambda self: ScaledHead(self.means, 20.0)}, "ScaledHead.*apl_gym.learners.HEADS"),
     ],
 )
 def test_a_likely_slip_draws_one_warning(members, message):
@@ -207,13 +206,17 @@ def test_a_likely_slip_draws_one_warning(members, message):
     assert [warning.filename for warning in caught] == [__file__]
 
 
-def test_a_registered_head_must_survive_saving(monkeypatch):
-    monkeypatch.setitem(HEADS, "scaled", ScaledHead)
+def test_a_head_must_survive_saving(monkeypatch):
     learner = variant({"head": lambda self: ScaledHead(self.means, 20.0)})
     check_learner(learner)
     monkeypatch.setattr(ScaledHead, "to_tensors", lambda self: ({"means": self.means}, {}))
     with pytest.raises(InputError, match="after `to_tensors` and `from_tensors`"):
         check_learner(learner)
+
+
+def test_the_pool_is_not_there_yet_in_init():
+    with pytest.raises(InputError, match="set later, by `reset`"):
+        check_learner(variant({"__init__": lambda self: self.pool.size}))
 
 
 def seeded_globally(self):

@@ -15,9 +15,9 @@ from torch.nn.functional import cross_entropy
 from apl_gym.backbones import text_tower
 from apl_gym.backbones.loading import load_backbone
 from apl_gym.errors import InputError
+from apl_gym.learners.classifier import HEADS
 from apl_gym.learners.cocoop import CoCoOpParameters, ConditionalHead
 from apl_gym.learners.coop import most_confident
-from apl_gym.learners.registry import HEADS
 
 NAMES = ("dog", "brown fox", "thing", "quick dog")
 DESCRIPTIONS = {"dog": ["is lazy", "has a texture"], "brown fox": ["is quick"], "thing": [], "quick dog": ["is brown"]}

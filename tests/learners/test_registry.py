@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from support import made_up_env, play
 
 from apl_gym import Classifier, GradientLearner, check_learner
@@ -118,3 +119,39 @@ def test_training_reports_each_of_its_steps(keywords, steps, tiny_clip, monkeypa
 def test_a_classifier_needs_a_learner_in_an_episode(source, message):
     with pytest.raises(InputError, match=message):
         Classifier.of(source)
+
+
+def test_descend_trains_a_modules_parameters_as_it_does_a_list():
+    class Network(GradientLearner):
+        def fit(self, ids, targets, weights):
+            self.net = torch.nn.Linear(self.pool.dim, len(self.pool.classes), bias=False, device=self.pool.device)
+            self.net.weight.data = self.pool.classes.text.clone()
+            self.descend(self.net.parameters(), lambda: self.logits, ids, targets, weights)
+
+        def logits(self, features):
+            return 20 * features @ self.net.weight.T
+
+    network, probe = (play(made_up_env(learner=each))[-1][0] for each in (Network, Probe))
+    np.testing.assert_array_equal(network["probabilities"], probe["probabilities"])
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [("settings", "ScheduleSettings"), ("model", "lambda: self.logits"), ("tensor", "do not depend")],
+)
+def test_a_slip_in_calling_descend_is_explained(slip, message):
+    class Slips(Probe):
+        settings = {"steps": 40} if slip == "settings" else Probe.settings
+
+        def fit(self, ids, targets, weights):
+            self.rows = self.pool.classes.text.clone()
+            tensor = self.rows.clone() if slip == "tensor" else self.rows
+            self.descend(tensor, self.logits if slip == "model" else lambda: self.logits, ids, targets, weights)
+
+    with pytest.raises(InputError, match=message):
+        play(made_up_env(learner=Slips))
+
+
+def test_an_unknown_learner_is_told_of_plugins():
+    with pytest.raises(InputError, match=r"Choose from: .*your own as module:Class"):
+        made_up_env(learner="knn.KNN")
