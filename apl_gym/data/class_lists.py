@@ -92,8 +92,8 @@ def _from_file(path: Path) -> Iterable[str]:
     text = read_text(path, max_bytes=MAX_CLASS_LIST_BYTES)
     if path.suffix.lower() in _UNREAD_SUFFIXES:
         raise InputError("Save the names as plain text, with one on each line.")
-    if not text.is_unicode and (doubtful := [line.strip() for line in text.lines if not line.isascii()]):
-        warnings.warn(f"{path.name} is not UTF-8. If {doubtful[0]!r} looks wrong, save it as UTF-8.", stacklevel=2)
+    if note := text.encoding_note(path, map(str.strip, text.lines)):
+        warnings.warn(note, stacklevel=2)
     lines = [line for line in text.lines if not line.startswith("```")]  # as pasted from a chat or a README
     if path.suffix.lower() == ".json":
         return _from_json("".join(lines))

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.utils.text import first_few, folded
+from apl_gym.utils.text import first_few, folded, read_text, reading
 
 BUILTIN = "builtin"
 FORMAT_VERSION = 1
@@ -194,12 +194,12 @@ def _coverage(matches: Matches) -> tuple[int, int]:
 
 def _read_json(path: Path) -> _Table:
     origin = f"The descriptions file {path}"
+    with reading(path, "descriptions file"):
+        decoded = read_text(path)
+    if note := decoded.encoding_note(path, decoded.text.split('"')):
+        warnings.warn(note, stacklevel=2)
     try:
-        content = json.loads(path.read_bytes(), object_pairs_hook=lambda pairs: _without_clashes(pairs, origin))
-    except OSError as error:
-        raise InputError(f"{origin} cannot be read: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{origin} is not Unicode text (byte {error.start}). Save it as UTF-8.") from error
+        content = json.loads(decoded.text, object_pairs_hook=lambda pairs: _without_clashes(pairs, origin))
     except json.JSONDecodeError as error:
         raise InputError(f"{origin} is not valid JSON: {_json_fault(error)}.") from error
     except RecursionError as error:

@@ -108,7 +108,8 @@ def _check_level(tree: FolderTree, class_folders: list[str]) -> None:
     """Refuse folders that all hold the same subfolders: the classes may be a level further down."""
     contents = [FolderTree(tree.root).children(folder) for folder in class_folders]
     inner = {tuple(folded(folder_name(folder)) for folder in folders) for folders, _ in contents}
-    if len(contents) > 1 and len(inner) == 1 and len(names := inner.pop()) > 1 and not any(i for _, i in contents):
+    has_images = any(images for _, images in contents)
+    if len(contents) > 1 and len(inner) == 1 and len(names := inner.pop()) > 1 and not has_images:
         raise InputError(
             f"In {tree.root}, each of {first_few(class_folders)} holds the folders {first_few(names)}, so it is not "
             "clear which are the classes. Call the upper ones train, val and test, or give a table of paths and labels."

@@ -62,8 +62,8 @@ def read_rows(path: Path) -> tuple[list[Row], list[str]]:
         table = read_table(path, _has_header, refusal=_NO_HEADER)
         rows = _whole_numbers(list(_parse_rows(table)))
         notes = list(_column_notes(table))
-    if not table.source.is_unicode and (doubtful := sorted({row.label for row in rows if not row.label.isascii()})):
-        notes.append(f"{path.name} is not UTF-8. If {first_few(doubtful, 3)} looks wrong, save it as UTF-8.")
+    if note := table.source.encoding_note(path, (row.label for row in rows)):
+        notes.append(note)
     return rows, notes
 
 

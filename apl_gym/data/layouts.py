@@ -13,7 +13,7 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 from apl_gym.data.image_folders import FolderTree, folder_name
 from apl_gym.data.source import ImageList
 from apl_gym.errors import InputError
-from apl_gym.utils.text import first_few, readable
+from apl_gym.utils.text import first_few, read_text, readable
 
 EUROSAT_NAMES = {
     "AnnualCrop": "Annual Crop Land",
@@ -48,7 +48,7 @@ class _SplitFile(BaseModel):
 def read_split_file(file: Path) -> Listing:
     """Read CoOp's `split_zhou_*.json`, which lists `[path, label, class name]` for train, val and test."""
     try:
-        split = _SplitFile.model_validate(json.loads(file.read_bytes()))
+        split = _SplitFile.model_validate(json.loads(read_text(file).text))
     except ValidationError as error:
         fault = error.errors()[0]
         place = "".join(f"[{step!r}]" for step in fault["loc"])
@@ -178,7 +178,7 @@ def _in_label_order(pairs: Iterable[tuple[int, str]]) -> list[str]:
 
 
 def _read_lines(file: Path) -> list[str]:
-    return [line.strip() for line in file.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+    return [line.strip() for line in read_text(file).lines if line.strip()]
 
 
 def _read_matlab(file: Path, variable: str) -> list:

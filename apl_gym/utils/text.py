@@ -42,6 +42,12 @@ class DecodedText:
         """The lines as one string."""
         return "".join(self.lines)
 
+    def encoding_note(self, path: Path, values: Iterable[str]) -> str | None:
+        """Return a warning that names those of the file's `values` that may have been misread, or None."""
+        if self.is_unicode or not (doubtful := sorted({value for value in values if not value.isascii()})):
+            return None
+        return f"{path.name} is not UTF-8. If {first_few(list(map(repr, doubtful)), 3)} looks wrong, save it as UTF-8."
+
 
 class TableRow(NamedTuple):
     """A row's cells, stripped of spaces, and the number (from 1) of the line on which it starts."""

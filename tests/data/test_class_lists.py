@@ -56,6 +56,12 @@ def test_saved(tmp_path, name, text):
     assert class_list(str(tmp_path / name)) == NAMES
 
 
+def test_a_file_in_a_legacy_encoding_is_read_with_a_warning(tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(NAMES), encoding="cp1252")
+    with pytest.warns(UserWarning, match="not UTF-8. If 'émeu' looks wrong"):
+        assert class_list(tmp_path / "a.txt") == NAMES
+
+
 @pytest.mark.parametrize(
     "names", [["1 euro", "2 euro"], ["2012 BMW M3", "2007 Audi S4"], ["#1", "C#"], ["label", "box"]]
 )

@@ -171,7 +171,7 @@ def test_classes_of_one_name_share_an_entry():
     assert class_descriptions({"crane": "is tall"}, ["crane", "crane"]) == (("is tall",), ("is tall",))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     path = saved(tmp_path, json.dumps(DESSERTS, indent=2, ensure_ascii=False).replace("\n", newline), encoding)
@@ -224,17 +224,23 @@ def test_a_wrong_file_is_refused_with_its_name_and_the_cause(tmp_path, text, cau
         class_descriptions(saved(tmp_path, text), ["cat"])
 
 
-def test_a_file_in_a_legacy_encoding_is_refused(tmp_path):
-    with pytest.raises(InputError, match="Save it as UTF-8"):
-        class_descriptions(saved(tmp_path, json.dumps(DESSERTS, ensure_ascii=False), "cp1252"), list(DESSERTS))
+def test_a_big_endian_file_is_read(tmp_path):
+    path = saved(tmp_path, "\ufeff" + json.dumps(DESSERTS, ensure_ascii=False), "utf-16-be")
+    assert class_descriptions(path, list(DESSERTS)) == tuple(map(tuple, DESSERTS.values()))
+
+
+def test_a_file_in_a_legacy_encoding_is_read_with_a_warning(tmp_path):
+    path = saved(tmp_path, json.dumps(DESSERTS, ensure_ascii=False), "cp1252")
+    with pytest.warns(UserWarning, match=r"mine\.json is not UTF-8.*brûlée.*save it as UTF-8"):
+        assert class_descriptions(path, list(DESSERTS)) == tuple(map(tuple, DESSERTS.values()))
 
 
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
         ("eurosta", "Did you mean 'eurosat'"),
-        ("absent.json", r"absent\.json cannot be read"),
-        (SHIPPED_FOLDER, "cannot be read"),
+        ("absent.json", r"Cannot read absent\.json: No such"),
+        (SHIPPED_FOLDER, "Cannot read .*described"),
         (["fur"], "must be 'builtin'"),
         ({0: "fur"}, "class names as keys, not 0"),
         ({"gizmo": "cogs", "GIZMO": "springs"}, "two entries for one class"),

@@ -61,6 +61,11 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(read, form):
     assert labelled(source) == EXPECTED
 
 
+def test_labels_that_may_have_been_misdecoded_get_a_note(read):
+    assert "table.csv is not UTF-8. If 'café' looks wrong, save it as UTF-8." in read(FORMS["windows-1252"]).notes
+    assert not any("UTF-8" in note for note in read(FORMS["utf-16"]).notes)
+
+
 def test_paths_may_be_absolute_or_start_at_the_data_root(read, tmp_path):
     assert labelled(read(CLEAN.replace("img/", f"{tmp_path}/img/"))) == EXPECTED
     table = tmp_path / "img/table.csv"
