@@ -55,9 +55,9 @@ class Labeller(Project):
         overwrite: Whether that table replaces answers that differ.
         seed: The seed of every random choice. By default the stored one, or else 0.
         **keywords: Keywords of `ActivePromptEnv`, except those of simulated episodes such as `rounds`, `reward`,
-            `oracle` and `wrappers`. Some have other defaults here: `learner="transductive"`, `query_size=10`,
-            `max_candidates=10_000`, SigLIP as the `backbone`, and `self_training` only for an agent that is
-            published with it.
+            `oracle`, `wrappers` and `rules`. Some have other defaults here: `learner="transductive"`,
+            `query_size=10`, `max_candidates=10_000`, SigLIP as the `backbone`, and `self_training` only for an agent
+            that is published with it.
 
     Attributes:
         agent: The agent.

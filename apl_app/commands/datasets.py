@@ -16,6 +16,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
+from apl_app.commands.options import Device, Precision, SkipUnreadable, Template, option, plain_console
 from apl_gym.errors import InputError
 from apl_gym.utils.text import first_few
 
@@ -27,10 +28,8 @@ _LISTED_CLASSES = 200
 _LISTED_FILES = 5
 
 DATA_HELP = "A data set's name, a folder of images, a table of paths and labels, or an embedding file."
-DataRoot = Annotated[
-    Path | None, typer.Option(help="The folder that holds the named data sets.", show_default="$APL_DATA")
-]
-Size = Annotated[int | None, typer.Option(help="Keep a seeded subset with this many images.", show_default="all")]
+DataRoot = Annotated[Path | None, option("The folder that holds the named data sets.", "$APL_DATA")]
+Size = Annotated[int | None, option("Keep a seeded subset with this many images.", "all")]
 
 
 def data(
@@ -56,30 +55,23 @@ def data(
 
 def embed(
     path: Annotated[str | None, typer.Argument(metavar="[DATA]", help=DATA_HELP, show_default=False)] = None,
-    data: Annotated[str | None, typer.Option(help="The same as DATA.")] = None,
+    data: Annotated[str | None, option("The same as DATA.")] = None,
     data_root: DataRoot = None,
     backbone: Annotated[
-        str | None,
-        typer.Option(
-            help="The model: an open_clip name:tag, a transformers id or a folder.", show_default="CLIP ViT-B/32"
-        ),
+        str | None, option("The model: an open_clip name:tag, a transformers id or a folder.", "CLIP ViT-B/32")
     ] = None,
-    template: Annotated[str | None, typer.Option(help='The zero-shot prompt, such as "a photo of a {}."')] = None,
-    views: Annotated[
-        int | None, typer.Option(help="Augmented views of each pool image, for self-training.", show_default="5")
-    ] = None,
+    template: Template = None,
+    views: Annotated[int | None, option("Augmented views of each pool image, for self-training.", "5")] = None,
     train_views: Annotated[
-        int | None, typer.Option(help="Crops and flips of each pool image, for the paper's schedule.", show_default="0")
+        int | None, option("Crops and flips of each pool image, for the paper's schedule.", "0")
     ] = None,
     pool_size: Size = None,
     val_size: Size = None,
     test_size: Size = None,
-    skip_unreadable: Annotated[
-        bool, typer.Option("--skip-unreadable", help="Leave out images that are missing or damaged.")
-    ] = False,
-    device: Annotated[str, typer.Option(help="Where the backbone runs: auto, cpu, cuda or cuda:N.")] = "auto",
-    precision: Annotated[str, typer.Option(help="The backbone's precision: auto, fp32 or bf16.")] = "auto",
-    out: Annotated[Path | None, typer.Option(help="Also write the bank to this embedding file (.npz).")] = None,
+    skip_unreadable: SkipUnreadable = False,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    out: Annotated[Path | None, option("Also write the bank to this embedding file (.npz).")] = None,
 ) -> None:
     """Embed a data set's images and their views into the cache. An interrupted run goes on where it stopped."""
     from apl_gym.bank.build import check_usable, embed_data, inspect_data
@@ -109,18 +101,18 @@ def embed(
     )
     if out:
         _check_out(out.expanduser(), Path(settings.data))
-    console = Console(markup=False, highlight=False, emoji=False)
     found = inspect_data(settings, download=True)
     if isinstance(found, Screened):
         check_usable(found)
     elif backbone:
         raise InputError(f"{found.name} is embedded already, so --backbone cannot apply. Give its images instead.")
-    console.print(_describe(found))
+    Console().print(_describe(found))
     bank = embed_data(found, settings)
+    console = plain_console()
     console.print(f"The bank is ready: {bank.pool.shape[1]} dimensions, from {bank.backbone or 'an unknown backbone'}.")
     if out:
         save_bank(bank, out)
-        console.print(f"Wrote {out}", soft_wrap=True)
+        console.print(f"Wrote {out}")
 
 
 def _check_out(out: Path, data: Path) -> None:
@@ -184,7 +176,7 @@ def _describe_bank(bank: "Bank", everything: bool) -> Iterator[RenderableType]:
 
 
 def _describe_images(images: "Screened", everything: bool) -> Iterator[RenderableType]:
-    from apl_gym.bank.scan import fault_list
+    from apl_gym.bank.scan import format_faults
 
     source = images.source
     sizes = {part: len(listed) for part, listed in images.parts.items()}
@@ -194,7 +186,7 @@ def _describe_images(images: "Screened", everything: bool) -> Iterator[Renderabl
     for reason, names in source.skipped.items():
         yield _text(f"Skipped, {reason}: {first_few(names, len(names) if everything else _LISTED_FILES)}")
     if count := len(images.unreadable):
-        yield _text(f"Unreadable: {count:,}{fault_list(images.unreadable, count if everything else 50)}", "red")
+        yield _text(f"Unreadable: {count:,}{format_faults(images.unreadable, count if everything else 50)}", "red")
     yield from map(_note, images.notes)
 
 

@@ -15,7 +15,7 @@ import typer
 from apl_app.commands.options import option
 from apl_gym.errors import AplError, InputError
 from apl_gym.utils.files import absolute, atomic_write
-from apl_gym.utils.plugins import is_plugin
+from apl_gym.utils.plugins import check_plugin_name, is_plugin
 from apl_gym.utils.text import first_few, shown, write_table
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _NOT_FOR_SET = ("self", "data", "classes", "agent_settings", "store", "images", 
 
 Folder = Annotated[Path, typer.Argument(help="A folder of images, or an embedding file (.npz).", show_default=False)]
 Store = Annotated[Path | None, option("The SQLite file that holds the answers.", "apl-labels.sqlite in FOLDER")]
-Device = Annotated[str, typer.Option(help="Where the models run: auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, option("Where the models run: auto, cpu, cuda or cuda:N.", True)]
 LearnerName = Annotated[str | None, option(f"The learner that is fitted to the answers. {_REMEMBERED}", "transductive")]
 
 
@@ -91,7 +91,7 @@ def label(
 
 def export(
     folder: Folder = Path(),
-    out: Annotated[Path, typer.Option(help="The folder to write the three files in.")] = Path("export"),
+    out: Annotated[Path, option("The folder to write the three files in.", True)] = Path("export"),
     learner: Annotated[
         str | None, option(f"The learner to fit to the answers. {_REMEMBERED}", "that of `apl label`")
     ] = None,
@@ -122,8 +122,8 @@ def export(
 def predict(
     model: Annotated[Path, typer.Argument(help="A classifier.safetensors, or its folder.", show_default=False)],
     images: Annotated[list[str], typer.Argument(help="The image files and folders to classify.", show_default=False)],
-    out: Annotated[Path | None, typer.Option(help="Write the table to this .csv file instead of printing it.")] = None,
-    backbone: Annotated[str | None, typer.Option(help="Where the classifier's backbone is now, if it moved.")] = None,
+    out: Annotated[Path | None, option("Write the table to this .csv file instead of printing it.")] = None,
+    backbone: Annotated[str | None, option("Where the classifier's backbone is now, if it moved.")] = None,
     device: Device = "auto",
 ) -> None:
     """Classify images with an exported classifier, and print each one's class and probability as CSV."""
@@ -143,7 +143,7 @@ def predict(
 
 def _checked_keywords(flags: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
     """Turn the flags that were given and `--set` into `Labeller`'s keywords, and check them without loading torch."""
-    from apl_agents.registry import check_agent_name, check_agent_settings
+    from apl_agents.registry import SKACTIVEML_PREFIX, check_agent_name, check_agent_settings
     from apl_gym.config.names import check_keywords
     from apl_gym.config.overrides import apply_assignments
     from apl_gym.labelling.settings import DEFAULT_AGENT, DEFAULTS, refuse_simulation_keywords
@@ -151,7 +151,9 @@ def _checked_keywords(flags: dict[str, Any], assignments: list[str]) -> dict[str
     agent = flags["agent"] or DEFAULT_AGENT
     given = {name: value for name, value in flags.items() if value is not None}
     keywords = apply_assignments(given, assignments, [agent])
-    check_agent_name(keywords.get("agent", agent))
+    check_agent_name(chosen := keywords.get("agent", agent))
+    if is_plugin(chosen) and not chosen.startswith(SKACTIVEML_PREFIX):
+        check_plugin_name(chosen, "agent")
     if isinstance(agent_settings := keywords.pop(agent, None), dict):
         check_agent_settings(agent, agent_settings)
     if refused := [name for name in keywords if name in _NOT_FOR_SET]:

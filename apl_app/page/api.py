@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field
 from apl_agents.labeller import Labeller
 from apl_app.page.server import error_response, guard
 from apl_gym.bank.scan import digest_of, read_image_file
-from apl_gym.bank.unlabelled import Collection
+from apl_gym.bank.unlabelled import ImageCollection
 from apl_gym.data.images import decode
 from apl_gym.errors import AplError, InputError
 from apl_gym.labelling.store import Question, StoreError
@@ -136,11 +136,8 @@ def _api_router(labeller: Labeller, facts: Json) -> APIRouter:
             raise HTTPException(404, "That image is not in the folder any more.")
         with labeller.database.transaction():
             if not labeller.answers.has(request.id):
-                if (current := labeller.answers.label_of(request.image)) not in (
-                    None,
-                    request.replacing,
-                    request.label,
-                ):
+                current = labeller.answers.label_of(request.image)
+                if current not in (None, request.replacing, request.label):
                     raise HTTPException(409, f"Another tab has answered “{current}” for that image. That is kept.")
                 labeller.record(request.image, request.label, request.source, request.id)
         return state()
@@ -176,8 +173,11 @@ def _question_json(question: Question) -> Json:
     return {"id": question.id, "name": shown(question.name), "guesses": question.guesses, "label": question.label}
 
 
-def _image_response(collection: Collection, image: str, *, by_content: bool) -> Response | None:
-    """None if no copy is left. With `by_content`, a file that has changed is another image, and is not image."""
+def _image_response(collection: ImageCollection, image: str, *, by_content: bool) -> Response | None:
+    """Serve an image from the first of its files that can be read, or return None if there is none.
+
+    With `by_content`, the id is a digest of the content, so a file that has changed no longer counts.
+    """
     for file in collection.files(image):
         with contextlib.suppress(InputError):
             content = read_image_file(file)

@@ -64,6 +64,7 @@ def load_backbone(name: str, device: str = "auto", precision: str = "auto") -> "
 
 
 def _unpickle(name: str, device: str, precision: str) -> "Backbone":
+    """Load the backbone that a pickle names."""
     return load_backbone(name, device, precision)
 
 

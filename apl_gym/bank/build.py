@@ -23,14 +23,14 @@ from apl_gym.backbones import loading
 from apl_gym.bank.bank import Bank, backbone_name, check_bank, check_origin, subset_bank
 from apl_gym.bank.cache import BankWriter, KeyValueStore, cached_bank, key_of, open_store
 from apl_gym.bank.npz import load_bank
-from apl_gym.bank.scan import Screened, digest_of, fault_list, scan_images, thread_count
+from apl_gym.bank.scan import Screened, batched, digest_of, format_faults, scan_images, thread_count
 from apl_gym.config.env_settings import DEFAULT_VIEWS, BankSettings, ViewSettings
 from apl_gym.data.formats import find_data
 from apl_gym.data.images import decode, numbered_view, view_numbers, without_colour
 from apl_gym.data.source import Source
 from apl_gym.errors import BackboneError, InputError
 from apl_gym.utils.files import cache_folder
-from apl_gym.utils.progress import batches, progress_bar
+from apl_gym.utils.progress import progress_bar
 from apl_gym.utils.text import check_class_count
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def usable_data(settings: BankSettings) -> Bank | Screened:
     if isinstance(found, Screened):
         check_usable(found)
         if found.unreadable:
-            warnings.warn(f"Unreadable images are left out:{fault_list(found.unreadable, 10)}", stacklevel=2)
+            warnings.warn(f"Unreadable images are left out:{format_faults(found.unreadable, 10)}", stacklevel=2)
     elif settings.view_recipe != ViewSettings():
         warnings.warn(f"view_recipe has no effect on {found.name}, which is embedded already.", stacklevel=2)
     for note in found.notes:
@@ -144,7 +144,7 @@ def build_bank(images: Screened, settings: BankSettings) -> Bank:
             for array, numbers in augmented.items():
                 writer.add_blocks(array, len(names), vectors.image_embeddings(digests("pool"), numbers))
             text_type = f"<U{max(map(len, names))}"
-            writer.add_blocks("pool_names", len(names), (np.array(batch, text_type) for batch in batches(names, 4096)))
+            writer.add_blocks("pool_names", len(names), (np.array(batch, text_type) for batch in batched(names, 4096)))
             return fields | {"logit_scale": vectors.logit_scale()}
 
     views = (n_views, _recipe_key(settings.view_recipe)) if n_views else None
@@ -186,7 +186,7 @@ class EmbeddingCache:
         """Return the unit embeddings, shape `(K, D)`, of the template filled with each class name."""
         prompts = [template.replace("{}", name) for name in class_names]
         keys = {prompt: TEXT_PREFIX + digest_of(prompt.encode()) for prompt in prompts}
-        for batch in batches([prompt for prompt, key in keys.items() if key not in self._store], 256):
+        for batch in batched([prompt for prompt, key in keys.items() if key not in self._store], 256):
             self._put([keys[prompt] for prompt in batch], self._backbone.encode_text(batch).numpy().astype("<f4"))
         return np.stack([np.frombuffer(self._store.get(keys[prompt]), "<f4") for prompt in prompts])
 
@@ -214,7 +214,7 @@ class EmbeddingCache:
 
     def image_embeddings(self, digests: Iterable[bytes], views: range) -> Iterator[np.ndarray]:
         """Yield stored fp16 embeddings in blocks of shape `(images, views, D)`. View 0 is the image itself."""
-        for batch in batches(digests, BLOCK_IMAGES):
+        for batch in batched(digests, BLOCK_IMAGES):
             with self._store.reading():
                 content = b"".join(self._store.get(self._key(digest, view)) for digest in batch for view in views)
             yield np.frombuffer(content, "<f2").reshape(len(batch), len(views), -1)
@@ -225,7 +225,7 @@ class EmbeddingCache:
         return digest + self._recipe + bytes([view]) if view else digest
 
     def _jobs(self, root: Path, wanted: Iterable[WantedImage]) -> Iterator[_Job]:
-        for batch in batches(wanted, BLOCK_IMAGES):
+        for batch in batched(wanted, BLOCK_IMAGES):
             with self._store.reading():
                 missing = [
                     [view for view in itertools.chain([0], *augmented) if self._key(digest, view) not in self._store]

@@ -1,15 +1,17 @@
 """The step before embedding: choose a bank's images, check that each can be read, and identify each by its content."""
 
 import hashlib
+import itertools
 import os
 import stat
 import sys
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,8 +22,10 @@ from apl_gym.data.images import decode
 from apl_gym.data.source import PUBLISHED, ImageList, Source, subset
 from apl_gym.errors import InputError
 from apl_gym.utils.files import cache_folder
-from apl_gym.utils.progress import batches, progress_bar
+from apl_gym.utils.progress import progress_bar
 from apl_gym.utils.text import first_few
+
+Item = TypeVar("Item")
 
 VERSION = 1
 DIGEST_BYTES = 16
@@ -95,7 +99,7 @@ def scan_images(source: Source, settings: BankSettings) -> Screened:
                 break
             if not settings.skip_unreadable:
                 raise InputError(
-                    f"{len(faults):,} of the images in {source.root} cannot be read:{fault_list(faults, 50)}\n"
+                    f"{len(faults):,} of the images in {source.root} cannot be read:{format_faults(faults, 50)}\n"
                     "Mend them, or leave them out with skip_unreadable=True (--skip-unreadable)."
                 )
             unreadable |= faults
@@ -133,9 +137,16 @@ def digest_of(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:DIGEST_BYTES]
 
 
-def fault_list(faults: Mapping[str, str], count: int) -> str:
+def format_faults(faults: Mapping[str, str], count: int) -> str:
     """Format the first `count` unreadable images for a message, each on a line with its reason."""
     return "\n  " + first_few([f"{name}: {reason}" for name, reason in faults.items()], count, "\n  ")
+
+
+def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Yield the items in lists of `size`, of which the last may be shorter."""
+    remaining = iter(items)
+    while batch := list(itertools.islice(remaining, size)):
+        yield batch
 
 
 def thread_count() -> int:
@@ -152,7 +163,7 @@ def _check_new(root: Path, names: Sequence[str], known: KeyValueStore, digests: 
     """Add to `digests`, and return the faults. A file whose size and times are as last seen is not read again."""
     faults = {}
     with progress_bar("Checking images", len(names)) as bar, ThreadPoolExecutor(thread_count()) as threads:
-        for batch in batches(names, 512):
+        for batch in batched(names, 512):
             files = {name: os.fsencode(os.path.join(root, name)) for name in batch}  # noqa: PTH118 (5 times as fast)
             with known.reading():
                 last_seen = {name: known.get(file) for name, file in files.items()}

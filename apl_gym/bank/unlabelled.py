@@ -16,12 +16,11 @@ from PIL.Image import Image
 from apl_gym.backbones import loading
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.build import CPU_BATCH, open_vectors
-from apl_gym.bank.scan import check_images, digest_of, fault_list
+from apl_gym.bank.scan import batched, check_images, digest_of, format_faults
 from apl_gym.config.env_settings import BankSettings
 from apl_gym.data.image_folders import FolderTree
 from apl_gym.data.images import upright_rgb, view_numbers
 from apl_gym.errors import InputError
-from apl_gym.utils.progress import batches
 from apl_gym.utils.text import first_few, shown
 
 ImageInput = str | os.PathLike[str] | Image
@@ -29,7 +28,7 @@ Pictures = ImageInput | Iterable[ImageInput]
 
 
 @dataclass(frozen=True, eq=False)
-class Collection:
+class ImageCollection:
     """Unlabelled images, each with an id that copies of it share.
 
     Rows are in the order of the ids, so that their order owes nothing to the files' names.
@@ -47,7 +46,7 @@ class Collection:
         """Collect every readable image in a folder, at any depth, with the digest of its content as its id."""
         names = list(FolderTree(folder).images(""))
         digests, faults = check_images(folder, names)
-        unreadable = fault_list({shown(name): fault for name, fault in faults.items()}, 10)
+        unreadable = format_faults({shown(name): fault for name, fault in faults.items()}, 10)
         if not digests:
             raise InputError(f"{folder} has no images" + (f" that can be read:{unreadable}" if faults else "."))
         if faults:
@@ -99,7 +98,7 @@ class Collection:
         paths = (Path(os.path.normpath(self.root / name)) for name in self.names.get(image, ()))
         return [path for path in paths if path.is_relative_to(self.root)]
 
-    def embedded(self, backbone: str, settings: BankSettings) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def embed(self, backbone: str, settings: BankSettings) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Embed the images, computing only what the cache lacks.
 
         Returns:
@@ -138,11 +137,12 @@ def embed_pictures(given: Pictures, backbone: str, settings: BankSettings) -> tu
     digests, faults = check_images(Path(), list(places.values()))
     if faults:
         named = {shown(path): faults[place] for path, place in places.items() if place in faults}
-        raise InputError(f"{len(named):,} of the images cannot be read:{fault_list(named, 10)}")
-    files = Collection(Path(), {place: digest.hex() for place, digest in digests.items()})
-    from_files = files.embedded(backbone, settings)[0] if places else np.zeros(0)
+        raise InputError(f"{len(named):,} of the images cannot be read:{format_faults(named, 10)}")
+    files = ImageCollection(Path(), {place: digest.hex() for place, digest in digests.items()})
+    from_files = files.embed(backbone, settings)[0] if places else np.zeros(0)
     from_memory = _embed_in_memory([item for item in items if isinstance(item, Image)], backbone, settings)
-    vectors = [from_files[files.rows[files.ids[places[i]]]] if isinstance(i, str) else next(from_memory) for i in items]
+    row_of = {path: files.rows[files.ids[place]] for path, place in places.items()}
+    vectors = [from_files[row_of[item]] if isinstance(item, str) else next(from_memory) for item in items]
     return [item if isinstance(item, str) else None for item in items], np.array(vectors)
 
 
@@ -154,14 +154,14 @@ def _expand_folders(given: Iterable[ImageInput]) -> list[str | Image]:
         elif not isinstance(item, str | os.PathLike):
             raise InputError(f"An image must be a path or a PIL image, not {type(item).__name__}.")
         elif os.path.isdir(path := os.path.expanduser(item)):  # noqa: PTH111, PTH112 (these never raise)
-            items += (str(Path(path, name)) for name in Collection.of_folder(Path(path).absolute()).ids)
+            items += (str(Path(path, name)) for name in ImageCollection.of_folder(Path(path).absolute()).ids)
         else:
             items.append(path)
     return items
 
 
 def _embed_in_memory(images: list[Image], backbone: str, settings: BankSettings) -> Iterator[np.ndarray]:
-    for batch in batches(images, CPU_BATCH):
+    for batch in batched(images, CPU_BATCH):
         model = loading.load_backbone(backbone, settings.device, settings.precision)
         pixels = torch.stack([model.preprocess(upright_rgb(image)) for image in batch])
         yield from model.encode_images(pixels).numpy().astype(np.float16)

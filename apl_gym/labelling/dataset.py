@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.build import usable_data
-from apl_gym.bank.unlabelled import Collection
+from apl_gym.bank.unlabelled import ImageCollection
 from apl_gym.config.env_settings import (
     BankSettings,
     DistilledSettings,
@@ -47,7 +47,7 @@ from apl_gym.utils.text import check_class_count, first_few, folded, shown
 Image = Question | PathLike
 
 STORE_NAME = "apl-labels.sqlite"
-_NO_CLASSES = "Name the classes, as in --classes cat,dog, or give a file with one on each line."
+_NAME_THE_CLASSES = "Name the classes, as in --classes cat,dog, or give a file with one on each line."
 
 
 class LabellingKeywords(TypedDict, total=False):
@@ -118,7 +118,7 @@ class Location:
         """Whether the images come as embeddings, and not as a folder."""
         return isinstance(self.data, Bank) or not self.data.is_dir()
 
-    def read(self, images: Path | None) -> tuple[Collection, Bank | None]:
+    def read(self, images: Path | None) -> tuple[ImageCollection, Bank | None]:
         """List the images, and load their bank if they come as embeddings.
 
         Args:
@@ -127,10 +127,11 @@ class Location:
         if isinstance(self.data, Path) and not self.is_embedded:
             if images:
                 raise InputError("`images` (--images) is for an embedding file. A folder is its own.")
-            return Collection.of_folder(self.data), None
+            return ImageCollection.of_folder(self.data), None
         bank = usable_data(BankSettings(data=self.data))
         assert isinstance(bank, Bank)
-        return Collection.of_bank(bank, images or (self.data.parent if isinstance(self.data, Path) else None)), bank
+        root = images or (self.data.parent if isinstance(self.data, Path) else None)
+        return ImageCollection.of_bank(bank, root), bank
 
 
 class LabelledDataset:
@@ -164,7 +165,7 @@ class LabelledDataset:
         listed = None if classes is None else class_list(classes)
         table = None if labels is None else LabelTable(absolute(labels))
         if not (listed or table or location.store_exists or location.is_embedded):
-            raise InputError(_NO_CLASSES)
+            raise InputError(_NAME_THE_CLASSES)
         if seed is not None and (not isinstance(seed, int) or seed < 0):
             raise InputError(f"The seed must be a non-negative integer, not {seed!r}.")
 
@@ -186,9 +187,12 @@ class LabelledDataset:
         self.answers = AnswerTable(self.database, self._classes)
         self.questions = QuestionTable(self.database, self._classes)
         if not listed and not self.classes:
-            if not (bank or table):
-                raise InputError(_NO_CLASSES)
-            listed = class_list(bank.class_names if bank else table.class_names() if table else ())
+            if bank:
+                listed = class_list(bank.class_names)
+            elif table:
+                listed = class_list(table.class_names())
+            else:
+                raise InputError(_NAME_THE_CLASSES)
         if absent := self.answers.count_absent():
             warnings.warn(f"Answered images that are gone: {absent:,}. Their answers are kept.", stacklevel=2)
         to_store = {

@@ -5,6 +5,7 @@ Every fit builds a new episode from the current answers, so undo needs no specia
 
 import dataclasses
 import hashlib
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +17,7 @@ import safetensors.torch
 from apl_gym.bank.bank import Bank, backbone_name, check_origin
 from apl_gym.bank.build import open_vectors
 from apl_gym.bank.cache import key_of
-from apl_gym.bank.unlabelled import Collection
+from apl_gym.bank.unlabelled import ImageCollection
 from apl_gym.config.env_settings import REVISION, EnvSettings
 from apl_gym.config.names import plugin_names
 from apl_gym.core.classes import Classes
@@ -44,7 +45,7 @@ class Embeddings:
         settings: They name the backbone, the template and the views.
     """
 
-    def __init__(self, collection: Collection, given: Bank | None, settings: EnvSettings) -> None:
+    def __init__(self, collection: ImageCollection, given: Bank | None, settings: EnvSettings) -> None:
         self.collection, self._given, self._settings = collection, given, settings
         self.is_from_folder = given is None
         self._backbone = settings.backbone if given is None else backbone_name(given, settings.backbone)
@@ -77,7 +78,7 @@ class Embeddings:
         """A bank of the images, and its row for each of the collection's."""
         if self._given is not None:
             return self._given, np.array(self.collection.bank_rows())
-        pool, views = self.collection.embedded(str(self._backbone), self._settings)
+        pool, views = self.collection.embed(str(self._backbone), self._settings)
         bank = Bank(
             pool=pool,
             pool_views=views.get("pool_views"),
@@ -93,10 +94,16 @@ class Embeddings:
         if given is None:
             with open_vectors(str(self._backbone), self._settings) as vectors:
                 text, scale = vectors.of_classes(template, names), vectors.logit_scale()
-            fields = {"backbone": self._backbone, "template": template, "logit_scale": scale}
-            return Bank(pool=text[:0], text=text, class_names=names, **fields)  # type: ignore[arg-type]
-        has_template = self._template == given.template
-        known = dict(zip(map(folded, given.class_names), given.text, strict=True)) if has_template else {}
+            return Bank(
+                pool=text[:0],
+                text=text,
+                class_names=names,
+                backbone=self._backbone,
+                template=template,
+                logit_scale=scale,
+            )
+        same_template = self._template == given.template
+        known = dict(zip(map(folded, given.class_names), given.text, strict=True)) if same_template else {}
         if new := [name for name in names if folded(name) not in known]:
             known |= zip(map(folded, new), self._embed_new_classes(given, template, new), strict=True)
         text = np.array([known[folded(name)] for name in names], np.float32)
@@ -198,8 +205,11 @@ class Fitter:
 def settings_key(keywords: Mapping[str, Any]) -> str:
     """Digest what a stored fit depends on: the methods' revision, the keywords, and a plug-in learner's source files.
 
-    The plug-in must be imported already.
+    The plug-in must be imported already. A learner that is given as a class or an object gets a new key each time,
+    since nothing tells whether its code or its attributes are as they were.
     """
+    if not isinstance(keywords["learner"], str):
+        return uuid.uuid4().hex
     sources = [
         hashlib.sha256(file.read_bytes()).hexdigest()
         for name in plugin_names(keywords)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from apl_gym.bank.cache import key_of
-from apl_gym.bank.unlabelled import Collection
+from apl_gym.bank.unlabelled import ImageCollection
 from apl_gym.data.label_tables import NO_VALUE, Row, read_rows
 from apl_gym.errors import InputError
 from apl_gym.labelling.store import NO_CLASS, SKIPPED, AnswerTable, ClassTable, Database
@@ -42,7 +42,7 @@ class LabelTable:
         spellings = {folded(row.label): readable(row.label) for row in self._rows if not NO_VALUE.fullmatch(row.label)}
         return [name for key, name in sorted(spellings.items()) if key not in NO_CLASS]
 
-    def labels(self, collection: Collection, class_names: Sequence[str]) -> dict[str, str]:
+    def labels(self, collection: ImageCollection, class_names: Sequence[str]) -> dict[str, str]:
         """Match the rows to images and classes. Rows that name no image or contradict another get a warning.
 
         Returns:
@@ -86,7 +86,7 @@ class LabelTable:
 
 
 def import_table(
-    table: LabelTable, collection: Collection, database: Database, *, overwrite: bool, once: bool = False
+    table: LabelTable, collection: ImageCollection, database: Database, *, overwrite: bool, once: bool = False
 ) -> int:
     """Store a table's labels in one transaction, and return how many are new.
 
@@ -156,7 +156,7 @@ def write_predictions(folder: Path, predictions: Iterable[Prediction], labels: M
 class _ImageFinder:
     """Finds an image by a path as people write it: in any letter case, from another folder, or as a bare name."""
 
-    def __init__(self, collection: Collection, table_folder: Path) -> None:
+    def __init__(self, collection: ImageCollection, table_folder: Path) -> None:
         self._root, self._table_folder = collection.root, table_folder
         self._exact = {shown(name): image for name, image in collection.ids.items()}
         self._alike: dict[str, set[str]] = defaultdict(set)

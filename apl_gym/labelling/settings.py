@@ -22,7 +22,8 @@ DEFAULTS = {"learner": "transductive", "query_size": 10, "max_candidates": 10_00
 """The environment's keywords that have another default when a person labels."""
 SIMULATION_ONLY = (
     *("data_root", "pool_size", "val_size", "test_size", "skip_unreadable", "evaluate_on"),
-    *("rounds", "initial_labels", "shots", "reward", "noise", "noise_rate", "oracle", "wrappers"),
+    *("rounds", "initial_labels", "shots", "reward", "noise", "noise_rate", "oracle"),
+    *("wrappers", "rules", "shortlist_size"),
 )
 """The environment's keywords that mean nothing when a person labels."""
 

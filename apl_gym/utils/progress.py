@@ -1,14 +1,12 @@
 """Progress bars. Bars that are open at the same time share one display, each under the one before it."""
 
 import contextlib
-import itertools
 import multiprocessing
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import (
@@ -24,8 +22,6 @@ from rich.progress import (
 )
 from rich.text import Text
 from typing_extensions import override
-
-Item = TypeVar("Item")
 
 _display: Progress | None = None
 _display_lock = threading.Lock()
@@ -99,13 +95,6 @@ def track_steps(description: str, total: int, *, delay: float = 2.0) -> Iterator
                 bar = stack.enter_context(progress_bar(description, total, completed=done))
 
         yield advance
-
-
-def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    """Yield the items in lists of `size`, of which the last may be shorter."""
-    remaining = iter(items)
-    while batch := list(itertools.islice(remaining, size)):
-        yield batch
 
 
 class _CountColumn(ProgressColumn):

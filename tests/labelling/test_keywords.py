@@ -34,7 +34,7 @@ def test_every_setting_of_the_environment_is_typed_or_refused():
 
 
 def test_the_settings_of_simulated_episodes_are_refused(start):
-    assert {"reward", "oracle", "wrappers"} <= set(SIMULATION_ONLY)
+    assert {"reward", "oracle", "wrappers", "rules"} <= set(SIMULATION_ONLY)
     for name in SIMULATION_ONLY:
         with pytest.raises(InputError, match=f"'{name}' is a setting of simulated episodes"):
             start(**{name: "some_module:Class"})
@@ -46,6 +46,12 @@ def test_a_misspelling_is_refused_before_torch_is_imported(tmp_path):
         "label . --learner residal": "Did you mean 'residual'",
         "label . --learner no_such_module:Mine": "no module 'no_such_module'",
         "label . --agent hearding": "Did you mean 'herding'",
+        "label . --agent no_such_module:Mine": "no module 'no_such_module'",
+        "label . --set rules=margin": "simulated episodes",
+        "embed demo --veiws 2": "--views",
+        "embed demo --precision fp8": "precision='fp8'",
+        "embed dtdd": "Did you mean 'dtd'",
+        "export . --lerner coop": "--learner",
         "label . --set veiws=2": "Did you mean 'views'",
         "label . --set herding.widht=1": "Did you mean 'width'",
         "label . --set reward=accuracy": "simulated episodes",

@@ -12,9 +12,11 @@ from support import made_up_bank, made_up_env
 
 from apl_app.page import server
 from apl_gym.backbones.loading import load_backbone
+from apl_gym.core.learner import Learner
 from apl_gym.errors import AplError, InputError
 from apl_gym.learners.classifier import Classifier
 from apl_gym.learners.prompts import Prompts
+from apl_gym.utils.plugins import load_plugin
 
 LEARNER = """
 import apl_gym
@@ -115,6 +117,19 @@ def test_an_edited_learner_does_not_take_up_its_stored_fit(start, edited):
     assert (after != before, fits) == (True, [4])
 
 
+@pytest.mark.parametrize("as_object", [False, True])
+def test_a_learner_given_as_a_class_or_an_object_takes_up_no_stored_fit(start, as_object):
+    def opened():
+        forget_modules()
+        learner = load_plugin("own_means:Exported", "learner", Learner)
+        return start(learner=learner() if as_object else learner)
+
+    answer_batch(labeller := opened())
+    before = labeller.predictions()
+    Path("own_scale.py").write_text("SCALE = 1.0")
+    assert (opened().predictions() != before, sys.modules["own_means"].FITS) == (True, [4])
+
+
 def test_a_remembered_learner_is_not_loaded_and_an_export_says_so(start):
     labeller = start(learner="own_means:Exported")
     answer_batch(labeller)
@@ -142,7 +157,7 @@ def test_a_remembered_agent_is_not_loaded(start, recwarn):
 def test_a_store_cannot_name_a_module_to_import(start):
     database = start(query_size=3).database
     settings, name = database.fact("settings"), "unwanted:Anything"
-    settings["choices"] |= {"learner": name, "reward": name, "oracle": name, "wrappers": [name]}
+    settings["choices"] |= {"learner": name, "reward": name, "oracle": name, "wrappers": [name], "rules": [name]}
     database.set_fact("settings", settings)
     database.set_fact("agent", [name, {}])
     apl("export", "photos")
@@ -150,7 +165,7 @@ def test_a_store_cannot_name_a_module_to_import(start):
     assert len(answer_batch(labeller)) == len(labeller.ask()) == 3
     used = labeller.settings
     assert (labeller.agent_name, used.learner, used.reward, used.oracle) == ("herding", "transductive", "hybrid", None)
-    assert not used.wrappers
+    assert (used.wrappers, used.rules) == ((), ())
 
 
 def test_a_classifier_or_prompts_file_cannot_name_a_module_to_import(start, tiny_clip, tmp_path):
