@@ -1,6 +1,5 @@
 """Train `learned` on all data sets but one, and score it beside other agents on the one left out."""
 
-import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,6 +20,7 @@ from apl_gym.config.overrides import apply_assignments
 from apl_gym.envs.active_prompt import ActivePromptEnv, check_against_data
 from apl_gym.envs.keywords import resolve_settings
 from apl_gym.errors import InputError
+from apl_perf.synthetic import keep_rows
 
 Areas = dict[str, np.ndarray]  # areas under learning curves in %, for each agent and seed
 
@@ -79,8 +79,7 @@ def score_agents(
 def subsample_pool(bank: Bank, share: float, seed: int) -> Bank:
     """Return the bank with a random `share` of its pool."""
     rows = np.sort(np.random.default_rng(seed).permutation(len(bank.pool))[: max(1, round(share * len(bank.pool)))])
-    parts = {name: array[rows] for name, array in vars(bank).items() if name.startswith("pool") and array is not None}
-    return dataclasses.replace(bank, **parts)
+    return keep_rows(bank, "pool", rows)
 
 
 def make_table(names: Sequence[str], results: Sequence[Areas]) -> Table:

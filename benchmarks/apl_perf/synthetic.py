@@ -1,4 +1,4 @@
-"""Models and banks of realistic shapes, filled with random numbers."""
+"""Models and banks of realistic shapes that are filled with random numbers, and altered copies of real banks."""
 
 import dataclasses
 import json
@@ -64,6 +64,12 @@ def load_or_random_bank(data: Path | None, classes: int = 47, pool: int = 1880) 
     if data is not None:
         return load_bank(data)
     return random_bank([f"class {number}" for number in range(classes)], pool, 1128, 768, name="made-up data")
+
+
+def keep_rows(bank: Bank, part: str, rows: np.ndarray, **changes: Any) -> Bank:
+    """Return the bank with only these `rows` of one part, such as "pool", and with `changes` to other fields."""
+    kept = {name: array[rows] for name, array in bank.arrays.items() if name.startswith(part)}
+    return dataclasses.replace(bank, **kept | changes)
 
 
 def enlarge_pool(bank: Bank, times: int) -> Bank:

@@ -11,7 +11,9 @@ import typer
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.npz import load_bank
 from apl_gym.envs.active_prompt import ActivePromptEnv
+from apl_gym.errors import InputError
 from apl_perf.episodes import play_episode
+from apl_perf.synthetic import keep_rows
 
 Reshape = Callable[[Bank, np.random.Generator], Bank]
 _ROUNDS = (0, 2, 8)
@@ -23,7 +25,7 @@ def with_shares(shares: Callable[[int], np.ndarray]) -> Reshape:
     def reshape(bank: Bank, rng: np.random.Generator) -> Bank:
         kept = rng.permutation(shares(len(bank.class_names)))
         for part in ("pool", "test"):
-            sizes = np.bincount(getattr(bank, f"{part}_labels"), minlength=len(kept))
+            sizes = np.bincount(bank.labels[part], minlength=len(kept))
             bank = _subsample(bank, part, np.ceil(kept * sizes), rng)
         return bank
 
@@ -35,7 +37,7 @@ def two_classes(bank: Bank, rng: np.random.Generator) -> Bank:
     pair = rng.choice(len(bank.class_names), 2, replace=False)
     for part in ("pool", "test"):
         sizes = np.zeros(len(bank.class_names))
-        sizes[pair] = np.ceil(np.sum(getattr(bank, f"{part}_labels") == pair[0]) * np.array([1, 5 / 95]))
+        sizes[pair] = np.ceil(np.sum(bank.labels[part] == pair[0]) * np.array([1, 5 / 95]))
         bank = _subsample(bank, part, sizes, rng)
     return dataclasses.replace(
         bank,
@@ -47,10 +49,10 @@ def two_classes(bank: Bank, rng: np.random.Generator) -> Bank:
 
 
 def _subsample(bank: Bank, part: str, sizes: np.ndarray, rng: np.random.Generator) -> Bank:
-    labels = np.asarray(getattr(bank, f"{part}_labels"))
+    """Keep at most `sizes[k]` random rows of each class k in one part. The validation set is dropped."""
+    labels = bank.labels[part]
     rows = np.concatenate([rng.permutation(np.flatnonzero(labels == k))[: int(n)] for k, n in enumerate(sizes)])
-    cut = {name: array[rows] for name, array in vars(bank).items() if name.startswith(part) and array is not None}
-    return dataclasses.replace(bank, val=None, val_labels=None, notes=(), **cut)
+    return keep_rows(bank, part, rows, val=None, val_labels=None, notes=())
 
 
 POOLS: dict[str, Reshape] = {
@@ -69,10 +71,13 @@ def uneven_pools(
     agent: Annotated[str, typer.Option(help="The agent that picks the queries.")] = "herding",
 ) -> None:
     """Print mean test accuracy before any label, after two rounds and after the last."""
-    for bank in map(load_bank, files):
+    for file in files:
+        bank = load_bank(file)
+        if not bank.labels.keys() >= {"pool", "test"}:
+            raise InputError(f"{file} needs labels for its pool and its test set.")
         for name, reshape in POOLS.items():
             banks = [reshape(bank, np.random.default_rng(seed)) for seed in range(seeds)]
-            counts = [np.bincount(np.asarray(some.test_labels)) for some in banks]
+            counts = [np.bincount(some.labels["test"]) for some in banks]
             largest = np.mean([each.max() / each.sum() for each in counts])
             cells = [f"the largest class {largest:.1%}"]
             for learner in ("residual", "transductive"):

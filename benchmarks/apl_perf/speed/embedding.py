@@ -78,7 +78,7 @@ def _from_files(folder: Path, backbone: str) -> None:
 
 
 def _write_images(tiles: list[Path], size: tuple[int, int], folder: Path, counts: dict[str, int]) -> None:
-    """Write mosaics of the tiles, since an enlarge_pool tile would decode faster than a photo does."""
+    """Write mosaics of the tiles, since an enlarged tile would decode faster than a photo does."""
     numbered = [(part, number) for part, count in counts.items() for number in range(count)]
     corners = [(left, top) for left in range(0, size[0], 64) for top in range(0, size[1], 64)]
     for first, (part, number) in enumerate(numbered):
