@@ -45,7 +45,7 @@ class Agent(Policy):
     """
 
     self_training: ClassVar[bool] = False
-    """Whether the method is published with self-training, which `apl compare` then turns on for it."""
+    """Whether the method is published with self-training. `apl compare --self-training published` follows this."""
     slower_for_larger_queries: bool = False
     """Whether its time grows with the number of samples that it picks. PCB then shows it a subset of a large pool."""
     learns_from_reward: bool = False

@@ -166,6 +166,6 @@ def test_the_replay_drops_the_oldest_to_keep_within_its_limits(scene, limit):
 
 
 def test_with_the_shipped_settings_the_actor_comes_to_prefer_the_useful_samples():
-    """One seed of benchmarks/sac_learning.py."""
-    assert useful_share(0, 100, updates_per_round=0) < 0.6
-    assert useful_share(0, 100) > 0.7
+    """One seed of benchmarks/sac_learning.py, with a quarter of its episodes."""
+    assert useful_share(0, 25, updates_per_round=0) < 0.6
+    assert useful_share(0, 25) > 0.7

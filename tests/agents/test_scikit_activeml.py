@@ -136,6 +136,12 @@ def test_most_rows_subsamples_the_candidates_by_the_seed(scene):
     assert picks(agent, state) == sorted(rows[np.argsort(state.probabilities[rows].max(axis=1))[:5]])
 
 
+@pytest.mark.filterwarnings("error")
+def test_one_label_a_class_is_not_taken_for_regression(scene):
+    task, state = scene(n_classes=25, labels=range(25))
+    assert len(picks(make("UncertaintySampling", task, **LOGISTIC), state)) == 5
+
+
 def test_a_costly_strategy_warns_that_it_sees_a_subsample(scene):
     task, state = scene(rows=4200, query_size=1)
     with pytest.warns(UserWarning, match="random subsample.*4096"):

@@ -211,7 +211,10 @@ class SkactivemlAgent(Agent):
                 models = {name: FrozenClassifier(features, probabilities), f"fit_{name}": False}
         try:
             strategy = self._class(**self._seeded_arguments(seed))
-            return np.unique(strategy.query(samples, targets, batch_size=count, **models))
+            with warnings.catch_warnings():
+                # With a label or two a class, as is usual here, scikit-learn suspects a regression problem.
+                warnings.filterwarnings("ignore", "The number of unique classes is greater")
+                return np.unique(strategy.query(samples, targets, batch_size=count, **models))
         except (TypeError, ValueError) as error:
             raise InputError(f"scikit-activeml's {self.strategy} cannot choose a query. {error}") from error
 
