@@ -39,12 +39,13 @@ def tower_features(backbone):
     ("name", "dim"), [("RN50", 1024), ("RN101", 512), ("ViT-B/32", 512), ("ViT-B/16", 512), ("ViT-L/14", 768)]
 )
 def test_the_papers_backbones_have_quickgelu_and_openais_preprocessing(name, dim, tmp_path, monkeypatch):
-    """Random weights stand in for the download, and fewer layers for the full depth."""
+    """Random weights stand in for the download, and fewer and narrower layers for the full ones."""
     architecture, configs = name.replace("/", "-"), open_clip.factory._MODEL_CONFIGS
     for variant in (architecture, f"{architecture}-quickgelu"):
         config = copy.deepcopy(configs[variant])
-        config["text_cfg"]["layers"] = 2
-        config["vision_cfg"]["layers"] = [1, 1, 1, 1] if name.startswith("RN") else 1
+        config["text_cfg"] |= {"layers": 2, "width": 32, "heads": 2}
+        is_resnet = name.startswith("RN")
+        config["vision_cfg"] |= {"layers": [1, 1, 1, 1], "width": 8} if is_resnet else {"layers": 1, "width": 64}
         monkeypatch.setitem(configs, variant, config)
     reference = shake(open_clip.create_model(f"{architecture}-quickgelu")).eval().requires_grad_(False)
     file = tmp_path / "open_clip_model.safetensors"

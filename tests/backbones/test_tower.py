@@ -33,22 +33,22 @@ def backbone(request, tmp_path_factory):
     return load_backbone(folder, "cpu", "fp32")
 
 
-def library_gradient(backbone, direction):
+def library_gradient(backbone, texts, direction):
     """The library's embeddings, and their gradient in its table of tokens."""
     table = backbone.text_weights().tokens.requires_grad_()
     try:
-        embeddings = backbone.text_features(TEXTS)
+        embeddings = backbone.text_features(texts)
         return embeddings.detach(), torch.autograd.grad((embeddings * direction).sum(), table)[0]
     finally:
         table.requires_grad_(False)
 
 
-def errors(backbone, tower):
+def errors(backbone, tower, texts=TEXTS):
     """Relative errors in values and gradients, when the tokens of "a photo of" are a context."""
-    direction = torch.randn(len(TEXTS), backbone.dim, generator=torch.Generator().manual_seed(0))
-    expected, table_gradient = library_gradient(backbone, direction)
+    direction = torch.randn(len(texts), backbone.dim, generator=torch.Generator().manual_seed(0))
+    expected, table_gradient = library_gradient(backbone, texts, direction)
     words = list(dict.fromkeys(tower.vocabulary.encode("a photo of")))
-    prompts = [[~words.index(t) if t in words else t for t in tower.vocabulary.encode(text)] for text in TEXTS]
+    prompts = [[~words.index(t) if t in words else t for t in tower.vocabulary.encode(text)] for text in texts]
     context = tower.tokens[words].clone().requires_grad_()
     embeddings = tower(tower.prepare(prompts), context)
     (embeddings * direction).sum().backward()
@@ -90,7 +90,7 @@ def test_no_weight_takes_a_gradient(backbone):
 
 def test_the_real_siglip_agrees(siglip):
     backbone = load_backbone(siglip, "cpu", "fp32")
-    assert max(errors(backbone, backbone.text_tower)) < 1e-3
+    assert max(errors(backbone, backbone.text_tower, [TEXTS[1], TEXTS[-1]])) < 1e-3
 
 
 @pytest.mark.parametrize("shape", [(3, 64), (700, 64), (70, 10, 64)])

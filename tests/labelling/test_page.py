@@ -9,11 +9,10 @@ import sys
 import threading
 
 import pytest
+from commands import apl
 from labelling.colours import CLASSES, swatch, truth
 from playwright.sync_api import expect, sync_playwright
-from typer.testing import CliRunner
 
-from apl_app.cli import app
 from apl_app.page.api import make_app
 from apl_app.page.server import listen, make_server
 from apl_gym.labelling.store import NONE_OF_THESE
@@ -51,16 +50,22 @@ def command(*words):
 
 
 @contextlib.contextmanager
+def in_a_thread(web_app, socket):
+    server = make_server(web_app)
+    thread = threading.Thread(target=server.run, args=([socket],))
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+@contextlib.contextmanager
 def served(labeller):
-    server = make_server(make_app(labeller, title="<i>photos</i>", export_command="apl export photos"))
-    with listen(0) as socket:
-        thread = threading.Thread(target=server.run, args=([socket],))
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{socket.getsockname()[1]}/"
-        finally:
-            server.should_exit = True
-            thread.join()
+    web_app = make_app(labeller, title="<i>photos</i>", export_command="apl export photos")
+    with listen(0) as socket, in_a_thread(web_app, socket):
+        yield f"http://127.0.0.1:{socket.getsockname()[1]}/"
 
 
 def asked(page):
@@ -83,7 +88,7 @@ def saved(page):
     expect(page.locator("#saving")).to_have_text("All saved")
 
 
-def test_label_two_batches_kill_resume_and_export(page, start, photos, tiny_clip, tmp_path):
+def test_label_two_batches_kill_resume_and_export(page, start, photos, tiny_clip, tmp_path, monkeypatch):
     start(backbone=tiny_clip, store=tmp_path / "other.sqlite").ask()  # fills the cache: a server then starts sooner
     words = (photos, "--classes", "red,green,blue", "--backbone", tiny_clip, "--query-size", 4, "--port")
     with command(*words, 0) as address:
@@ -95,15 +100,19 @@ def test_label_two_batches_kill_resume_and_export(page, start, photos, tiny_clip
     expect(page.locator(".tile.saved")).to_have_count(1)
     next_image = asked(page)
 
-    with command(*words, address.rstrip("/").rpartition(":")[2]):
-        saved(page)
-        page.reload()
-        expect(page.locator("#labelled")).to_have_text("10")
-        assert asked(page) == next_image
-        given |= answer_truly(page, 2)
-        saved(page)
+    def go_on(web_app, socket):
+        with in_a_thread(web_app, socket):
+            saved(page)
+            page.reload()
+            expect(page.locator("#labelled")).to_have_text("10")
+            assert asked(page) == next_image
+            given.update(answer_truly(page, 2))
+            saved(page)
 
-    assert CliRunner().invoke(app, ["export", str(photos), "--out", str(tmp_path / "out")]).exit_code == 0
+    monkeypatch.setattr("apl_app.page.server.serve", go_on)  # the same command again, now in this process
+    apl("label", *map(str, words), address.rstrip("/").rpartition(":")[2], "--no-browser")
+
+    apl("export", str(photos), "--out", str(tmp_path / "out"))
     with (tmp_path / "out" / "labels.csv").open(encoding="utf-8-sig") as file:
         assert {row["path"]: row["label"] for row in csv.DictReader(file)} == given
     assert len(given) == 12
