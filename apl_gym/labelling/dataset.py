@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
 
+import numpy as np
+
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.build import usable_data
 from apl_gym.bank.unlabelled import ImageCollection
@@ -166,7 +168,7 @@ class LabelledDataset:
         table = None if labels is None else LabelTable(absolute(labels))
         if not (listed or table or location.store_exists or location.is_embedded):
             raise InputError(_NAME_THE_CLASSES)
-        if seed is not None and (not isinstance(seed, int) or seed < 0):
+        if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
             raise InputError(f"The seed must be a non-negative integer, not {seed!r}.")
 
         existing = Database(location.store) if location.store_exists else None
@@ -176,7 +178,7 @@ class LabelledDataset:
         self.settings = resolve_settings(**chosen)
         check_training(self.settings)
         self._settings_key = settings_key(chosen)
-        self.seed: int = stored.get("seed", 0) if seed is None else seed
+        self.seed: int = stored.get("seed", 0) if seed is None else int(seed)
         root = images or (stored.get("images") if location.is_embedded else None)
         self.collection, bank = location.read(absolute(root) if root else None)
         self.embeddings = Embeddings(self.collection, bank, self.settings)

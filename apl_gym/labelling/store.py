@@ -241,7 +241,7 @@ class Database:
                 "path. If it is read-only or full, give `store` (--store) a file somewhere else."
             ) from error
         except sqlite3.DatabaseError as error:
-            raise StoreError(f"Cannot use {self.file}: {error}. It is left as it is.") from error
+            raise StoreError(f"Cannot use {self.file}: {str(error).rstrip('.')}. It is left as it is.") from error
 
 
 class ClassTable:

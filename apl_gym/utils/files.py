@@ -91,6 +91,8 @@ def atomic_open(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except FileExistsError as error:
+        raise InputError(f"Cannot write {path}: {error.filename} is a file, not a folder.") from None
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror or error}.") from None
     finally:

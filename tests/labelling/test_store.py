@@ -17,7 +17,7 @@ from apl_gym.labelling import store
 
 
 def test_a_moved_folder_with_renamed_images_resumes_with_the_same_batch_and_classifier(start, photos, tmp_path, model):
-    labeller = start(template="so {}.", seed=3)
+    labeller = start(template="so {}.", seed=np.int64(3))
     answer_batch(labeller)
     batch, before = labeller.ask(), {truth(each.path) + each.path: each for each in labeller.predictions()}
     labeller.close()

@@ -51,5 +51,5 @@ def test_a_file_is_replaced_only_by_a_complete_one(tmp_path):
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
     atomic_write(path, b"new")
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"new"]
-    with pytest.raises(InputError, match=r"Cannot write .*below"):
+    with pytest.raises(InputError, match=r"Cannot write .*below: .*file is a file, not a folder"):
         atomic_write(path / "below", b"")
