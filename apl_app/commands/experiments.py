@@ -222,7 +222,7 @@ def compare(
     _print_comparison(outcome, experiment, console)
     _print_files(outcome, console, keep_models=keep_models, tensorboard=tensorboard)
     if failed := outcome.failed:
-        typer.echo(f"\n{failed[0].traceback}", err=True)
+        typer.echo(f"\n{failed[0].traceback}".rstrip(), err=True)
         raise AplError(
             f"{len(failed)} run{'s' * (len(failed) > 1)} failed, and the same command tries again. "
             f"The first: {failed[0].error}"

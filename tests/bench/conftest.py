@@ -34,6 +34,12 @@ def played(monkeypatch):
 
 
 @pytest.fixture
+def undrawn_figures(monkeypatch):
+    """Reports make their figures and do not draw them, which takes most of their time."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
+@pytest.fixture
 def deaf_address():
     """The address of a loopback port that this test holds, and at which nothing listens."""
     with socket.socket() as deaf:

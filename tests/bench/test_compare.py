@@ -1,8 +1,6 @@
 import json
 import shutil
 import statistics
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +8,7 @@ import open_clip
 import pytest
 import scipy.stats
 import torch
-from commands import apl, compare, results
+from commands import apl, compare, forget_plugins, results
 from support import made_up_bank, made_up_env
 from typer.testing import CliRunner
 
@@ -24,7 +22,7 @@ from apl_gym.backbones import loading as backbones
 
 ROOT = Path(__file__).resolve().parents[2]
 COLUMNS = "data,agent,learner,seed,round,labels,accuracy,reward,seconds,self_training,backbone,preset,split"
-
+SMALL_PSP = "--set psp.hidden=8"
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -34,7 +32,7 @@ def accuracies(**wanted):
 
 
 def test_the_table_shows_the_mean_and_spread_of_the_rows_in_the_file():
-    output = compare("--agents psp,badge_pcb")
+    output = compare(f"--agents psp,badge_pcb {SMALL_PSP}")
     assert "Estimated time" in output
     assert "[10/10]" in output
     assert len(results()) == 2 * 5 * 4
@@ -49,6 +47,7 @@ def test_the_table_shows_the_mean_and_spread_of_the_rows_in_the_file():
     assert f"3 12 {cells[0]} {cells[1]}" in " ".join(output.split())
 
 
+@pytest.mark.usefixtures("undrawn_figures")
 @pytest.mark.parametrize(
     ("flags", "expected", "caution"),
     [
@@ -60,7 +59,7 @@ def test_the_table_shows_the_mean_and_spread_of_the_rows_in_the_file():
     ],
 )
 def test_a_published_system_is_asked_for_by_name_and_a_mismatch_is_said(flags, expected, caution):
-    outputs = [compare(f"--seeds 1 --agents {flags}")]
+    outputs = [compare(f"--seeds 1 {SMALL_PSP} --agents {flags}")]
     last = results(round="3")
     assert [row["agent"] for row in last] == flags.split()[0].split(",")
     assert [(row["preset"], row["pseudo_labels"] != "0") for row in last] == expected
@@ -82,7 +81,7 @@ def test_a_published_name_is_the_same_run_as_its_flags(played):
 
 def test_every_agent_runs_and_the_heuristics_share_their_first_query():
     names = [name + suffix for name in apl_agents.registry.AGENTS for suffix in ("", "_pcb")]
-    quick = "--set gcnal.steps=2 --set gcnal_pcb.steps=2"
+    quick = f"--set gcnal.steps=2 --set gcnal_pcb.steps=2 {SMALL_PSP} --set psp_pcb.hidden=8"
     output = compare(f"--agents {','.join(names)} --seeds 2 --self-training off {quick}")
     assert all(name in output for name in names)
     choosy = ("psp", "herding", "learned")  # these choose their first query too
@@ -92,9 +91,9 @@ def test_every_agent_runs_and_the_heuristics_share_their_first_query():
 
 
 def test_an_agents_results_do_not_depend_on_its_company():
-    compare("--agents psp --seeds 2")
+    compare(f"--agents psp --seeds 2 {SMALL_PSP}")
     alone = accuracies()
-    compare("--agents entropy,psp --seeds 2 --self-training on")
+    compare(f"--agents entropy,psp --seeds 2 --self-training on {SMALL_PSP}")
     assert accuracies(agent="psp") == alone
 
 
@@ -191,17 +190,17 @@ def test_without_a_network_the_error_points_to_the_residual_learner(monkeypatch)
     monkeypatch.setattr(open_clip, "download_pretrained", offline)
     backbones._load.cache_clear()
     assert "`--learner residual` needs no model and no network" in apl("compare", fails=True)
-    apl("compare", "--learner", "residual", "--seeds", "1")
+    apl("compare", "--learner", "residual", "--seeds", "1", *SMALL_PSP.split())
     assert [(row["agent"], row["data"]) for row in results(round="8")] == [
         ("psp", "demo-clip"),
         ("badge_pcb", "demo-clip"),
     ]
 
 
-def test_the_script_runs_a_users_own_agent_from_the_current_folder(folder):
+def test_the_example_agent_runs_from_the_current_folder(folder):
     shutil.copy(ROOT / "examples/own_agent.py", folder)
-    flags = ["--agents", "own_agent:Disagreement", "--learner", "residual", "--seeds", "1"]
-    subprocess.run([sys.executable, ROOT / "benchmarks/compare.py", *flags], check=True, capture_output=True)
+    forget_plugins()
+    apl("compare", "--agents", "own_agent:Disagreement", "--learner", "residual", "--seeds", "1")
     assert [(row["data"], row["labels"]) for row in results(round="8")] == [("demo-clip", "80")]
 
 
@@ -236,7 +235,7 @@ def test_a_study_gives_its_bank_skips_runs_and_hears_of_the_others(played):
 
 
 def test_bounds_stand_beside_the_agents():
-    output = compare("--agents psp --seeds 2 --bounds 0,2,all")
+    output = compare(f"--agents psp --seeds 2 --bounds 0,2,all {SMALL_PSP}")
     bounds = [(row["agent"], row["round"], row["labels"]) for row in results(is_bound="True", seed="0")]
     assert bounds == [("zero-shot", "0", "0"), ("2-shot", "0", "8"), ("fully-labelled", "0", "120")]
     assert accuracies(agent="zero-shot") == accuracies(agent="psp", round="0")
@@ -251,7 +250,7 @@ def test_an_oracle_that_is_always_wrong_is_counted():
 
 
 def test_overlap_balance_and_losses_are_recorded():
-    compare("--agents entropy,badge,psp --seeds 2 --shots 1")
+    compare(f"--agents entropy,badge,psp --seeds 2 --shots 1 {SMALL_PSP}")
     assert [row["overlap_entropy"] for row in results(agent="entropy", seed="0")] == ["", "1.0", "1.0", "1.0"]
     assert {row["overlap_badge"] for row in results(agent="badge", seed="0")} == {"", "1.0"}
     assert min(float(row["overlap_entropy"] or 1) for row in results(agent="psp", seed="0")) < 0.5
@@ -264,7 +263,7 @@ def test_overlap_balance_and_losses_are_recorded():
     assert float(last["class_balance"]) == pytest.approx(scipy.stats.entropy(classes, base=4))
 
     plain = accuracies(seed="1")
-    compare("--agents entropy,badge,psp --seeds 2 --shots 1 --overlap-seeds 2")
+    compare(f"--agents entropy,badge,psp --seeds 2 --shots 1 --overlap-seeds 2 {SMALL_PSP}")
     assert results(agent="entropy", seed="1", round="3")[0]["overlap_entropy"] == "1.0"
     assert accuracies(seed="1") == plain
 

@@ -70,6 +70,7 @@ def test_every_agent_of_a_file_has_self_training_unless_it_says_otherwise(settin
     assert [resolve_settings(**row.keywords).self_training for row in expand(as_experiment(content))] == expected
 
 
+@pytest.mark.usefixtures("undrawn_figures")
 def test_a_twin_inside_pcb_has_its_originals_settings_and_published_figure():
     Path("twins.toml").write_text(
         f"with_pcb = ['psp']\n{GRID}\n[[published.rows]]\nname = 'PSP, w/o UST'\naccuracy.things = 12.34",

@@ -159,7 +159,7 @@ def test_a_failed_run_is_shown_and_tried_again(played):
 def test_runs_replay_from_the_folder_alone(folder):
     np.savetxt("noise.csv", np.eye(4) + 0.2, delimiter=",")
     flags = "--noise noise.csv --max-candidates 50 --initial-labels 3 --pool-size 100"
-    compare(f"--agents psp,badge_pcb --seeds 2 --bounds 2 {flags}")
+    compare(f"--agents psp,badge_pcb --seeds 2 --bounds 2 --set psp.hidden=8 {flags}")
     Path("noise.csv").unlink()
     Path("moved").mkdir()
     Path("things.npz").rename("moved/things.npz")

@@ -72,12 +72,12 @@ def test_a_finished_run_is_played_again_for_its_model_and_its_results_stay(playe
 def test_a_run_that_fails_or_differs_when_played_again_loses_no_record(monkeypatch):
     compare("--agents entropy --seeds 1")
     before, [record] = untimed("results"), Path("results").glob("runs/*/seed-0.json")
-    first, logits = json.loads(record.read_text()), Residual.logits_given
+    first, fit = json.loads(record.read_text()), Residual.fit
     with monkeypatch.context() as patch:
         patch.setattr(Residual, "fit", lambda *_: 1 / 0)
         assert "1 run failed" in compare("--agents entropy --seeds 1 --keep-models", fails=True)
     assert untimed("results") == before
-    monkeypatch.setattr(Residual, "logits_given", lambda *given: -logits(*given))
+    monkeypatch.setattr(Residual, "fit", lambda self, ids, targets, weights: fit(self, ids, targets.flip(1), weights))
     assert "came out differently" in compare("--agents entropy --seeds 1 --keep-models --overlap-seeds 0")
     assert json.loads(record.with_name("seed-0.earlier-1.json").read_text()) == first
     assert untimed("results") != before

@@ -36,7 +36,8 @@ class Mine(apl_agents.Agent):
             signal.raise_signal(signal.SIGKILL)
         return score(state) * self.rng.random(len(state.indices))
 """
-FLAGS = "--agents psp,badge_pcb,own.agent:Mine --noise noise.csv --seeds 3 --keep-models"
+FLAGS = "--agents psp,badge_pcb,own.agent:Mine --noise noise.csv --seeds 3 --keep-models --set psp.hidden=8"
+ONLY_MINE = "--agents own.agent:Mine --noise noise.csv --seeds 8 --keep-models"
 PLUGIN_EXPERIMENT = """
 data = "things.npz"
 agents = "own_agent:Novel"
@@ -114,7 +115,8 @@ def test_a_script_plays_plugins_of_every_kind_in_jobs_whose_processes_end_with_i
     assert ended.returncode == -signal.SIGKILL, ended.stderr
     apl("compare", "study/plan.toml", "--out", "serial")
     assert len(results(status="finished")) == 2 * 3
-    assert untimed("results") == untimed("serial")
+    by_seed = sorted(untimed("results"), key=lambda row: row["seed"])  # a kill leaves them as they finished
+    assert by_seed == untimed("serial")
 
 
 def test_an_episode_has_the_threads_of_its_setup_and_keeps_them_on_resuming():
@@ -148,7 +150,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_serial_results(serial, folder, 
         ]
         try:
             cluster.wait_for_workers(2, timeout=120)
-            compare(f"--cluster {cluster.scheduler_address} {FLAGS} --agents own.agent:Mine --seeds 8 --out mine")
+            compare(f"--cluster {cluster.scheduler_address} {ONLY_MINE} --out mine")
             assert [worker.poll() for worker in workers] == [-signal.SIGKILL, None]
             imports = (elsewhere / "imports").read_text().split()
             assert sorted(map(int, imports)) == sorted(worker.pid for worker in workers)
@@ -169,7 +171,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_serial_results(serial, folder, 
     for version in ("first", "edited"):
         assert (untimed(version), models(version)) == (untimed(f"{version}-alone"), models(f"{version}-alone"))
     assert results("first/results.csv")[-1]["wrong_labels"] != results("edited/results.csv")[-1]["wrong_labels"]
-    compare(f"{FLAGS} --agents own.agent:Mine --seeds 8 --out alone")
+    compare(f"{ONLY_MINE} --out alone")
     assert untimed("mine") == untimed("alone")
 
 

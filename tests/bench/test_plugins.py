@@ -77,17 +77,18 @@ def test_only_a_reward_on_validation_labels_marks_the_agents_that_learn():
 
 @pytest.mark.parametrize("kind", ENV_PLUGINS)
 def test_an_edited_plugin_is_played_again_and_shares_no_table_with_its_earlier_runs(kind, played):
-    compare(f"{PLUGIN_FLAGS} --seeds 1")
-    compare(f"{PLUGIN_FLAGS} --seeds 1")
+    flags = f"{PLUGIN_FLAGS} --seeds 1 --rounds 1 --overlap-seeds 0"
+    compare(flags)
+    compare(flags)
     first = results()
     assert len(played) == 1
     edit_plugin(f"own_{kind}", "\nif __name__", "\n# edited\nif __name__")
-    assert "results-1.csv" in compare(f"{PLUGIN_FLAGS} --seeds 1 --agents random")
-    compare(f"{PLUGIN_FLAGS} --seeds 1")
+    assert "results-1.csv" in compare(f"{flags} --agents random")
+    compare(flags)
     assert len(played) == 3
     assert results(agent="own_agent:Novel")[0]["setup"] != first[0]["setup"]
     edit_plugin(f"own_{kind}", "# edited\n", "")
-    compare(f"{PLUGIN_FLAGS} --seeds 1")
+    compare(flags)
     assert (results(), len(played)) == (first, 3)
 
 
@@ -136,6 +137,7 @@ def test_variants_with_rules_of_their_own_share_the_shortlists_size():
         assert {setup_of(row)["env"]["shortlist_size"] for row in results()} == {size}
 
 
+@pytest.mark.usefixtures("undrawn_figures")
 def test_a_report_names_the_learner_and_imports_no_plugin():
     compare(f"{PLUGIN_FLAGS} --seeds 1 --rounds 1")
     forget_plugins()

@@ -62,3 +62,7 @@ def test_help_and_misspellings_load_no_torch(folder):
         assert (code == 0, has_torch) == ("--help" in words, False), words
     assert not results_need_torch
     assert not (folder / "results").exists()
+
+
+def test_the_package_runs_as_a_module():
+    assert "--rules" in subprocess.check_output([sys.executable, "-m", "apl_app", "train", "--help"], text=True)

@@ -39,7 +39,8 @@ def texts(table):
 def test_a_report_has_every_part_and_needs_no_other_file():
     Path("grid.toml").write_text(
         "data = 'things.npz'\nagents = ['random', 'psp']\nbounds = ['all']\nseeds = 5\n"
-        "settings = { learner = 'residual', rounds = 3, noise_rate = 0.2, self_training = 'published' }\n"
+        "settings = { learner = 'residual', rounds = 3, noise_rate = 0.2, self_training = 'published', "
+        "psp.hidden = 8 }\n"
         "published = { source = 'A paper', backbone = 'RN50', rows = [{ name = 'psp', accuracy.things = 65.66 }] }"
     )
     apl("compare", "grid.toml")

@@ -29,7 +29,8 @@ class Doomed(apl_agents.Agent):
             signal.raise_signal(int(os.environ["DOOM"]))
         return torch.rand(len(state.indices)).numpy()  # from the global generator, as users' agents do
 """
-FLAGS = "--agents psp,doomed:Doomed --seeds 3"
+FLAGS = "--agents psp,doomed:Doomed --seeds 3 --set psp.hidden=8"
+SCRIPT = Path(__file__).resolve().parents[2] / "benchmarks/compare.py"
 
 
 @pytest.fixture
@@ -41,7 +42,8 @@ def unbroken(folder, played):
 
 
 def test_after_a_kill(unbroken, played):
-    command = [sys.executable, "-m", "apl_app", "compare", "--data", "things.npz", "--learner", "residual"]
+    """The script, which finds the user's agent in the current folder, is killed, and the command goes on."""
+    command = [sys.executable, SCRIPT, "--data", "things.npz", "--learner", "residual"]
     doom = os.environ | {"DOOM": str(signal.SIGKILL.value)}
     killed = subprocess.run([*command, "--rounds", "3", *FLAGS.split()], env=doom, capture_output=True)
     assert killed.returncode == -signal.SIGKILL

@@ -39,6 +39,7 @@ def test_the_next_revision_neither_joins_a_table_nor_reuses_a_run(played, monkey
     assert played.count(("random", 0)) == 2
 
 
+@pytest.mark.usefixtures("undrawn_figures")
 def test_an_earlier_folder_is_reported_whole():
     apl("report")
     page = Path("results/report/index.html").read_text(encoding="utf-8")

@@ -128,7 +128,7 @@ def course(row, env):
 @pytest.mark.parametrize("name", ["ablations", "ablations-prompts"])
 def test_each_ablation_runs_and_changes_the_episode(tiny_clip, name):
     # A student that hardly heeds its teacher contradicts some pseudo-labels, without which β would not matter.
-    changes = {"residual": {"prior": 0.01}, "ust": {"weight": 0.01}, "prompt": {"steps": 1}}
+    changes = {"rounds": 6, "residual": {"prior": 0.01}, "ust": {"weight": 0.01}, "prompt": {"steps": 1}}
     courses = {}
     for row in (row for row in expand(read_experiment(name)) if row.agent != "psp_pcb"):
         assert courses.setdefault(course(row, small_env(row, tiny_clip, **changes)), row.name) == row.name

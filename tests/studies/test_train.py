@@ -264,7 +264,9 @@ def plugins(write_module):
 @pytest.mark.usefixtures("plugins")
 @pytest.mark.parametrize("flags", [LEARNED, PSP], ids=["learned", "psp"])
 def test_plugins_take_part_and_the_stored_settings_name_them(apl, tmp_path, flags):
-    assert "--learner, --wrappers and --rules to:" in apl(f"train {flags} {BY_FLAGS} --episodes 2 --out run")
+    output = apl(f"train {flags} {BY_FLAGS} --episodes 2 --out run")
+    assert "--learner, --wrappers and --rules to:" in output
+    assert "episode 4 of 2" not in output  # the last update may go beyond the goal
     assert {"learner", "reward", "oracle", "wrapper", "rule"} == sys.modules["mine"].USED
     stored = json.loads((tmp_path / "run/training.json").read_text())
     assert (stored["settings"]["reward"], stored["settings"]["wrappers"]) == ("mine:Reward", ["mine:Wrapper"])

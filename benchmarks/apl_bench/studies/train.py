@@ -263,7 +263,7 @@ def train(run: TrainingRun, episodes: int, out: Path, console: Console, check_ev
                 if check_every and (done >= episodes or done // check_every > before // check_every):
                     _log_evaluation(run, done, writer, console)
                 elif not console.is_terminal and 10 * done // episodes > 10 * before // episodes:
-                    console.print(f"episode {done} of {episodes}")
+                    console.print(f"episode {done} of {max(done, episodes)}")
         return folder.agent_file
 
 
