@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -77,8 +78,12 @@ def shared_descriptions():
 
 
 @pytest.fixture(scope="session")
-def shared_data(tmp_path_factory):
-    """A data root with real images and embedding files."""
-    root = tmp_path_factory.mktemp("shared_data")
-    subprocess.run([sys.executable, shared("unpack.py"), root], check=True, capture_output=True)
+def shared_data(tmp_path_factory, worker_id):
+    """A data root with real images and embedding files, which the processes of one run share."""
+    script, base = shared("unpack.py"), tmp_path_factory.getbasetemp()
+    root = (base.parent if worker_id != "master" else base) / "shared_data"
+    with FileLock(f"{root}.lock"):
+        if not root.exists():
+            subprocess.run([sys.executable, script, staging := base / "unpacking"], check=True, capture_output=True)
+            staging.rename(root)
     return root

@@ -22,7 +22,7 @@ from apl_gym.utils.text import first_few
 
 if TYPE_CHECKING:
     from apl_gym.bank.bank import Bank
-    from apl_gym.bank.scan import Screened
+    from apl_gym.bank.scan import ScannedImages
 
 _LISTED_CLASSES = 200
 _LISTED_FILES = 5
@@ -39,7 +39,7 @@ def data(
 ) -> None:
     """Show a data set's classes, splits and skipped files. Without DATA, list the named sets and cached banks."""
     from apl_gym.bank.build import check_usable, inspect_data
-    from apl_gym.bank.scan import Screened
+    from apl_gym.bank.scan import ScannedImages
     from apl_gym.config.env_settings import BankSettings
 
     if data is None:
@@ -47,7 +47,7 @@ def data(
         return
     found = inspect_data(BankSettings(data=data, data_root=data_root, skip_unreadable=True), download=False)
     Console().print(_describe(found, everything=everything))
-    if isinstance(found, Screened):
+    if isinstance(found, ScannedImages):
         check_usable(found)
         if found.unreadable:
             raise InputError("Mend the unreadable images, or leave them out with --skip-unreadable when embedding.")
@@ -76,7 +76,7 @@ def embed(
     """Embed a data set's images and their views into the cache. An interrupted run goes on where it stopped."""
     from apl_gym.bank.build import check_usable, embed_data, inspect_data
     from apl_gym.bank.npz import save_bank
-    from apl_gym.bank.scan import Screened
+    from apl_gym.bank.scan import ScannedImages
     from apl_gym.config.env_settings import BankSettings
     from apl_gym.config.overrides import override
 
@@ -102,7 +102,7 @@ def embed(
     if out:
         _check_out(out.expanduser(), Path(settings.data))
     found = inspect_data(settings, download=True)
-    if isinstance(found, Screened):
+    if isinstance(found, ScannedImages):
         check_usable(found)
     elif backbone:
         raise InputError(f"{found.name} is embedded already, so --backbone cannot apply. Give its images instead.")
@@ -126,7 +126,7 @@ def _check_out(out: Path, data: Path) -> None:
         raise InputError(f"Cannot write {out}: {above} is not a folder that can be written to.")
 
 
-def _describe(found: "Bank | Screened", *, everything: bool = False) -> Group:
+def _describe(found: "Bank | ScannedImages", *, everything: bool = False) -> Group:
     from apl_gym.bank.bank import Bank
 
     return Group(
@@ -175,7 +175,7 @@ def _describe_bank(bank: "Bank", everything: bool) -> Iterator[RenderableType]:
     yield from map(_note, bank.notes)
 
 
-def _describe_images(images: "Screened", everything: bool) -> Iterator[RenderableType]:
+def _describe_images(images: "ScannedImages", everything: bool) -> Iterator[RenderableType]:
     from apl_gym.bank.scan import format_faults
 
     source = images.source

@@ -124,6 +124,7 @@ def predict(
     images: Annotated[list[str], typer.Argument(help="The image files and folders to classify.", show_default=False)],
     out: Annotated[Path | None, option("Write the table to this .csv file instead of printing it.")] = None,
     backbone: Annotated[str | None, option("Where the classifier's backbone is now, if it moved.")] = None,
+    head: Annotated[str | None, option("The classifier's head as module:Class, if it is your own.")] = None,
     device: Device = "auto",
 ) -> None:
     """Classify images with an exported classifier, and print each one's class and probability as CSV."""
@@ -132,7 +133,7 @@ def predict(
     from apl_gym.labelling.import_export import PREDICTION_HEADER, prediction_row, table_content
     from apl_gym.learners.classifier import Classifier
 
-    classifier = Classifier.load(model, backbone=backbone, device=device)
+    classifier = Classifier.load(model, backbone=backbone, device=device, head=head)
     rows = map(prediction_row, classifier.predict(images))
     if out:
         atomic_write(absolute(out), table_content(PREDICTION_HEADER, rows))

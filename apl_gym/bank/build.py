@@ -23,7 +23,7 @@ from apl_gym.backbones import loading
 from apl_gym.bank.bank import Bank, backbone_name, check_bank, check_origin, subset_bank
 from apl_gym.bank.cache import BankWriter, KeyValueStore, cached_bank, key_of, open_store
 from apl_gym.bank.npz import load_bank
-from apl_gym.bank.scan import Screened, batched, digest_of, format_faults, scan_images, thread_count
+from apl_gym.bank.scan import ScannedImages, batched, digest_of, format_faults, scan_images, thread_count
 from apl_gym.config.env_settings import DEFAULT_VIEWS, BankSettings, ViewSettings
 from apl_gym.data.formats import find_data
 from apl_gym.data.images import decode, numbered_view, view_numbers, without_colour
@@ -58,10 +58,10 @@ def open_bank(settings: BankSettings) -> Bank:
     return embed_data(usable_data(settings), settings)
 
 
-def usable_data(settings: BankSettings) -> Bank | Screened:
+def usable_data(settings: BankSettings) -> Bank | ScannedImages:
     """Find, download and check the data, with a warning for all that the user should know. Nothing is embedded."""
     found = inspect_data(settings, download=True)
-    if isinstance(found, Screened):
+    if isinstance(found, ScannedImages):
         check_usable(found)
         if found.unreadable:
             warnings.warn(f"Unreadable images are left out:{format_faults(found.unreadable, 10)}", stacklevel=2)
@@ -72,7 +72,7 @@ def usable_data(settings: BankSettings) -> Bank | Screened:
     return found
 
 
-def inspect_data(settings: BankSettings, *, download: bool) -> Bank | Screened:
+def inspect_data(settings: BankSettings, *, download: bool) -> Bank | ScannedImages:
     """Return a ready bank, or the images for one: all that can be known without a model."""
     if isinstance(settings.data, Bank):
         return subset_bank(check_bank(settings.data), settings)
@@ -80,7 +80,7 @@ def inspect_data(settings: BankSettings, *, download: bool) -> Bank | Screened:
     return scan_images(found, settings) if isinstance(found, Source) else subset_bank(load_bank(found), settings)
 
 
-def check_usable(images: Screened) -> None:
+def check_usable(images: ScannedImages) -> None:
     """Raise an `InputError` unless the images make a pool, a test set and at least two classes."""
     if "pool" not in images.parts or "test" not in images.parts:
         raise InputError(
@@ -90,16 +90,16 @@ def check_usable(images: Screened) -> None:
     check_class_count(len(images.source.class_names))
 
 
-def embed_data(found: Bank | Screened, settings: BankSettings) -> Bank:
+def embed_data(found: Bank | ScannedImages, settings: BankSettings) -> Bank:
     """Turn what `inspect_data` found into the bank: embed its images, or a ready bank's classes in another template."""
-    if isinstance(found, Screened):
+    if isinstance(found, ScannedImages):
         return build_bank(found, settings)
     if settings.template in (None, found.template):
         return found
     name = backbone_name(found, settings.backbone)
     if name is None:
         raise InputError(f"{found.name} does not name its backbone, so another template needs `backbone` too.")
-    with open_vectors(name, settings) as vectors:
+    with open_embedding_cache(name, settings) as vectors:
         check_origin(found, name, vectors.of_classes)
         text = vectors.of_classes(settings.template or "", found.class_names)
     if text.shape != found.text.shape:
@@ -107,7 +107,7 @@ def embed_data(found: Bank | Screened, settings: BankSettings) -> Bank:
     return dataclasses.replace(found, text=text, template=settings.template)
 
 
-def build_bank(images: Screened, settings: BankSettings) -> Bank:
+def build_bank(images: ScannedImages, settings: BankSettings) -> Bank:
     """Return the bank of these images from the cache, or else build it, embedding only what is new."""
     source = images.source
     backbone = loading.canonical_name(settings.backbone or loading.DEFAULT_BACKBONE)
@@ -131,7 +131,7 @@ def build_bank(images: Screened, settings: BankSettings) -> Bank:
             yield from ((name, images.digests[name], numbers) for name in listed.names)
 
     def write(writer: BankWriter) -> dict[str, Any]:
-        with open_vectors(backbone, settings) as vectors:
+        with open_embedding_cache(backbone, settings) as vectors:
             # The text comes first: a fault in a class name should show before the long work.
             writer.add("text", vectors.of_classes(template, source.class_names))
             vectors.embed_missing(source.root, wanted)
@@ -242,7 +242,7 @@ class EmbeddingCache:
 
 
 @contextlib.contextmanager
-def open_vectors(backbone: str, settings: BankSettings) -> Iterator[EmbeddingCache]:
+def open_embedding_cache(backbone: str, settings: BankSettings) -> Iterator[EmbeddingCache]:
     """Open the embedding cache of a backbone, at the precision and view recipe in `settings`."""
     with open_store(cache_folder() / f"vectors-v{VERSION}" / f"{_model_key(backbone, settings)}.sqlite") as store:
         yield EmbeddingCache(store, backbone, settings)
@@ -306,7 +306,7 @@ def _recipe_key(recipe: ViewSettings) -> str:
     return key_of(dataclasses.astuple(recipe))
 
 
-def _contents_key(images: Screened) -> str:
+def _contents_key(images: ScannedImages) -> str:
     contents = hashlib.sha256()
     for part, listed in images.parts.items():
         contents.update(f"{part} {len(listed)}".encode() + listed.labels.tobytes())

@@ -35,7 +35,7 @@ SETTLED_NANOSECONDS = 2 * 10**9
 
 
 @dataclass(frozen=True)
-class Screened:
+class ScannedImages:
     """The images that a bank will hold, each known to be readable.
 
     Attributes:
@@ -79,7 +79,7 @@ class Screened:
         return notes
 
 
-def scan_images(source: Source, settings: BankSettings) -> Screened:
+def scan_images(source: Source, settings: BankSettings) -> ScannedImages:
     """Choose the images that the settings ask for, and check them.
 
     With `skip_unreadable`, the parts are drawn again without the images that cannot be read.
@@ -105,7 +105,9 @@ def scan_images(source: Source, settings: BankSettings) -> Screened:
             unreadable |= faults
             source = source.without(faults)
     subsets = [part for part in whole if len(parts[part]) < len(whole[part])]
-    return Screened(source, {part: images for part, images in parts.items() if images}, digests, unreadable, subsets)
+    return ScannedImages(
+        source, {part: images for part, images in parts.items() if images}, digests, unreadable, subsets
+    )
 
 
 def check_images(root: Path, names: Sequence[str]) -> tuple[dict[str, bytes], dict[str, str]]:

@@ -15,7 +15,7 @@ from PIL.Image import Image
 
 from apl_gym.backbones import loading
 from apl_gym.bank.bank import Bank
-from apl_gym.bank.build import CPU_BATCH, open_vectors
+from apl_gym.bank.build import CPU_BATCH, open_embedding_cache
 from apl_gym.bank.scan import batched, check_images, digest_of, format_faults
 from apl_gym.config.env_settings import BankSettings
 from apl_gym.data.image_folders import FolderTree
@@ -109,7 +109,7 @@ class ImageCollection:
         wanted = [
             (names[0], digest, augmented.values()) for names, digest in zip(self.names.values(), digests, strict=True)
         ]
-        with open_vectors(backbone, settings) as vectors:
+        with open_embedding_cache(backbone, settings) as vectors:
             vectors.embed_missing(self.root or Path(), lambda: wanted)
             arrays = {
                 name: np.concatenate(list(vectors.image_embeddings(digests, numbers)))

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.build import embed_data, usable_data
-from apl_gym.bank.scan import Screened
+from apl_gym.bank.scan import ScannedImages
 from apl_gym.config.env_settings import EnvSettings, HybridSettings, Precision, SelfTrainingSettings, ViewSettings
 from apl_gym.config.learner_settings import (
     DistilledSettings,
@@ -465,7 +465,7 @@ def make_env(
 make_env.metadata = ActivePromptEnv.metadata  # type: ignore[attr-defined]
 
 
-def check_against_data(settings: EnvSettings, found: Bank | Screened) -> None:
+def check_against_data(settings: EnvSettings, found: Bank | ScannedImages) -> None:
     """Refuse settings that cannot work with the data, before any image is embedded."""
     check_training(settings)
     if isinstance(found, Bank):

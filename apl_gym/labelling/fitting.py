@@ -15,7 +15,7 @@ import numpy as np
 import safetensors.torch
 
 from apl_gym.bank.bank import Bank, backbone_name, check_origin
-from apl_gym.bank.build import open_vectors
+from apl_gym.bank.build import open_embedding_cache
 from apl_gym.bank.cache import key_of
 from apl_gym.bank.unlabelled import ImageCollection
 from apl_gym.config.env_settings import REVISION, EnvSettings
@@ -92,7 +92,7 @@ class Embeddings:
         """Make a bank whose class embeddings are those of `names`, reusing those that came with the images."""
         given, template = self._given, self._template or DEFAULT_TEMPLATE
         if given is None:
-            with open_vectors(str(self._backbone), self._settings) as vectors:
+            with open_embedding_cache(str(self._backbone), self._settings) as vectors:
                 text, scale = vectors.of_classes(template, names), vectors.logit_scale()
             return Bank(
                 pool=text[:0],
@@ -116,7 +116,7 @@ class Embeddings:
                 f"{given.name} has no class embedding for {first_few([repr(name) for name in names], 3)} in "
                 f"{template!r}, and does not name the backbone that could make one. Give `backbone` (--backbone)."
             )
-        with open_vectors(self._backbone, self._settings) as vectors:
+        with open_embedding_cache(self._backbone, self._settings) as vectors:
             check_origin(given, self._backbone, vectors.of_classes)
             text = vectors.of_classes(template, names)
         if text.shape[1] != (dim := given.text.shape[1]):

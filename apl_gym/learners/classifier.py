@@ -15,7 +15,7 @@ from torch.nn.functional import normalize
 
 from apl_gym.backbones.loading import load_backbone
 from apl_gym.bank.bank import Bank, backbone_name, check_origin, unit_rows
-from apl_gym.bank.build import open_vectors
+from apl_gym.bank.build import open_embedding_cache
 from apl_gym.bank.unlabelled import Pictures, embed_pictures
 from apl_gym.config.env_settings import BankSettings
 from apl_gym.config.overrides import override
@@ -244,6 +244,6 @@ def _verified_backbone_name(origin: Bank, settings: BankSettings) -> str:
     name = backbone_name(origin, settings.backbone)
     if name is None:
         raise InputError("This classifier's embeddings came without a backbone's name. Give `backbone` (--backbone).")
-    with open_vectors(name, settings) as vectors:
+    with open_embedding_cache(name, settings) as vectors:
         check_origin(origin, name, vectors.of_classes)
     return name

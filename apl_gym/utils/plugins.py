@@ -112,6 +112,8 @@ def _import_module(name: str) -> ModuleType:
     with _current_folder_on_path():
         try:
             return importlib.import_module(name)
+        except SyntaxError as error:
+            raise InputError(f"{error.filename}, line {error.lineno}: {error.msg}.") from None
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise  # a fault inside the user's module, whose traceback they need

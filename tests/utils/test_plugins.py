@@ -70,6 +70,12 @@ def test_a_fault_inside_the_module_keeps_its_traceback():
         load("needs_another:Empty")
 
 
+def test_a_syntax_error_is_given_by_its_file_and_line(tmp_path):
+    (tmp_path / "slip.py").write_text("number = 3\nclass Empty(:\n")
+    with pytest.raises(InputError, match=r"slip\.py, line 2: "):
+        load("slip:Empty")
+
+
 def test_a_class_is_called_and_an_object_is_kept():
     class Base(ABC):
         @abstractmethod
