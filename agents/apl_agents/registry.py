@@ -3,11 +3,14 @@
 Importing this module loads no torch, so that a command can refuse a misspelt name at once.
 """
 
+import ast
 import dataclasses
 import difflib
+import functools
 import importlib.util
 import pkgutil
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -22,7 +25,7 @@ from apl_agents.settings import (
 )
 from apl_gym.config.overrides import override
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.utils.plugins import is_plugin, load_plugin
+from apl_gym.utils.plugins import check_plugin_name, is_plugin, load_plugin
 
 if TYPE_CHECKING:
     from apl_agents.base import Agent
@@ -107,21 +110,25 @@ class Method:
 def check_agent_name(name: str) -> None:
     """Refuse a name that cannot be an agent's, without importing any agent.
 
-    Whether the class behind `module:Class` or `skactiveml:Strategy` exists is left to `resolve`.
+    Whether the class behind `module:Class` exists is left to `resolve`.
 
     Args:
         name: An agent's name, as `make` takes it.
 
     Raises:
-        InputError: If it is a misspelt built-in name, or needs scikit-activeml and that is not installed.
+        InputError: If it is misspelt, its module does not exist, or it needs scikit-activeml, which is not installed.
     """
     if not isinstance(name, str):
         raise InputError(f"An agent's name must be a string, such as 'psp' or 'module:Class', not {name!r}.")
     if name.startswith("skactiveml.") and is_plugin(name):
         raise InputError(f"Name a strategy of scikit-activeml as {SKACTIVEML_PREFIX}{name.partition(':')[2]}.")
-    if name.startswith(SKACTIVEML_PREFIX) and importlib.util.find_spec("skactiveml") is None:
-        raise InputError(f'The agent {name} needs scikit-activeml. Install the extra: pip install ".[skactiveml]"')
-    if not is_plugin(name) and name.removesuffix(PCB_SUFFIX) not in AGENTS:
+    if name.startswith(SKACTIVEML_PREFIX):
+        if importlib.util.find_spec("skactiveml") is None:
+            raise InputError(f'The agent {name} needs scikit-activeml. Install the extra: pip install ".[skactiveml]"')
+        _check_strategy_name(name.removeprefix(SKACTIVEML_PREFIX).removesuffix(PCB_SUFFIX))
+    elif is_plugin(name):
+        check_plugin_name(name, "agent")
+    elif name.removesuffix(PCB_SUFFIX) not in AGENTS:
         raise unknown_name("agent", name, (known + suffix for known in AGENTS for suffix in ("", PCB_SUFFIX)))
 
 
@@ -206,3 +213,15 @@ def split_pcb_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dic
         if difflib.get_close_matches(key, pcb_names, cutoff=0.9):
             raise unknown_name("PCB setting", key, pcb_names)
     return inner, {key: value for key, value in settings.items() if key in pcb_names}
+
+
+@functools.cache
+def _check_strategy_name(name: str) -> None:
+    """Refuse a name that `skactiveml.pool` does not import. Its source is read, since importing it takes seconds."""
+    library = importlib.util.find_spec("skactiveml")
+    if not (library and library.origin and (source := Path(library.origin).parent / "pool/__init__.py").is_file()):
+        return  # it is checked when it is imported
+    imports = (node for node in ast.walk(ast.parse(source.read_bytes())) if isinstance(node, ast.ImportFrom))
+    known = {alias.asname or alias.name for node in imports for alias in node.names}
+    if not known & {name, "*"}:
+        raise unknown_name("scikit-activeml strategy", name, (each for each in known if each[0].isupper()))

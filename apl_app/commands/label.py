@@ -15,7 +15,7 @@ import typer
 from apl_app.commands.options import option
 from apl_gym.errors import AplError, InputError
 from apl_gym.utils.files import absolute, atomic_write
-from apl_gym.utils.plugins import check_plugin_name, is_plugin
+from apl_gym.utils.plugins import is_plugin
 from apl_gym.utils.text import first_few, shown, write_table
 
 if TYPE_CHECKING:
@@ -144,7 +144,7 @@ def predict(
 
 def _checked_keywords(flags: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
     """Turn the flags that were given and `--set` into `Labeller`'s keywords, and check them without loading torch."""
-    from apl_agents.registry import SKACTIVEML_PREFIX, check_agent_name, check_agent_settings
+    from apl_agents.registry import check_agent_name, check_agent_settings
     from apl_gym.config.names import check_keywords
     from apl_gym.config.overrides import apply_assignments
     from apl_gym.labelling.settings import DEFAULT_AGENT, DEFAULTS, refuse_simulation_keywords
@@ -152,9 +152,7 @@ def _checked_keywords(flags: dict[str, Any], assignments: list[str]) -> dict[str
     agent = flags["agent"] or DEFAULT_AGENT
     given = {name: value for name, value in flags.items() if value is not None}
     keywords = apply_assignments(given, assignments, [agent])
-    check_agent_name(chosen := keywords.get("agent", agent))
-    if is_plugin(chosen) and not chosen.startswith(SKACTIVEML_PREFIX):
-        check_plugin_name(chosen, "agent")
+    check_agent_name(keywords.get("agent", agent))
     if isinstance(agent_settings := keywords.pop(agent, None), dict):
         check_agent_settings(agent, agent_settings)
     if refused := [name for name in keywords if name in _NOT_FOR_SET]:

@@ -30,7 +30,7 @@ from apl_gym.labelling.settings import to_json
 from apl_gym.labelling.store import NO_CLASS, NONE_OF_THESE, SKIPPED, Answer, Database, Guesses, SnapshotTable
 from apl_gym.learners.registry import make_learner
 from apl_gym.utils.devices import choose_device
-from apl_gym.utils.sources import module_file, source_files
+from apl_gym.utils.plugins import module_file, source_files
 from apl_gym.utils.text import first_few, folded
 
 _MAX_GUESSES = 10

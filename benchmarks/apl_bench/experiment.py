@@ -158,8 +158,8 @@ class Experiment(_Table):
         version: The version of the file format.
         title: A title for the report.
         notes: Text for the top of the report.
-        data: Names of data sets, or paths. A relative path is tried beside the experiment's file, then in the current
-            folder, and then under `data_root`.
+        data: Names of data sets, or paths; by default "demo". A relative path is tried beside the experiment's file,
+            then in the current folder, and then under `data_root`.
         agents: Rows that are named after their agents: built-in names, `"module:Class"` or `"skactiveml:Strategy"`.
             With `_published` after it, a name also gets the paper preset and the agent's published self-training.
         learners: Built-in names or `"module:Class"`; by default `coop`. Several become a part of the grid.

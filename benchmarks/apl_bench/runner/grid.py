@@ -3,11 +3,8 @@
 This module imports no torch, so that `check_experiment` can refuse a misspelling at once.
 """
 
-import ast
 import contextlib
 import dataclasses
-import functools
-import importlib.util
 import itertools
 import json
 import math
@@ -17,13 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from apl_agents.registry import AGENTS, PCB_SUFFIX, SKACTIVEML_PREFIX, check_agent_name, check_agent_settings, resolve
+from apl_agents.registry import AGENTS, PCB_SUFFIX, check_agent_name, check_agent_settings, resolve
 from apl_bench.experiment import Experiment, Quote, Variant, check_distinct
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.config.names import check_keywords
 from apl_gym.config.overrides import deep_merge, flatten_keys, nest_keys
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.utils.plugins import check_plugin_name, is_plugin
+from apl_gym.utils.plugins import is_plugin
 
 MAX_ROWS = 100_000
 MAX_RUNS = 1_000_000
@@ -98,10 +95,6 @@ def check_experiment(experiment: Experiment, only: Sequence[str] | None = None, 
     """
     with plugins_beside(home):
         for row in _rows(experiment, only):
-            if row.agent.startswith(SKACTIVEML_PREFIX):
-                _check_strategy_name(row.agent.removeprefix(SKACTIVEML_PREFIX).removesuffix(PCB_SUFFIX))
-            elif is_plugin(row.agent):
-                check_plugin_name(row.agent, "agent")
             check_agent_settings(row.agent, row.agent_settings)
             check_keywords(row.keywords | ({"self_training": True} if _is_as_published(row) else {}))
 
@@ -175,18 +168,6 @@ def _rows(experiment: Experiment, only: Sequence[str] | None) -> list[Row]:
     if (runs := len(rows) * len(experiment.data) * (experiment.seeds or 1)) > MAX_RUNS:
         raise InputError(f"The experiment has {runs:,} runs; the limit is {MAX_RUNS:,}.")
     return rows
-
-
-@functools.cache
-def _check_strategy_name(name: str) -> None:
-    """Refuse a name that `skactiveml.pool` does not import. Its source is read, since importing it takes seconds."""
-    library = importlib.util.find_spec("skactiveml")
-    if not (library and library.origin and (source := Path(library.origin).parent / "pool/__init__.py").is_file()):
-        return  # it is checked when it is imported
-    imports = (node for node in ast.walk(ast.parse(source.read_bytes())) if isinstance(node, ast.ImportFrom))
-    known = {alias.asname or alias.name for node in imports for alias in node.names}
-    if not known & {name, "*"}:
-        raise unknown_name("scikit-activeml strategy", name, (each for each in known if each[0].isupper()))
 
 
 def _agents_and_variants(experiment: Experiment) -> list[Variant]:

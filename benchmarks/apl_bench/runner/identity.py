@@ -27,8 +27,7 @@ from apl_gym.config.env_settings import BankSettings, EnvSettings
 from apl_gym.config.names import plugin_names
 from apl_gym.config.overrides import flatten_keys
 from apl_gym.errors import InputError
-from apl_gym.utils.plugins import is_plugin
-from apl_gym.utils.sources import module_file, source_files
+from apl_gym.utils.plugins import is_plugin, module_file, source_files
 
 HARDWARE = ("device", "precision")
 """The keywords whose "auto" is resolved where the runs are played."""
