@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -10,6 +11,10 @@ SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 # The tests run in a process for each core, whose threads would fight. This must come before torch is imported.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection goes through all of torch's objects again
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,7 +6,6 @@ Importing this module loads no torch, so that a command can refuse a misspelt na
 import ast
 import dataclasses
 import difflib
-import functools
 import importlib.util
 import pkgutil
 from collections.abc import Mapping
@@ -123,8 +122,6 @@ def check_agent_name(name: str) -> None:
     if name.startswith("skactiveml.") and is_plugin(name):
         raise InputError(f"Name a strategy of scikit-activeml as {SKACTIVEML_PREFIX}{name.partition(':')[2]}.")
     if name.startswith(SKACTIVEML_PREFIX):
-        if importlib.util.find_spec("skactiveml") is None:
-            raise InputError(f'The agent {name} needs scikit-activeml. Install the extra: pip install ".[skactiveml]"')
         _check_strategy_name(name.removeprefix(SKACTIVEML_PREFIX).removesuffix(PCB_SUFFIX))
     elif is_plugin(name):
         check_plugin_name(name, "agent")
@@ -215,13 +212,13 @@ def split_pcb_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dic
     return inner, {key: value for key, value in settings.items() if key in pcb_names}
 
 
-@functools.cache
 def _check_strategy_name(name: str) -> None:
     """Refuse a name that `skactiveml.pool` does not import. Its source is read, since importing it takes seconds."""
     library = importlib.util.find_spec("skactiveml")
-    if not (library and library.origin and (source := Path(library.origin).parent / "pool/__init__.py").is_file()):
-        return  # it is checked when it is imported
-    imports = (node for node in ast.walk(ast.parse(source.read_bytes())) if isinstance(node, ast.ImportFrom))
+    if library is None or library.origin is None:
+        raise InputError(f'The strategy {name} needs scikit-activeml. Install the extra: pip install ".[skactiveml]"')
+    trees = (ast.parse(file.read_bytes()) for file in Path(library.origin).parent.glob("pool/**/__init__.py"))
+    imports = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
     known = {alias.asname or alias.name for node in imports for alias in node.names}
     if not known & {name, "*"}:
         raise unknown_name("scikit-activeml strategy", name, (each for each in known if each[0].isupper()))

@@ -102,7 +102,7 @@ def test_an_unknown_name_suggests_the_nearest(name, hint):
 def test_names_and_settings_are_checked_without_torch():
     code = (
         "import sys, apl_agents.registry as registry\n"
-        "for name in ('psp_pcb', 'absent:Mine_pcb', 'skactiveml:TypiClust_pcb'):\n"
+        "for name in ('psp_pcb', 'wave:Mine_pcb', 'skactiveml:TypiClust_pcb'):\n"
         "    registry.check_agent_settings(name, {'gamma': 0.5, 'proposal_size': 9})\n"
         "assert not {'torch', 'tianshou', 'sklearn', 'skactiveml'} & set(sys.modules)"
     )

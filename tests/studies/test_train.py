@@ -51,6 +51,8 @@ def same_tensors(one, other):
 
 
 def logged(folder, tag):
+    for file in list(Path(folder, "logs").iterdir()):  # they are read by name, which puts .10 before .9
+        file.rename(file.with_suffix(f".{int(file.suffix[1:]):06}"))
     return [event.step for event in EventAccumulator(f"{folder}/logs").Reload().Scalars(tag)]
 
 
