@@ -34,6 +34,8 @@ defaults, so raise this whenever a default, or what a method does with its setti
 DEFAULT_VIEWS = 5
 JOAPR_STEPS = 30  # on the `fast` schedule, where a step is an epoch, and the partition needs many
 IMAGENET_CANDIDATES = 50_000
+SHORTLIST_SIZE = 64
+OFFERED_PER_LABEL = 4  # a shortlist has at least this many candidates for each label that is wanted
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -172,6 +174,12 @@ class EnvSettings(BankSettings):
     robust: RobustSettings = RobustSettings()
     ust: SelfTrainingSettings = SelfTrainingSettings()
     hybrid: HybridSettings = HybridSettings()
+
+    def shortlist_length(self, n_classes: int) -> int | None:
+        """Return how many candidates the `rules` put forward for data with this many classes, or None without rules."""
+        query_size = self.query_size or n_classes
+        usual = max(SHORTLIST_SIZE, OFFERED_PER_LABEL * query_size)
+        return max(self.shortlist_size or usual, query_size) if self.rules else None
 
 
 def build_settings(

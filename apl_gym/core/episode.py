@@ -17,7 +17,7 @@ from apl_gym.config.env_settings import EnvSettings
 from apl_gym.core.learner import Learner
 from apl_gym.core.pool import Pool, Samples
 from apl_gym.core.query import draw_query, row_weights
-from apl_gym.core.rules import DEFAULT_SIZE, OFFERED_PER_LABEL, CandidateFeatures, fill_slots, make_rule, sample_rows
+from apl_gym.core.rules import CandidateFeatures, fill_slots, make_rule, sample_rows
 from apl_gym.core.self_training import NOTHING, Labelled, names_mislead, pseudo_label
 from apl_gym.core.state import State, residuals
 from apl_gym.errors import InputError
@@ -80,12 +80,11 @@ class Episode:
         self._full_query = settings.query_size or len(pool.classes)
         self._max_candidates = settings.max_candidates
         self._rules = [make_rule(choice) for choice in settings.rules]
-        usual_size = max(DEFAULT_SIZE, OFFERED_PER_LABEL * self._full_query)
-        self._shortlist_size = max(settings.shortlist_size or usual_size, self._full_query)
+        self._shortlist_size = settings.shortlist_length(len(pool.classes))
         self._sampling = settings.sampling
         self._ust = settings.ust
         # A stream each, so that one part's draws, or its absence, do not shift another's.
-        learner_rng, self._candidate_rng, self._ust_rng = rng.spawn(3)
+        learner_rng, self._candidate_rng, self._ust_rng, self._shortlist_rng = rng.spawn(4)
         learner.reset(pool, learner_rng)
         self.self_trains = settings.self_training and learner.takes_pseudo_labels
         self._draw_candidates()
@@ -215,15 +214,15 @@ class Episode:
         if self._max_candidates is not None and len(ids) > self._max_candidates:
             ids = np.sort(self._candidate_rng.choice(ids, self._max_candidates, replace=False))
         self._offered = self._unlabelled = ids
-        if self._rules and len(ids):
-            self._offered = self._shortlist()
+        if self._shortlist_size and len(ids):
+            self._offered = self._shortlist(self._shortlist_size)
 
-    def _shortlist(self) -> np.ndarray:
+    def _shortlist(self, size: int) -> np.ndarray:
         """Return the candidates that the rules put forward, and random ones if those would not fill a query."""
-        rows = sample_rows(len(self._offered), self._shortlist_size, self._candidate_rng)
+        rows = sample_rows(len(self._offered), size, self._shortlist_rng)
         sample = self._offered[rows]
         state = self._state_of(sample)
-        slots = fill_slots(self._rules, CandidateFeatures(state, np.arange(len(sample))), self._shortlist_size)
+        slots = fill_slots(self._rules, CandidateFeatures(state, np.arange(len(sample))), size)
         chosen = sample[slots[slots >= 0]]
         spare = sample[~np.isin(sample, chosen)][: max(0, self._full_query - len(chosen))]
         return np.sort(np.concatenate([chosen, spare]))

@@ -10,13 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from scipy.special import entr
 
+from apl_gym.config.env_settings import OFFERED_PER_LABEL
 from apl_gym.config.names import check_name
 from apl_gym.core.state import State
 from apl_gym.errors import InputError
 from apl_gym.utils.plugins import make_plugin
 
-DEFAULT_SIZE = 64
-OFFERED_PER_LABEL = 4  # at least this many candidates are on offer for each label that is wanted
 _SMALLEST_SAMPLE = 256
 _DENSITY_REFERENCES = 128
 
@@ -78,7 +77,7 @@ class Rule(ABC):
     """Base class of the rules that put candidates on a shortlist. A subclass implements `rank`.
 
     Pass it in the `rules` of `Shortlist` or of the environment, as `MyRule` or `"module:MyRule"`, and it is made with
-    no arguments.
+    no arguments, anew for each episode.
     """
 
     @abstractmethod

@@ -32,6 +32,7 @@ class Task:
         device: The torch device of the environment, such as "cpu".
         sampling: How an action becomes a query: "multinomial" or "top_k".
         reward_has_indicator: Whether the reward is a multiple of the MS indicator (eq. 3).
+        shortlist_size: The most candidates that the environment's `rules` offer, or None without rules.
     """
 
     pool_size: int
@@ -43,6 +44,7 @@ class Task:
     device: str
     sampling: str
     reward_has_indicator: bool
+    shortlist_size: int | None = None
 
     @classmethod
     def from_settings(
@@ -73,6 +75,7 @@ class Task:
             n_classes=n_classes,
             dim=dim,
             query_size=min(settings.query_size or n_classes, pool_size),
+            shortlist_size=settings.shortlist_length(n_classes),
             rounds=settings.rounds,
             preset=settings.preset,
             device=str(device),

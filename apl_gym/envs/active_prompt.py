@@ -453,11 +453,11 @@ def make_env(
     Raises:
         InputError: If a keyword or a wrapper is wrong.
     """
-    choices = resolve_settings(**keywords).wrappers
-    classes = [load_wrapper(choice) for choice in choices]  # before any image is embedded
-    keywords["wrappers"] = ()
+    settings = resolve_settings(**keywords)
+    classes = [load_wrapper(choice) for choice in settings.wrappers]  # before any image is embedded
+    keywords["wrappers"], keywords["rules"] = (), settings.rules
     env = ActivePromptEnv(data=data, render_mode=render_mode, **keywords)
-    env.settings = dataclasses.replace(env.settings, wrappers=choices)
+    env.settings = dataclasses.replace(env.settings, wrappers=settings.wrappers)
     return apply_wrappers(env, classes)
 
 

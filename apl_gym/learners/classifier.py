@@ -33,7 +33,7 @@ MODEL_NAME = "classifier.safetensors"  # in an export's folder
 HEADS: dict[str, type[Head]] = {head.kind: head for head in (TextHead, LinearHead, ConditionalHead)}
 _BATCH = 4096
 _CHECKED_IMAGES = 8
-_TOLERANCE = 0.05  # in probability; bf16's rounding stays well below it
+_TOLERANCE = 0.02  # as a share of the logits' range, which leaves room for bf16's rounding
 
 
 @dataclass(frozen=True)
@@ -228,8 +228,10 @@ def _checked_head(learner: Learner) -> Head:
     """Return the learner's head, after trying it on a few images, since a wrong export would go unnoticed."""
     head, pool = learner.head(), learner.pool
     features = pool.features(np.arange(min(pool.size, _CHECKED_IMAGES)))
-    exported, own = (torch.as_tensor(each.logits(features)).float().softmax(dim=-1).cpu() for each in (head, learner))
-    if exported.shape != own.shape or not torch.allclose(exported, own, rtol=0, atol=_TOLERANCE):
+    exported, own = (torch.as_tensor(each.logits(features)).float().log_softmax(-1).cpu() for each in (head, learner))
+    finite = own[own.isfinite()].numpy()
+    allowed = _TOLERANCE * float(np.ptp(finite)) if finite.size else 0
+    if exported.shape != own.shape or not torch.allclose(exported, own, rtol=1e-4, atol=allowed):
         raise InputError(f"The `head` of {type(learner).__name__} gives other logits than the learner itself.")
     return head
 

@@ -46,7 +46,7 @@ class DenseState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         self._task = task = env.get_wrapper_attr("largest_task" if is_sampler else "task")
         rows, width = task.pool_size, task.n_classes * task.dim
         if not padded and not is_sampler:
-            rows = min(rows, env.get_wrapper_attr("settings").max_candidates or rows)
+            rows = min(rows, env.get_wrapper_attr("settings").max_candidates or rows, task.shortlist_size or rows)
         if 4 * rows * width > max_bytes:
             raise InputError(
                 f"A dense state of {rows:,} × {task.n_classes:,} × {task.dim:,} takes {4e-6 * rows * width:,.1f} MB, "

@@ -15,17 +15,9 @@ from numpy.typing import ArrayLike
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
+from apl_gym.config.env_settings import OFFERED_PER_LABEL, SHORTLIST_SIZE
 from apl_gym.config.overrides import CHECKED, override
-from apl_gym.core.rules import (
-    DEFAULT_SIZE,
-    OFFERED_PER_LABEL,
-    CandidateFeatures,
-    Rule,
-    RuleChoice,
-    fill_slots,
-    make_rule,
-    sample_rows,
-)
+from apl_gym.core.rules import CandidateFeatures, Rule, RuleChoice, fill_slots, make_rule, sample_rows
 from apl_gym.core.state import State, check_wrappable
 from apl_gym.errors import InputError
 
@@ -34,7 +26,7 @@ DEFAULT_RULES = ("margin", "coverage", "balance", "random")
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
 class _ShortlistSettings:
-    size: int = Field(default=DEFAULT_SIZE, ge=2, le=65_536)
+    size: int = Field(default=SHORTLIST_SIZE, ge=2, le=65_536)
     rules: tuple[Any, ...] = Field(default=DEFAULT_RULES, min_length=1)
 
 
@@ -73,7 +65,7 @@ class Shortlist(gym.Wrapper, gym.utils.RecordConstructorArgs):
     ROUND_FEATURES = ("progress", "shots", "classes_seen", "pool_doubt", "share_wanted")
 
     def __init__(
-        self, env: gym.Env, size: int = DEFAULT_SIZE, rules: RuleChoice | Sequence[RuleChoice] = DEFAULT_RULES
+        self, env: gym.Env, size: int = SHORTLIST_SIZE, rules: RuleChoice | Sequence[RuleChoice] = DEFAULT_RULES
     ) -> None:
         check_wrappable(env, "Shortlist")
         changes = {"size": size, "rules": [rules] if isinstance(rules, str | type | Rule) else rules}
@@ -106,6 +98,7 @@ class Shortlist(gym.Wrapper, gym.utils.RecordConstructorArgs):
             The flat observation, and the environment's info.
         """
         observation, info = self.env.reset(seed=seed, options=options)
+        self._rankers = [make_rule(choice) for choice in self.rules]
         # From a copy of the env's generator, so that a seed gives the same pools with this wrapper as without.
         source: Any = self.np_random.bit_generator
         self._rng = np.random.default_rng(source.jumped().random_raw(2))

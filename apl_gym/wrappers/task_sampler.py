@@ -87,6 +87,7 @@ class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
             )
         self._wrappers = [load_wrapper(choice) for choice in settings.wrappers]
         self._keywords = {name: value for name, value in given.items() if name not in _BANK_KEYWORDS}
+        self._keywords["rules"] = settings.rules
         self._keywords["wrappers"] = ()  # they are put on each clone of a task's env
         names = list(data) if isinstance(data, Sequence) and not isinstance(data, str) else [data]
         if not names:
@@ -110,6 +111,7 @@ class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
             dim=max(sample.task.dim for sample in samples),
             query_size=query_size,
             rounds=self.ranges.rounds[1],
+            shortlist_size=settings.shortlist_length(query_size),
         )
         self.action_space = gymnasium.spaces.Box(0, 1, (pool_size,), np.float32)
         self.observation_space = self._space_for_all_tasks(samples[0])

@@ -5,6 +5,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 from support import made_up_bank, made_up_env, play
 
+import apl_agents
 import apl_gym
 from apl_gym.errors import InputError
 from apl_gym.wrappers import Shortlist, TaskSampler
@@ -74,3 +75,45 @@ def test_it_keeps_gymnasiums_contract_and_works_under_the_wrappers():
 def test_a_wrong_rule_is_refused_when_the_env_is_made(keywords, message):
     with pytest.raises(InputError, match=message):
         made_up_env(**keywords)
+
+
+def test_rules_leave_the_draws_of_max_candidates_alone():
+    whole, short = (
+        made_up_env(max_candidates=50, rules=rules, shortlist_size=size) for rules, size in [((), None), ("random", 8)]
+    )
+    whole.reset(seed=0)
+    offered, _ = short.reset(seed=0)
+    for _ in range(3):
+        action = np.isin(np.arange(120), offered["indices"][:4]).astype(float)
+        whole.step(action)
+        offered, *_ = short.step(action)
+        np.testing.assert_array_equal(short.episode.pseudo_labelled.ids, whole.episode.pseudo_labelled.ids)
+
+
+def test_pcb_has_half_of_a_shortlist_to_balance():
+    class Proposer(apl_agents.Agent):
+        def weights(self, state):
+            self.asked_for = state.query_size
+            return np.ones(len(state.indices))
+
+    env = apl_gym.make_env(data=made_up_bank(), learner="residual", rules=iter(["margin"]), shortlist_size=20)
+    agent = apl_agents.PCB(Proposer(env.unwrapped.task))
+    agent.compute_action(env.reset(seed=0)[0])
+    assert agent.base.asked_for == 10
+
+
+@pytest.mark.parametrize(
+    "make", [lambda rule: made_up_env(rules=rule), lambda rule: Shortlist(made_up_env(), 16, rule)]
+)
+def test_each_episode_has_a_new_rule(make):
+    used = []
+
+    class Remembered(ThreeLowestIds):
+        def rank(self, candidates):
+            used.append(self)
+            return range(len(candidates))
+
+    env = make(Remembered)
+    for seed in range(3):
+        env.reset(seed=seed)
+    assert len(set(used)) == 3

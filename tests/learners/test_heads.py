@@ -69,10 +69,14 @@ def test_a_users_head_is_loaded_only_when_it_is_named(tmp_path):
     )
 
 
-def test_a_head_that_disagrees_with_its_learner_is_not_exported():
+@pytest.mark.parametrize("scale", [1, 0.01])
+def test_a_head_that_disagrees_with_its_learner_is_not_exported(scale):
     class Forgetful(Nearest):
+        def logits(self, features):
+            return scale * super().logits(features)
+
         def head(self):
-            return TextHead.of(self.pool.classes.zero_shot)
+            return TextHead(weights=scale * self.pool.classes.text)
 
     play(env := made_up_env(learner=Forgetful))
     with pytest.raises(InputError, match="`head` of Forgetful gives other logits"):

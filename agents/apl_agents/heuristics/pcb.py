@@ -124,6 +124,8 @@ class PCB(Agent):
             rows = np.sort(self.rng.choice(len(state.indices), most, replace=False))
             state, pool_size = state.subset(rows), most
         size = settings.proposal_size or round((settings.proposal_share or PUBLISHED_SHARE) * pool_size)
+        if self.task.shortlist_size and not settings.proposal_size:  # a tenth of it would leave nothing to balance
+            size = max(size, len(state.indices) // 2)
         return state, min(max(size, query_size), len(state.indices))
 
 
