@@ -6,6 +6,7 @@ Importing this module loads no torch, so that a command can refuse a misspelt na
 import ast
 import dataclasses
 import difflib
+import functools
 import importlib.util
 import pkgutil
 from collections.abc import Mapping
@@ -217,8 +218,13 @@ def _check_strategy_name(name: str) -> None:
     library = importlib.util.find_spec("skactiveml")
     if library is None or library.origin is None:
         raise InputError(f'The strategy {name} needs scikit-activeml. Install the extra: pip install ".[skactiveml]"')
-    trees = (ast.parse(file.read_bytes()) for file in Path(library.origin).parent.glob("pool/**/__init__.py"))
-    imports = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
-    known = {alias.asname or alias.name for node in imports for alias in node.names}
+    known = _pool_exports(Path(library.origin).parent)
     if not known & {name, "*"}:
         raise unknown_name("scikit-activeml strategy", name, (each for each in known if each[0].isupper()))
+
+
+@functools.cache  # an experiment checks each of its rows
+def _pool_exports(library: Path) -> frozenset[str]:
+    trees = (ast.parse(file.read_bytes()) for file in library.glob("pool/**/__init__.py"))
+    imports = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
+    return frozenset(alias.asname or alias.name for node in imports for alias in node.names)
