@@ -31,6 +31,8 @@ Logits = Callable[[Samples], Tensor]
 class Scores:
     """How well a classifier does on the validation images.
 
+    If the environment is `balanced`, `accuracy` and `log_likelihood` are means over the classes' own means.
+
     Attributes:
         accuracy: The share classified correctly, from 0 to 1.
         log_likelihood: The mean log-probability of the true class.
@@ -54,7 +56,8 @@ class Outcome:
 
     Attributes:
         episode: As above. It has `labelled`, `pseudo_labelled`, `round`, `pool`, `learner` and `logits`.
-        answers: As above.
+        answers: Those of the answers that are classes.
+        junk: The pool ids of this round that were answered as junk.
         ms_indicator: As above.
         real_gap: How far the learner's score for this round's labels falls short of its best score, on average (eq. 5).
         pseudo_gap: The same on the pseudo-labels, or 0 if there are none.
@@ -69,9 +72,11 @@ class Outcome:
         validation: tuple[Scores, Scores] | None = None,
     ) -> None:
         self.episode = episode
-        self.answers = answers
+        is_class = answers.labels >= 0
+        self.answers = Labelled(answers.ids[is_class], answers.labels[is_class])
+        self.junk = answers.ids[~is_class]
         self.ms_indicator = ms_indicator
-        self.real_gap = student_gap(episode, answers, hybrid)
+        self.real_gap = student_gap(episode, self.answers, hybrid)
         self.pseudo_gap = student_gap(episode, episode.pseudo_labelled, hybrid)
         self._validation = validation
 
@@ -221,10 +226,16 @@ def mean_gap(scores: Tensor, labels: Tensor) -> float:
 
 
 class HeldOut:
-    """A bank's "val" or "test" split, or some `rows` of it. Only scores leave it, never its labels."""
+    """A bank's "val" or "test" split, or some `rows` of it. Only scores leave it, never its labels.
 
-    def __init__(self, bank: Bank, part: str, classes: Classes, rows: np.ndarray | None = None) -> None:
+    With `balanced`, every class that has an image weighs the same in the scores.
+    """
+
+    def __init__(
+        self, bank: Bank, part: str, classes: Classes, rows: np.ndarray | None = None, *, balanced: bool = False
+    ) -> None:
         labels = bank.labels[part]
+        self._balanced = balanced
         self._vectors = Vectors(bank, part, classes)
         self._rows = np.arange(len(labels)) if rows is None else rows
         self._labels = torch.tensor(labels[self._rows], dtype=torch.int64, device=self._vectors.device)
@@ -232,19 +243,31 @@ class HeldOut:
     def accuracy(self, logits: Logits) -> float:
         """Measure a classifier's accuracy, without holding all its logits at once."""
         predicted = torch.cat([logits(batch).argmax(dim=1) for batch in self._vectors.batches(self._rows)])
-        return int((predicted == self._labels).sum()) / len(predicted)
+        return self._mean((predicted == self._labels).cpu().numpy())
 
     def scores(self, logits: Logits) -> Scores:
         """Measure all that a reward may know of a classifier."""
         values = torch.cat([logits(batch) for batch in self._vectors.batches(self._rows)])
         labels, n_classes = self._labels.cpu().numpy(), values.shape[1]
-        right = np.bincount(labels[values.argmax(dim=1).cpu().numpy() == labels], minlength=n_classes)
-        sizes = np.bincount(labels, minlength=n_classes)
+        is_right = values.argmax(dim=1).cpu().numpy() == labels
+        right, sizes = np.bincount(labels[is_right], minlength=n_classes), np.bincount(labels, minlength=n_classes)
+        if self._balanced:
+            loss = self._mean(cross_entropy(values, self._labels, reduction="none").cpu().numpy())
+        else:
+            loss = float(cross_entropy(values, self._labels))
         return Scores(
-            accuracy=int(right.sum()) / len(labels),
-            log_likelihood=-float(cross_entropy(values, self._labels)),
+            accuracy=self._mean(is_right),
+            log_likelihood=-loss,
             class_accuracies=np.divide(right, sizes, out=np.full(n_classes, np.nan), where=sizes > 0),
         )
+
+    def _mean(self, values: np.ndarray) -> float:
+        """Average one value for each image."""
+        if not self._balanced:
+            return float(values.mean())
+        labels = self._labels.cpu().numpy()
+        sizes = np.bincount(labels)
+        return float((np.bincount(labels, values)[sizes > 0] / sizes[sizes > 0]).mean())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

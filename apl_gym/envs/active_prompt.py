@@ -72,6 +72,7 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
     |---|---|
     | `accuracy` | on the `evaluate_on` split, from 0 to 1 |
     | `labels_used`, `wrong_labels` | the labels so far, initial ones included, and how many of them are wrong |
+    | `junk_labels` | how many of `labels_used` were spent on junk |
     | `queried` | the last query as rows of the bank, padded with −1 |
     | `ms_indicator`, `real_gap`, `pseudo_gap` | the parts of the paper's reward |
     | `pseudo_labels`, `pseudo_accuracy` | how many pseudo-labels there are, and the share that is right |
@@ -123,6 +124,16 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
             matrix as an array, a data frame or a file. By default it is always right.
         noise_rate: The share of wrong answers. On its own it means symmetric noise.
         oracle: In place of `noise`, your own `Annotator` as `"module:Class"`, a class or an object.
+        long_tail: Thin the pool until its largest class has this many times the images of its smallest, with sizes
+            that fall geometrically between. Each episode's seed decides which classes are rare.
+        junk: The share of the pool that belongs to no class. It comes from the data's own junk, or else from classes
+            that are set aside. By default the pool has the junk that the data has.
+        near_copies: The share of the pool that is near copies of its other images. 0 by default.
+        misleading_names: The share of classes whose names and descriptions are swapped among themselves. 0 by default.
+        pool_share: Each episode keeps its own seeded share of the pool, but no fewer images than it can label. 1 by
+            default, and 0.8 in a comparison.
+        balanced: Whether every class weighs the same in `info["accuracy"]` and in validation scores. By default it
+            does with a `long_tail`.
         wrappers: Gymnasium wrappers that add keys to the observation, as `"module:Class"` or classes, the first
             innermost. Agents find the keys in `State.extras`. Only `gym.make` and `make_env` can apply them.
         evaluate_on: Where `info["accuracy"]` is measured: "test" (the default), or "val" for choosing settings.
@@ -184,6 +195,12 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         noise: PathLike | ArrayLike | None = NOT_GIVEN,
         noise_rate: float | None = NOT_GIVEN,
         oracle: str | type[Annotator] | Annotator | None = NOT_GIVEN,
+        long_tail: float | None = NOT_GIVEN,
+        junk: float | None = NOT_GIVEN,
+        near_copies: float = NOT_GIVEN,
+        misleading_names: float = NOT_GIVEN,
+        pool_share: float = NOT_GIVEN,
+        balanced: bool | None = NOT_GIVEN,
         wrappers: WrapperChoice | Sequence[WrapperChoice] = NOT_GIVEN,
         evaluate_on: Literal["test", "val"] = NOT_GIVEN,
         preset: Literal["default", "paper"] = NOT_GIVEN,
@@ -228,6 +245,12 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
             "noise": noise,
             "noise_rate": noise_rate,
             "oracle": oracle,
+            "long_tail": long_tail,
+            "junk": junk,
+            "near_copies": near_copies,
+            "misleading_names": misleading_names,
+            "pool_share": pool_share,
+            "balanced": balanced,
             "wrappers": wrappers,
             "evaluate_on": evaluate_on,
             "preset": preset,
@@ -282,8 +305,9 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         self._oracle = Oracle(self._true_labels[self._rows], self._annotator, self._rows, self.task.n_classes)
         pool = self._pool.reordered(self._rows)
         self._episode = episode = Episode(pool, self.learner, settings, episode_rng, options.get("fit_cache"))
+        self._answers = NOTHING
         if len(ids):
-            episode.tell(self._oracle.ask(ids))
+            episode.tell(self._ask(ids))
         if len(ids) or (settings.shots == 0 and not self.learner.needs_labels):
             episode.fit()
             episode.next_round(0)
@@ -310,7 +334,7 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         episode = self._running_episode()
         query = episode.select(action, self._query_rng)  # multinomial sampling
         self._is_running = False  # until the round is complete: an interrupted one cannot be continued
-        self._last_query = answers = self._oracle.ask(query.ids)
+        self._last_query = answers = self._ask(query.ids)
         episode.update(answers)  # pseudo-labels from the teacher, then the student's training
         episode.next_round()
         outcome = self._outcome(answers, query.ms_indicator)
@@ -346,9 +370,10 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
 
     @property
     def labelled_rows(self) -> np.ndarray:
-        """The bank's row for each label so far, in the order asked, initial labels included. It is for reports."""
-        ids = self.episode.labelled.ids
-        return self._rows[ids]
+        """The bank's row for each answer so far, in the order asked, with initial labels and junk. For reports."""
+        if self._episode is None:
+            raise ResetNeeded("No episode has begun. Call reset().")
+        return self._rows[self._answers.ids]
 
     def clone(self) -> Self:
         """Copy the environment at this point of its episode, for looking ahead.
@@ -375,8 +400,10 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         self._pool = Pool(bank, classes)
         self._true_labels = np.asarray(bank.pool_labels)
         self._annotator = make_annotator(settings, bank.class_names, len(bank.pool))
-        self._evaluation = HeldOut(bank, settings.evaluate_on, classes)
-        self._validation = HeldOut(bank, "val", classes, validation_rows(bank)) if self.reward.uses_validation else None
+        self._evaluation = HeldOut(bank, settings.evaluate_on, classes, balanced=settings.is_balanced)
+        self._validation = None
+        if self.reward.uses_validation:
+            self._validation = HeldOut(bank, "val", classes, validation_rows(bank), balanced=settings.is_balanced)
         self.task = Task.from_settings(
             settings,
             pool_size=self._pool.size,
@@ -412,6 +439,11 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
             given = initial
         return rows, np.argsort(rows)[given]
 
+    def _ask(self, ids: np.ndarray) -> Labelled:
+        answers = self._oracle.ask(ids)
+        self._answers += answers
+        return answers
+
     def _outcome(self, answers: Labelled, ms_indicator: float) -> Outcome:
         """Sum up the round for the reward, with validation scores only if it has asked for them."""
         validation = None
@@ -423,12 +455,13 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
     def _info(self, outcome: Outcome) -> Info:
         episode = outcome.episode
         queried = np.full(self.task.query_size, -1)
-        queried[: len(outcome.answers)] = self._rows[outcome.answers.ids]
+        queried[: len(self._last_query)] = self._rows[self._last_query.ids]
         return {
             "accuracy": self._evaluation.accuracy(episode.logits),
-            "labels_used": len(episode.labelled),
+            "labels_used": len(self._answers),
+            "junk_labels": len(self._answers) - len(episode.labelled),
             "queried": queried,
-            "wrong_labels": self._oracle.count_wrong(episode.labelled),
+            "wrong_labels": self._oracle.count_wrong(self._answers),
             "ms_indicator": outcome.ms_indicator,
             "real_gap": outcome.real_gap,
             "pseudo_gap": outcome.pseudo_gap,

@@ -77,6 +77,12 @@ class EnvKeywords(TypedDict, total=False):
     noise: PathLike | ArrayLike | None
     noise_rate: float | None
     oracle: str | type[Annotator] | Annotator | None
+    long_tail: float | None
+    junk: float | None
+    near_copies: float
+    misleading_names: float
+    pool_share: float
+    balanced: bool | None
     wrappers: WrapperChoice | Sequence[WrapperChoice]
     evaluate_on: Literal["test", "val"]
     preset: Literal["default", "paper"]
