@@ -48,6 +48,12 @@ class Agent(Policy):
     """Whether the method is published with self-training. `apl compare --self-training published` follows this."""
     slower_for_larger_queries: bool = False
     """Whether its time grows with the number of samples that it picks. PCB then shows it a subset of a large pool."""
+    reads_junk: bool = False
+    """Whether `weights` takes account of the state's known junk. A class that writes `weights` must say so itself.
+
+    If not, the labelling tool also lists junk among the labelled images, under the classifier's guess. The agent would
+    otherwise take that part of the pool for unexplored, and ask about it in every batch.
+    """
     learns_from_reward: bool = False
     """Whether it learns from rewards. It is true by default for a class that writes `observe`."""
     learned_from_validation: bool = False
@@ -61,6 +67,8 @@ class Agent(Policy):
         super().__init_subclass__(**options)
         if "observe" in vars(cls) and "learns_from_reward" not in vars(cls):
             cls.learns_from_reward = True
+        if "weights" in vars(cls) and "reads_junk" not in vars(cls):
+            cls.reads_junk = False
 
     def __init__(self, task: Task | gym.Env, seed: int | None = None, **settings: Any) -> None:
         task = task_of(task)

@@ -16,6 +16,9 @@ from apl_gym.config.env_settings import BankSettings
 from apl_gym.errors import InputError
 from apl_gym.utils.text import check_class_count, first_few, folded, readable
 
+JUNK = -1
+"""The label of a pool image that belongs to no class, and the answer that asking about it gets."""
+
 PARTS = ("pool", "val", "test")
 LABELS = tuple(f"{part}_labels" for part in PARTS)
 VIEWS = ("pool_views", "pool_train_views")
@@ -47,7 +50,7 @@ class Bank:
         pool: Embeddings of the images that can be labelled, shape `(N, D)`.
         text: Zero-shot class embeddings, shape `(K, D)`.
         class_names: The K names, in the order of `text`.
-        pool_labels: The pool's true labels, shape `(N,)`.
+        pool_labels: The pool's true labels, shape `(N,)`. −1 marks junk, which belongs to no class.
         pool_views: L augmented views of each pool image for self-training, without the plain one, shape `(N, L, D)`.
         pool_train_views: V cropped and flipped views of each pool image to train on, shape `(N, V, D)`.
         pool_names: The pool images' names or paths, shape `(N,)`.
@@ -211,10 +214,11 @@ def class_indices(
             numbered[name] = _whole_numbers(spellings.astype(float), name)[positions]
         else:
             raise InputError(f"{name!r} has labels that name no single one of 'class_names': {first_few(unclear)}.")
-    if not numbered:
-        return named
-    first = _first_label(np.concatenate(list(numbered.values())), len(class_names), first_label)
-    return named | {name: values - first for name, values in numbered.items()}
+    of_classes = [values[values != JUNK] if name == "pool_labels" else values for name, values in numbered.items()]
+    if not sum(map(len, of_classes)):
+        return named | numbered
+    first = _first_label(np.concatenate(of_classes), len(class_names), first_label)
+    return named | {name: np.where(values == JUNK, JUNK, values - first) for name, values in numbered.items()}
 
 
 def as_strings(array: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import normalize, one_hot
 
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.core.learner import Learner
@@ -56,7 +56,8 @@ class Episode:
         pool: The images' embeddings by pool id, and the classes.
         learner: The learner.
         round: The number of rounds done.
-        labelled: The answers so far, in the order given, as `ids` and `labels`.
+        answers: All the answers so far, in the order given, as `ids` and `labels`. The label of junk is −1.
+        labelled: Those that name a class, in the same form.
         pseudo_labelled: Self-training's current pseudo-labels, in the same form.
         self_trains: Whether self-training is on, and the learner takes pseudo-labels.
         is_fitted: Whether the learner has been trained. Until then, the classifier is the zero-shot one.
@@ -73,6 +74,7 @@ class Episode:
         self.pool = pool
         self.learner = learner
         self.round = 0
+        self.answers = NOTHING
         self.labelled = NOTHING
         self.pseudo_labelled = NOTHING
         self.is_fitted = False
@@ -93,6 +95,11 @@ class Episode:
     def candidates(self) -> np.ndarray:
         """The pool ids that the agent may pick from, ascending, as a new array."""
         return self._offered.copy()
+
+    @property
+    def junk(self) -> np.ndarray:
+        """The pool ids that were answered as belonging to no class, in the order given, as a new array."""
+        return self.answers.junk
 
     @property
     def query_size(self) -> int:
@@ -120,13 +127,13 @@ class Episode:
         """Add the answers, rebuild the pseudo-labels, and train the learner on both.
 
         Args:
-            answers: New labels by pool id.
+            answers: New labels by pool id. The label of junk is −1.
             fit_teacher: Self-training's teacher is the last round's learner, or at first the zero-shot classifier.
                 Set this when the answers of many rounds come at once: an untrained learner is then fitted to them
                 first, and is the teacher.
         """
         self.tell(answers)
-        if self.self_trains:
+        if self.self_trains and self._can_fit:
             if fit_teacher and not self.is_fitted:
                 self.fit()
             self._self_train()
@@ -144,10 +151,14 @@ class Episode:
 
     def tell(self, answers: Labelled) -> None:
         """Add answers without training on them."""
-        self.labelled += answers
+        self.answers += answers
+        self.labelled = self.answers.without_junk()
+        self.learner.junk = self.junk
 
     def fit(self) -> None:
-        """Train the learner on the answers and the pseudo-labels as they stand."""
+        """Train the learner on the labels and the pseudo-labels as they stand. If it needs labels, it waits for one."""
+        if not self._can_fit:
+            return
         examples = self.labelled + self.pseudo_labelled
         targets = one_hot(torch.tensor(examples.labels, device=self.pool.device), len(self.pool.classes)).float()
         weights = targets.new_ones(len(examples))
@@ -190,10 +201,15 @@ class Episode:
         """Return what the agent sees now. Every array is new, so the agent may keep or change it."""
         return self._state_of(self._offered)
 
+    @property
+    def _can_fit(self) -> bool:
+        return len(self.labelled) > 0 or not self.learner.needs_labels
+
     def _state_of(self, ids: np.ndarray) -> State:
         features, zero_shot = samples = self.pool.samples(ids)
         current = self.logits(samples).softmax(dim=-1) if self.is_fitted else zero_shot.clone()
         probabilities = current.cpu().numpy()
+        junk = self.junk
         return State(
             indices=ids.copy(),
             features=features.cpu().numpy(),
@@ -203,13 +219,16 @@ class Episode:
             labelled_indices=self.labelled.ids.copy(),
             labelled_features=self.pool.features(self.labelled.ids).cpu().numpy(),
             labels=self.labelled.labels.copy(),
+            junk_indices=junk,
+            junk_features=self.pool.features(junk).cpu().numpy(),
+            class_embeddings=normalize(self.pool.classes.text, dim=1).cpu().numpy(),
             round=np.int64(self.round),
             query_size=np.int64(self.query_size),
         )
 
     def _draw_candidates(self, without: np.ndarray = NOTHING.ids) -> None:
         is_free = np.ones(self.pool.size, bool)
-        is_free[self.labelled.ids] = is_free[without] = False
+        is_free[self.answers.ids] = is_free[without] = False
         ids = np.flatnonzero(is_free)
         if self._max_candidates is not None and len(ids) > self._max_candidates:
             ids = np.sort(self._candidate_rng.choice(ids, self._max_candidates, replace=False))
@@ -232,5 +251,5 @@ class Episode:
         if self._ust.check_names and names_mislead(self.pool, self.labelled):
             self.pseudo_labelled = NOTHING
             return
-        ids = self._unlabelled[~np.isin(self._unlabelled, self.labelled.ids)]
+        ids = self._unlabelled[~np.isin(self._unlabelled, self.answers.ids)]
         self.pseudo_labelled = pseudo_label(self.logits, self.pool, ids, self._ust, self._ust_rng)

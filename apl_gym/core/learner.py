@@ -29,6 +29,8 @@ class Learner(ABC):
     Attributes:
         pool: The episode's images, set by `reset`. None before the first reset.
         rng: The generator from which every random choice must come, set by `reset`.
+        junk: The pool ids that have been answered as belonging to no class, shape `(j,)`, set before each `fit`. They
+            are never among its examples. A learner that makes its own use of the unlabelled pool should leave them out.
         takes_pseudo_labels: Whether self-training adds pseudo-labels to the examples. Set it to False if the learner
             makes its own use of the unlabelled pool.
         needs_labels: Whether `fit` needs at least one example. If False, `shots=0` fits the learner at reset.
@@ -44,6 +46,7 @@ class Learner(ABC):
 
     pool: Pool = None  # type: ignore[assignment]  # always set by the time that `fit` and `logits` run
     rng: np.random.Generator
+    junk: np.ndarray = np.zeros(0, np.int64)
     takes_pseudo_labels: bool = True
     needs_labels: bool = True
     takes_robust_training: bool = False
@@ -61,6 +64,7 @@ class Learner(ABC):
         """
         self.pool = pool
         self.rng = rng
+        self.junk = np.zeros(0, np.int64)
 
     @abstractmethod
     def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from apl_gym.bank.bank import JUNK
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.core.self_training import Labelled
 from apl_gym.data.confusion import confusion_matrix
@@ -20,9 +21,12 @@ class Annotator(ABC):
 
     Attributes:
         rng: The generator from which every random choice must come, set by `reset`.
+        sees_junk: Set it to True to be asked about junk too, whose true label is −1. Otherwise junk is always
+            answered as junk, and `answer` gets only the rest of a query.
     """
 
     rng: np.random.Generator
+    sees_junk: bool = False
 
     def reset(self, rng: np.random.Generator) -> None:
         """Begin an episode.
@@ -41,7 +45,7 @@ class Annotator(ABC):
             true_labels: Their true classes, shape `(q,)`.
 
         Returns:
-            An integer from 0 to K − 1 for each, shape `(q,)`.
+            An integer for each, shape `(q,)`: a class from 0 to K − 1, or −1 for "none of these".
         """
 
 
@@ -73,7 +77,7 @@ class Oracle:
     """Answers queries by pool id: with the true labels, or through an annotator.
 
     Args:
-        labels_by_id: The true label of each pool id, shape `(N,)`.
+        labels_by_id: The true label of each pool id, which may be `JUNK`, shape `(N,)`.
         annotator: Who answers, if the answers may be wrong.
         rows: The bank row of each pool id, shape `(N,)`.
         n_classes: K.
@@ -86,17 +90,21 @@ class Oracle:
         self._n_classes = n_classes
 
     def ask(self, ids: np.ndarray) -> Labelled:
-        """Label these pool ids, and refuse an annotator's answer that is not a class number for each."""
-        if self._annotator is None:
-            return Labelled(ids, self._labels[ids])
-        answers = np.asarray(self._annotator.answer(self._rows[ids], self._labels[ids]))
+        """Answer for each of these pool ids with a class number or `JUNK`."""
+        answers = self._labels[ids]
+        if self._annotator is not None and (shown := (answers != JUNK) | self._annotator.sees_junk).any():
+            answers[shown] = self._checked_answers(self._annotator, ids[shown])
+        return Labelled(ids, answers)
+
+    def _checked_answers(self, annotator: Annotator, ids: np.ndarray) -> np.ndarray:
+        answers = np.asarray(annotator.answer(self._rows[ids], self._labels[ids]))
         is_complete = answers.shape == ids.shape and answers.dtype.kind in "iu"
-        if not is_complete or ((answers < 0) | (answers >= self._n_classes)).any():
+        if not is_complete or ((answers < JUNK) | (answers >= self._n_classes)).any():
             raise InputError(
                 f"The oracle must answer with {len(ids)} class numbers from 0 to {self._n_classes - 1}, "
-                f"but gave {np.array2string(answers, threshold=10)}."
+                f"or -1 for junk, but gave {np.array2string(answers, threshold=10)}."
             )
-        return Labelled(ids, answers.astype(np.int64))
+        return answers
 
     def count_wrong(self, answers: Labelled) -> int:
         """Count the wrong labels, for reports only."""
@@ -143,7 +151,7 @@ def noise_matrix(settings: EnvSettings, class_names: Sequence[str]) -> np.ndarra
 
 
 def first_of_each_class(labels: np.ndarray, count: int) -> np.ndarray:
-    """Find the positions of each class's first `count` labels, or of as many as it has, ascending."""
+    """Find the positions of each class's first `count` labels, or of all it has, ascending. Junk is no class."""
     order = np.argsort(labels, kind="stable")
     ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
-    return np.sort(order[ranks < count])
+    return np.sort(order[(ranks < count) & (labels[order] != JUNK)])

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from apl_gym.bank.bank import JUNK
 from apl_gym.config.env_settings import SelfTrainingSettings
 from apl_gym.core.pool import Pool, Samples
 from apl_gym.core.trust import trust_in_names
@@ -22,7 +23,8 @@ _MIN_TRUST = 0.9  # chosen on validation data
 class Labelled:
     """Pool `ids` with a class number for each in `labels`, both of shape `(m,)`. `+` joins two.
 
-    The arrays are read-only, since a reward is shown the episode's own.
+    Among an oracle's answers, a label may also be `JUNK`. The arrays are read-only, since a reward is shown the
+    episode's own.
     """
 
     ids: np.ndarray
@@ -39,6 +41,16 @@ class Labelled:
 
     def __add__(self, other: "Labelled") -> "Labelled":
         return Labelled(np.concatenate([self.ids, other.ids]), np.concatenate([self.labels, other.labels]))
+
+    @property
+    def junk(self) -> np.ndarray:
+        """The ids whose label is `JUNK`, as a new array."""
+        return self.ids[self.labels == JUNK]
+
+    def without_junk(self) -> "Labelled":
+        """Keep the ids whose label is a class."""
+        is_class = self.labels != JUNK
+        return Labelled(self.ids[is_class], self.labels[is_class])
 
 
 NOTHING = Labelled(np.zeros(0, np.int64), np.zeros(0, np.int64))

@@ -13,7 +13,10 @@ from apl_gym.config.env_settings import EnvSettings
 from apl_gym.errors import InputError
 
 CANDIDATE_KEYS = ("indices", "features", "probabilities", "zero_shot", "residuals")
-OBSERVATION_KEYS = (*CANDIDATE_KEYS, "labelled_indices", "labelled_features", "labels", "round", "query_size")
+REQUIRED_KEYS = (*CANDIDATE_KEYS, "labelled_indices", "labelled_features", "labels", "round", "query_size")
+OPTIONAL_KEYS = ("junk_indices", "junk_features", "class_embeddings")
+"""The environment always gives these, but a state that is built by hand may leave them out."""
+OBSERVATION_KEYS = (*REQUIRED_KEYS, *OPTIONAL_KEYS)
 
 Observation = dict[str, Any]
 
@@ -86,7 +89,9 @@ class Task:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class State:
-    """An observation with attributes in place of keys. It has n unlabelled candidates and m labelled images.
+    """An observation with attributes in place of keys.
+
+    It has n unlabelled candidates, m labelled images, and j images that are known to be junk.
 
     Attributes:
         indices: The candidates' pool ids, ascending, shape `(n,)`.
@@ -97,7 +102,11 @@ class State:
             factors of the paper's gradient embeddings.
         labelled_indices: The labelled images' pool ids, in the order asked, shape `(m,)`.
         labelled_features: Their embeddings, shape `(m, D)`.
-        labels: The oracle's answers for them, shape `(m,)`.
+        labels: The oracle's answers for them, from 0 to K − 1, shape `(m,)`.
+        junk_indices: The pool ids that the oracle has put in no class, in the order asked, shape `(j,)`. By default
+            there are none.
+        junk_features: Their embeddings, shape `(j, D)`.
+        class_embeddings: The unit-length embeddings of the class names, shape `(K, D)`. By default they are zeros.
         round: The number of rounds done.
         query_size: The number of candidates to pick now.
         extras: Every other key of the observation, which wrappers have added.
@@ -111,9 +120,24 @@ class State:
     labelled_indices: np.ndarray
     labelled_features: np.ndarray
     labels: np.ndarray
+    junk_indices: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    junk_features: np.ndarray = None  # type: ignore[assignment]  # set below, since its default depends on D
+    class_embeddings: np.ndarray = None  # type: ignore[assignment]
     round: np.int64
     query_size: np.int64
     extras: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, leading in (("junk_features", (0,)), ("class_embeddings", np.shape(self.probabilities)[1:])):
+            if vars(self)[name] is None:
+                vars(self)[name] = np.zeros((*leading, *np.shape(self.features)[1:]), np.float32)
+
+    @property
+    def asked_features(self) -> np.ndarray:
+        """The embeddings of all that has been asked about: the labelled images, then junk, shape `(m + j, D)`."""
+        if not len(self.junk_features):
+            return self.labelled_features
+        return np.concatenate([self.labelled_features, self.junk_features])
 
     @classmethod
     def from_observation(cls, observation: Mapping[str, Any]) -> Self:
@@ -126,10 +150,11 @@ class State:
             The state.
 
         Raises:
-            KeyError: If one of the environment's keys is missing.
+            KeyError: If one of the environment's keys is missing, and has no default.
         """
         extras = {key: value for key, value in observation.items() if key not in OBSERVATION_KEYS}
-        return cls(**{key: observation[key] for key in OBSERVATION_KEYS}, extras=extras)
+        keys = [*REQUIRED_KEYS, *(key for key in OPTIONAL_KEYS if key in observation)]
+        return cls(**{key: observation[key] for key in keys}, extras=extras)
 
     def to_observation(self) -> Observation:
         """Return the state as the environment's dict, with `extras` among its keys."""
@@ -145,7 +170,7 @@ class State:
             rows: Positions among the candidates, ascending.
 
         Returns:
-            A state with those candidates, and all the labels.
+            A state with those candidates, and all the answers.
         """
         shape = self.indices.shape
         extras = {
@@ -212,6 +237,9 @@ def observation_space(task: Task) -> Dict:
         labelled_indices=Rows(Discrete(task.pool_size)),
         labelled_features=floats(-1, task.dim),
         labels=Rows(Discrete(task.n_classes)),
+        junk_indices=Rows(Discrete(task.pool_size)),
+        junk_features=floats(-1, task.dim),
+        class_embeddings=floats(-1, task.dim),
         round=Discrete(task.rounds + 1),
         query_size=Discrete(task.query_size + 1),
     )

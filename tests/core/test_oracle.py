@@ -99,7 +99,7 @@ def test_a_users_oracle_is_asked_for_bank_rows_and_a_clone_has_its_own():
     assert env.step(np.ones(120))[4]["queried"].tolist() == oracle.asked
 
 
-@pytest.mark.parametrize("answers", [[0, 1], [0, 1, 2, 4], [0, -1, 2, 3], ["thing 0"] * 4, [0.5] * 4, None])
+@pytest.mark.parametrize("answers", [[0, 1], [0, 1, 2, 4], [0, -2, 2, 3], ["thing 0"] * 4, [0.5] * 4, None])
 def test_a_bad_answer_is_refused(answers):
     env = made_up_env(oracle=type("Odd", (Annotator,), {"answer": lambda *_: answers})())
     env.reset(seed=0)

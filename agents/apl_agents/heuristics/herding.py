@@ -21,6 +21,7 @@ class Herding(Agent):
     """Herding: each pick is the candidate that adds most to the coverage of the uncertain part of the pool."""
 
     slower_for_larger_queries = True
+    reads_junk = True
     settings: HerdingSettings
 
     @classmethod
@@ -42,9 +43,9 @@ class Herding(Agent):
         return selection_weights(picked, size)
 
     def _pick_among(self, state: State, rows: np.ndarray, picked: np.ndarray, count: int) -> np.ndarray:
-        """Pick `count` of the candidates `rows`. Those `picked` so far cover the pool as labelled samples do."""
+        """Pick `count` of the candidates `rows`. Those `picked` so far cover the pool as those asked about do."""
         size, settings = len(state.indices) - len(picked), self.settings
-        known = np.concatenate([state.labelled_features, state.features[picked]])
+        known = np.concatenate([state.asked_features, state.features[picked]])
         features, labelled, probabilities = (
             as_tensor(array, self.task.device) for array in (state.features[rows], known, state.probabilities[rows])
         )
