@@ -10,11 +10,11 @@ from apl_gym.core.pool import Pool, centre
 from apl_gym.utils.devices import dot_rows
 
 # Chosen on validation data.
-_RANK_POWER = 5  # with good names, a label ranks like the best of this many random draws
-_UNKNOWN_NAMES = 0.15  # the share of labels that rank at random even so
-_NAMES_LOG_ODDS = 2.0  # the prior that the names are meaningful
-_NOISY_ORACLE = 0.3  # the prior probability that the oracle is noisy
-_NOISY_SHARE = 0.7  # the share of a noisy oracle's unsupported labels that rank at random
+RANK_POWER = 5  # with good names, a label ranks like the best of this many random draws
+UNKNOWN_NAMES = 0.15  # the share of labels that rank at random even so
+NAMES_LOG_ODDS = 2.0  # the prior that the names are meaningful
+NOISY_ORACLE = 0.3  # the prior probability that the oracle is noisy
+NOISY_SHARE = 0.7  # the share of a noisy oracle's unsupported labels that rank at random
 
 
 def trust_in_names(pool: Pool, ids: np.ndarray, targets: Tensor) -> float:
@@ -41,16 +41,16 @@ def names_are_meaningful(zero_shot: Tensor, targets: Tensor, supported: Tensor) 
         supported: Their `label_support`, shape `(m,)`.
     """
     n_classes, ranks = targets.shape[1], zero_shot.argsort(dim=1).argsort(dim=1)
-    chances = ((ranks + 1) / n_classes) ** _RANK_POWER - (ranks / n_classes) ** _RANK_POWER
+    chances = ((ranks + 1) / n_classes) ** RANK_POWER - (ranks / n_classes) ** RANK_POWER
     ratios = n_classes * (chances * targets).sum(dim=1)
     repeats = (targets @ targets.sum(dim=0)).clamp(min=1)  # a class's labels all test the same name
 
     def evidence(at_random: Tensor | float) -> Tensor:
         return ((at_random + (1 - at_random) * ratios).log() / repeats.sqrt()).sum()
 
-    clean = math.log(1 - _NOISY_ORACLE) + evidence(_UNKNOWN_NAMES)
-    noisy = math.log(_NOISY_ORACLE) + evidence(_NOISY_SHARE + (_UNKNOWN_NAMES - _NOISY_SHARE) * supported)
-    return float((_NAMES_LOG_ODDS + torch.logaddexp(clean, noisy)).sigmoid())
+    clean = math.log(1 - NOISY_ORACLE) + evidence(UNKNOWN_NAMES)
+    noisy = math.log(NOISY_ORACLE) + evidence(NOISY_SHARE + (UNKNOWN_NAMES - NOISY_SHARE) * supported)
+    return float((NAMES_LOG_ODDS + torch.logaddexp(clean, noisy)).sigmoid())
 
 
 def label_support(inputs: Tensor, targets: Tensor) -> Tensor:

@@ -16,12 +16,12 @@ from apl_gym.training.ridge import Ridge
 from apl_gym.utils.devices import dot_rows
 
 # Chosen on validation data.
-_PRIOR_PRECISION = 0.5  # of the belief that zero-shot is calibrated; it is worth two or three labels
-_HALVED_AT = 5  # examples a class, by weight
-_NOISY_PRIOR, _FLOOR_SLOPE = 0.3, 0.4  # the prior's floor rises to the first, with the share of unsupported labels
-_ONE_SIDED_PRIOR = 0.6  # its floor where the labels are one-sided, times the share of classes that they leave out
-_SUREST_PRIOR = 0.45  # beyond it the logits are scaled down, or they would be surer than zero-shot is right
-_DISPERSION = 1.5  # agents ask less evenly than chance would
+PRIOR_PRECISION = 0.5  # of the belief that zero-shot is calibrated; it is worth two or three labels
+HALVED_AT = 5  # examples a class, by weight
+NOISY_PRIOR, FLOOR_SLOPE = 0.3, 0.4  # the prior's floor rises to the first, with the share of unsupported labels
+ONE_SIDED_PRIOR = 0.6  # its floor where the labels are one-sided, times the share of classes that they leave out
+SUREST_PRIOR = 0.45  # beyond it the logits are scaled down, or they would be surer than zero-shot is right
+DISPERSION = 1.5  # agents ask less evenly than chance would
 _GRADIENT_PRIOR = 0.3  # not estimated, since the labels that would judge zero-shot may be the wrong ones
 
 
@@ -76,10 +76,10 @@ class Residual(Learner):
         if settings.prior == "auto":
             per_class = float(weights.sum()) / n_classes
             # The prior fades, since the best weight for squared error lets zero-shot's confident mistakes stand.
-            self.prior = likeliest_prior(ridge, targets[trusted], zero_shot[trusted]) / (1 + per_class / _HALVED_AT)
+            self.prior = likeliest_prior(ridge, targets[trusted], zero_shot[trusted]) / (1 + per_class / HALVED_AT)
             if (floor := prior_floor(inputs[trusted], targets[trusted], one_sided)) > self.prior:
                 self.prior = max(self.prior, floor * trust_in_names(self.pool, trusted_ids, targets[trusted]))
-            self.scale = settings.scale / max(1, self.prior / _SUREST_PRIOR)
+            self.scale = settings.scale / max(1, self.prior / SUREST_PRIOR)
             # A class with a label would take the images of those without.
             covered = float((weights @ targets).clamp(max=1).mean())
             damping = ((1 - one_sided) * min(1, per_class) + one_sided * covered) ** 0.5
@@ -153,7 +153,7 @@ def likeliest_prior(ridge: Ridge, targets: Tensor, zero_shot: Tensor) -> float:
     """Estimate the zero-shot probabilities' weight: about 1 where the names are good, 0 where they mean nothing."""
     guesses = zero_shot - 1 / targets.shape[1]
     weighted = ridge.precision_times(guesses)
-    likeliest = ((weighted * targets).sum() + _PRIOR_PRECISION) / ((weighted * guesses).sum() + _PRIOR_PRECISION)
+    likeliest = ((weighted * targets).sum() + PRIOR_PRECISION) / ((weighted * guesses).sum() + PRIOR_PRECISION)
     return float(likeliest.clamp(min=0))
 
 
@@ -164,7 +164,7 @@ def prior_floor(inputs: Tensor, targets: Tensor, one_sided: float) -> float:
     """
     unsupported = 1 - float(label_support(inputs, targets).mean())
     left_out = float((targets.sum(dim=0) < 0.5).float().mean())
-    return max(min(_NOISY_PRIOR, _FLOOR_SLOPE * unsupported), _ONE_SIDED_PRIOR * one_sided * left_out)
+    return max(min(NOISY_PRIOR, FLOOR_SLOPE * unsupported), ONE_SIDED_PRIOR * one_sided * left_out)
 
 
 def influence_on_mean(ridge: Ridge) -> Tensor:
@@ -182,4 +182,4 @@ def unevenness_of(targets: Tensor, weights: Tensor, influence: Tensor) -> float:
     n_classes = targets.shape[1]
     excess = targets.T @ weights - weights.sum() / n_classes
     chi_square = (n_classes * excess @ (targets.T @ influence)).clamp(min=1e-6)
-    return float((1 - _DISPERSION * (n_classes - 1) / chi_square).clamp(min=0))  # James–Stein
+    return float((1 - DISPERSION * (n_classes - 1) / chi_square).clamp(min=0))  # James–Stein

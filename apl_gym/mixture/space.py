@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -17,11 +18,11 @@ _LEAST_VARIANCE = 0.05  # of an even share, for a pool that is nearly all copies
 _TEXT_LENGTH, _AT_DIMENSIONS = 4.3, 320  # a whitened name's length, and the dimensions from which it is that long
 _DISPERSION = 1.5  # agents ask less evenly than chance would
 _ABSENT_LABELS = 0.1  # added to each class's count, so that none has a share of 0
-_BLOCK_ROWS, _COUNTED_ROWS = 512, 1024
+_BLOCK_ROWS, COUNTED_ROWS = 512, 1024
 # Between these, a sign of uneven sizes goes from counting in full to counting for nothing. Chosen on validation data.
-_CENTRAL, _APART = 0.06, 0.12  # the mean cosine among the excess labels
-_ECHOED, _UNECHOED = 0.35, 0.15  # the share of the labels' excess that zero-shot finds in the pool
-_COSINE_SPREAD = 0.2  # between random images, seen from the pool's mean
+CENTRAL, APART = 0.06, 0.12  # the mean cosine among the excess labels
+ECHOED, UNECHOED = 0.35, 0.15  # the share of the labels' excess that zero-shot finds in the pool
+COSINE_SPREAD = 0.2  # between random images, seen from the pool's mean
 
 
 class Rows(NamedTuple):
@@ -32,13 +33,14 @@ class Rows(NamedTuple):
 
 
 class WhitenedPool:
-    """All that the mixture needs of the pool. No label changes it, so it is computed once an episode.
+    """All that the mixture needs of the pool. No label changes it, so it is computed again only for new junk.
 
     With x = unit(f − pool mean), a whitened row is x · basis / spread, in d dimensions. The rows' shrunken covariance
     is the identity.
 
     Attributes:
-        ids: The pool ids that the mixture is fitted to: all, or a random subset of a large pool.
+        junk: The pool ids that are left out, since they belong to no class.
+        ids: The pool ids that the mixture is fitted to: all the others, or a random subset of a large pool.
         sample: Their rows.
         places: The index in `sample` of each pool id, or −1.
         columns: `sample.whitened`, transposed.
@@ -48,10 +50,13 @@ class WhitenedPool:
         text: The class names' embeddings as whitened rows, shape `(K, d)`.
     """
 
-    def __init__(self, pool: Pool, settings: TransductiveSettings, rng: np.random.Generator) -> None:
-        self.pool, n_classes = pool, len(pool.classes)
+    def __init__(
+        self, pool: Pool, settings: TransductiveSettings, rng: np.random.Generator, junk: ArrayLike = ()
+    ) -> None:
+        self.pool, self.junk, n_classes = pool, np.array(junk, np.int64), len(pool.classes)
         most = max(settings.most_rows, _ROWS_PER_CLASS * n_classes)
-        self.ids = ids = np.arange(pool.size) if pool.size <= most else rng.choice(pool.size, most, replace=False)
+        ids = np.delete(np.arange(pool.size), self.junk)
+        self.ids = ids = ids if len(ids) <= most else rng.choice(ids, most, replace=False)
         self.places = np.full(pool.size, -1)
         self.places[ids] = np.arange(len(ids))
 
@@ -105,13 +110,13 @@ def pool_agreement(pool: Pool, ids: np.ndarray, targets: Tensor) -> float:
     if pairs < 1e-3:  # no class has two labels and more than its share
         return 1.0
     likeness = ((surplus @ inputs).square().sum() - surplus @ surplus) / pairs  # their mean cosine
-    central = float((_APART - likeness + _COSINE_SPREAD / pairs.sqrt()) / (_APART - _CENTRAL))
+    central = float((APART - likeness + COSINE_SPREAD / pairs.sqrt()) / (APART - CENTRAL))
     if central >= 1:
         return 1.0
-    found = pool.samples(np.arange(0, pool.size, 1 + pool.size // _COUNTED_ROWS)).zero_shot.mean(dim=0)
+    found = pool.samples(np.arange(0, pool.size, 1 + pool.size // COUNTED_ROWS)).zero_shot.mean(dim=0)
     beyond_chance = excess @ excess - (counts.sum() - counts.mean())
     slope = counts.sum() * (found @ excess) / beyond_chance.clamp(min=1)
-    return min(1.0, max(0.0, central, float((slope - _UNECHOED) / (_ECHOED - _UNECHOED))))
+    return min(1.0, max(0.0, central, float((slope - UNECHOED) / (ECHOED - UNECHOED))))
 
 
 def nearest_counts(space: WhitenedPool, labelled: Tensor) -> Tensor:

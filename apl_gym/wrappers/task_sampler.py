@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self, Unpack, cast
 
 import gymnasium
@@ -11,20 +11,26 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from numpy.typing import ArrayLike
 
-from apl_gym.bank.build import open_bank
-from apl_gym.config.overrides import override
 from apl_gym.core.oracle import Annotator
-from apl_gym.core.rewards import make_reward
 from apl_gym.core.state import Observation, Rows, observation_space
 from apl_gym.envs.active_prompt import ActivePromptEnv, Info
-from apl_gym.envs.keywords import EnvKeywords, resolve_settings
+from apl_gym.envs.keywords import EnvKeywords
 from apl_gym.envs.plugin_wrappers import apply_wrappers, load_wrapper
-from apl_gym.envs.tasks import DrawnTask, TaskRanges, TaskSource
+from apl_gym.envs.tasks import (
+    FOR_TRAINING,
+    STRENGTHS,
+    DrawnTask,
+    TaskRanges,
+    has_own_oracle,
+    task_settings,
+    task_sources,
+)
 from apl_gym.errors import InputError, unknown_name
 
-FOR_TRAINING = {"learner": "residual", "self_training": False, "reward": "likelihood", "evaluate_on": "val"}
 # These are applied once, to the whole bank, and must not be applied again to each task.
 _BANK_KEYWORDS = ("template", "views", "train_views", "view_recipe", "pool_size", "val_size", "test_size")
+
+_Key = tuple[int, int | DrawnTask]  # a task's bank, and its seed or the task itself
 
 
 class NarrowerRows(Rows):
@@ -36,6 +42,16 @@ class NarrowerRows(Rows):
         if not isinstance(x, np.ndarray) or x.ndim != 2 or x.shape[1] > width:
             return False
         return super().contains(np.pad(x, ((0, 0), (0, width - x.shape[1]))))
+
+
+class _DrawnAnswers(Annotator):
+    """Gives the answers that were drawn with a task."""
+
+    def __init__(self, answers: np.ndarray) -> None:
+        self._answers = answers
+
+    def answer(self, rows: np.ndarray, true_labels: np.ndarray) -> np.ndarray:
+        return self._answers[rows]
 
 
 class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
@@ -75,31 +91,23 @@ class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
         **keywords: Unpack[EnvKeywords],
     ) -> None:
         self.render_mode = render_mode
-        self.ranges = tasks if isinstance(tasks, TaskRanges) else override(TaskRanges(), tasks or {}, "tasks.")
-        given: dict[str, Any] = FOR_TRAINING | {name: value for name, value in keywords.items() if value is not None}
-        if (rounds := given.pop("rounds", None)) is not None:
-            self.ranges = override(self.ranges, {"rounds": rounds})
-        self.settings = settings = resolve_settings(**given)
-        if isinstance(settings.oracle, Annotator) or not isinstance(settings.initial_labels, int | np.integer):
+        self.settings = settings = task_settings(**keywords)
+        if isinstance(settings.oracle, Annotator):
             raise InputError(
-                "Rows change with the task, so give `oracle` as a class or module:Class, not as an object, "
-                "and `initial_labels` as a count."
+                "Rows change with the task, so give `oracle` as a class or module:Class, not as an object."
             )
         self._wrappers = [load_wrapper(choice) for choice in settings.wrappers]
-        self._keywords = {name: value for name, value in given.items() if name not in _BANK_KEYWORDS}
-        self._keywords["rules"] = settings.rules
-        self._keywords["wrappers"] = ()  # they are put on each clone of a task's env
-        names = list(data) if isinstance(data, Sequence) and not isinstance(data, str) else [data]
-        if not names:
-            raise InputError("Tasks need at least one bank in `data`.")
-        held_out = {settings.evaluate_on} | ({"val"} if make_reward(settings).uses_validation else set())
-        banks = (open_bank(override(settings, {"data": name})) for name in names)
-        self.sources = [TaskSource(bank, self.ranges, held_out) for bank in banks]
+        self.sources = task_sources(data, tasks, **keywords)
+        self.ranges = self.sources[0].ranges
+        spent = {*_BANK_KEYWORDS, "rounds", "query_size", "pool_share", *STRENGTHS.values(), "noise"}
+        if has_own_oracle(settings):
+            spent -= {"noise", "noise_rate"}
+        given = {name: value for name, value in keywords.items() if value is not None and name not in spent}
+        # The wrappers are put on each clone of a task's env.
+        self._keywords: dict[str, Any] = FOR_TRAINING | given | {"rules": settings.rules, "wrappers": ()}
 
         pool_size = max(source.largest_pool for source in self.sources)
-        query_size = min(settings.query_size or max(source.largest_query for source in self.sources), pool_size)
-        if settings.initial_labels >= (smallest := min(source.smallest_pool for source in self.sources)):
-            raise InputError(f"initial_labels must be below {smallest}, as the smallest task may have no more images.")
+        query_size = min(max(source.largest_query for source in self.sources), pool_size)
         if (settings.max_candidates or query_size) < query_size:
             raise InputError(f"max_candidates={settings.max_candidates} is below the largest query, {query_size}.")
         # A task of each bank now, so that settings which do not suit it are refused before any training.
@@ -116,8 +124,8 @@ class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
         self.action_space = gymnasium.spaces.Box(0, 1, (pool_size,), np.float32)
         self.observation_space = self._space_for_all_tasks(samples[0])
         self._env: gymnasium.Env | None = None  # the current task's, inside its wrappers
-        self._key = (-1, -1)  # the current task's bank and seed
-        self._latest: dict[tuple[int, int], tuple[ActivePromptEnv, np.ndarray]] = {}  # shared with clones
+        self._key: _Key = (-1, -1)
+        self._latest: dict[_Key, tuple[ActivePromptEnv, np.ndarray]] = {}  # shared with clones
 
     @property
     def current(self) -> ActivePromptEnv:
@@ -134,7 +142,8 @@ class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
 
         Args:
             seed: It fixes this task, its episode, and the tasks that follow.
-            options: `bank` chooses the bank, by its position in `data`.
+            options: `bank` chooses the bank, by its position in `data`. `task` is a `DrawnTask` to play, from one of
+                `sources`.
 
         Returns:
             The first observation, and the info.
@@ -142,17 +151,21 @@ class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
         Raises:
             InputError: If an option is unknown or wrong.
         """
-        for name in (options or {}).keys() - {"bank"}:
-            raise unknown_name("option", name, ["bank"])
-        wanted = (options or {}).get("bank")
+        for name in (options or {}).keys() - {"bank", "task"}:
+            raise unknown_name("option", name, ["bank", "task"])
+        wanted, task = (options or {}).get("bank"), (options or {}).get("task")
+        if task is not None:
+            if wanted is not None or not isinstance(task, DrawnTask) or task.source not in self.sources:
+                raise InputError("The option `task` must be drawn from one of this env's `sources`, without `bank`.")
+            wanted = self.sources.index(task.source)
         if wanted is not None and wanted not in range(len(self.sources)):
             raise InputError(f"The option `bank` is a place in `data`, 0 to {len(self.sources) - 1}, not {wanted!r}.")
         super().reset(seed=seed)
         drawn_index = self.np_random.integers(len(self.sources))
         index = int(drawn_index if wanted is None else wanted)
         task_seed, episode_seed = self.np_random.integers(1 << 63, size=2).tolist()
-        if (index, task_seed) != self._key:
-            self._load_task(index, task_seed)
+        if (key := (index, task or task_seed)) != self._key:
+            self._load_task(key)
         observation, info = self._wrapped().reset(seed=episode_seed)
         return observation, self._bank_info(info)
 
@@ -184,11 +197,11 @@ class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
         copies = {} if self._env is None else {id(self.current): self.current.clone()}
         return copy.deepcopy(self, {id(part): part for part in shared} | copies)
 
-    def _load_task(self, index: int, task_seed: int) -> None:
+    def _load_task(self, key: _Key) -> None:
         """Switch to a task. Clones that are given one seed, to compare actions, build its env only once."""
-        key = (index, task_seed)
         if (built := self._latest.get(key)) is None:
-            drawn = self.sources[index].draw(np.random.default_rng(task_seed))
+            index, task = key
+            drawn = task if isinstance(task, DrawnTask) else self.sources[index].draw(np.random.default_rng(task))
             self._latest.clear()
             built = self._latest[key] = (self._env_for(drawn), drawn.rows)
         self._env, self._rows, self._key = apply_wrappers(built[0].clone(), self._wrappers), built[1], key
@@ -211,8 +224,10 @@ class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
 
     def _env_for(self, drawn: DrawnTask) -> ActivePromptEnv:
         budget: dict[str, Any] = {"rounds": drawn.rounds, "query_size": drawn.query_size}
+        if "wrong_answers" in drawn.faults:
+            budget["oracle"] = _DrawnAnswers(drawn.answers)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # said once already, of the whole bank
-            return ActivePromptEnv(data=drawn.bank, render_mode=self.render_mode, **budget | self._keywords)
+            return ActivePromptEnv(data=drawn.bank, render_mode=self.render_mode, **self._keywords | budget)
 
     def _bank_info(self, info: Info) -> Info:
         """Restate a task's info in terms of the whole bank."""

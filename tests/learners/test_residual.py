@@ -39,7 +39,7 @@ def test_the_logits_are_weighted_ridge_regression_on_the_zero_shot_error(count, 
 
 @pytest.mark.parametrize("count", [10, 100])
 def test_the_prior_is_the_faded_generalised_least_squares_estimate_from_the_paid_labels(count, monkeypatch):
-    monkeypatch.setattr("apl_gym.learners.residual._NOISY_PRIOR", 0)  # these labels disagree, and would bring the floor
+    monkeypatch.setattr("apl_gym.learners.residual.NOISY_PRIOR", 0)  # these labels disagree, and would bring the floor
     env = made_up_env(made_up_bank(per_class=40))
     obs, _ = env.reset(seed=0)
     features, guesses = obs["features"][:count], obs["zero_shot"][:count] - 1 / 4

@@ -56,7 +56,7 @@ def test_related_classes_are_neighbours():
     two_families = unit(np.repeat(np.eye(16)[:2], 4, axis=0) + 0.1 * np.eye(16)[2:10])
     bank, rng = made_up_bank(n_classes=8, text=two_families), np.random.default_rng(0)
     for related, expected in ((1, {1}), (0, {1, 2})):
-        source = TaskSource(bank, TaskRanges(classes=3, related=related), {"val"})
+        source = TaskSource(bank, TaskRanges(classes=2, related=related), {"val"})
         assert {len(set(source.draw(rng).classes // 4)) for _ in range(30)} == expected
 
 
