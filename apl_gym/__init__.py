@@ -105,3 +105,8 @@ def __dir__() -> list[str]:
 _SETS = ("DTD", "Pets", "EuroSAT", "Flowers102", "Caltech101", "Cars", "Aircraft", "ImageNet", "Demo")
 for _name, _data in ({name: name.lower() for name in _SETS} | {"DemoCLIP": "demo-clip", "Custom": None}).items():
     gymnasium.register(f"APL-{_name}-v0", entry_point="apl_gym.envs.active_prompt:make_env", kwargs={"data": _data})
+gymnasium.register(
+    "APL-Tasks-v0",
+    entry_point="apl_gym.wrappers.task_sampler:TaskSampler",
+    vector_entry_point="apl_gym.envs.vector:TaskVectorEnv",
+)

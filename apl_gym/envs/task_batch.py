@@ -1,6 +1,7 @@
 """Many drawn tasks that are played as one batch of tensors. `TaskVectorEnv` is its Gymnasium form."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -81,6 +82,15 @@ class BatchSizes(NamedTuple):
             {part: max(source.largest_held_out(part) for source in sources) for part in _splits(settings)},
         )
 
+    def check_memory(self, count: int, device: torch.device) -> None:
+        """Raise an `InputError` if the cosines of `count` such tasks alone would not fit on the device."""
+        needed = 4 * count * self.rows * (self.rows + sum(self.held_out.values()))
+        if needed > (total := _memory_of(device)):
+            raise InputError(
+                f"{count:,} tasks of up to {self.rows:,} images need {needed / 1e9:,.1f} GB for their cosines, and "
+                f"{device} has {total / 1e9:,.1f} GB. Play fewer at once, or lower tasks.classes or tasks.pool_per_class."
+            )
+
 
 def unsupported_settings(settings: EnvSettings) -> list[str]:
     """Say what a batch cannot honour of these settings. The list is empty if it can play them."""
@@ -98,8 +108,10 @@ def unsupported_settings(settings: EnvSettings) -> list[str]:
     return [need for need, is_met in needs.items() if not is_met]
 
 
-def check_batch_settings(settings: EnvSettings) -> None:
-    """Raise an `InputError` if a batch cannot honour these settings."""
+def check_batch_settings(settings: EnvSettings, *, hindsight: bool = False) -> None:
+    """Raise an `InputError` if a batch cannot honour these settings, or may not give hindsight under them."""
+    if hindsight and settings.evaluate_on == "test":
+        raise InputError('Hindsight is for training, and cannot be had with evaluate_on="test".')
     if needs := unsupported_settings(settings):
         raise InputError(
             f"The batched environment needs {'; '.join(needs)}. "
@@ -138,14 +150,13 @@ class TaskBatch:
         hindsight: bool = False,
     ) -> None:
         self.settings = settings = settings or task_settings()
-        check_batch_settings(settings)
-        if hindsight and settings.evaluate_on == "test":
-            raise InputError('Hindsight is for training, and cannot be had with evaluate_on="test".')
+        check_batch_settings(settings, hindsight=hindsight)
         if not tasks:
             raise InputError("A batch needs at least one task.")
         self.device = device if isinstance(device, torch.device) else choose_device(device or settings.device)
         self.tasks = list(tasks)
         self.sizes = sizes = sizes or BatchSizes.of_tasks(tasks, settings)
+        sizes.check_memory(len(tasks), self.device)
         self._has_hindsight = hindsight
 
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -164,6 +175,7 @@ class TaskBatch:
         self._probabilities = zeros(sizes.classes, sizes.rows)
         self._logit_scale, self._prior, self._score, self.accuracy = (zeros() for _ in range(4))
         self.round, self.rounds, self._query, self._left, self._count = (zeros(dtype=torch.int64) for _ in range(5))
+        self._size = zeros(dtype=torch.int64)
         # The rows that were answered with a class, in the order asked, and their cosines with every image.
         most = min(sizes.rows, settings.initial_labels + sizes.rounds * sizes.query)
         self._examples, self._known = zeros(most, dtype=torch.int64), zeros(most, ends[-1])
@@ -181,6 +193,11 @@ class TaskBatch:
     def query_size(self) -> Tensor:
         """How many rows each task picks now, which is 0 once it has ended, shape `(B,)`."""
         return torch.minimum(self._query, self._left) * self.running
+
+    @property
+    def labels_used(self) -> Tensor:
+        """How many rows have been asked about, junk and initial labels included, shape `(B,)`."""
+        return self._size - self._left
 
     def state(self) -> BatchState:
         """Return what an agent may see."""
@@ -215,19 +232,21 @@ class TaskBatch:
         )
 
     @torch.no_grad()
-    def step(self, picks: Tensor) -> Tensor:
+    def step(self, picks: Tensor, active: Tensor | None = None) -> Tensor:
         """Play one round of every running task.
 
         Args:
             picks: Each task's `query_size` distinct candidates, padded with −1, shape `(B, Q)`.
+            active: Which tasks play, shape `(B,)`, if not all. The others pick nothing, and wait.
 
         Returns:
-            The rewards, which are 0 for tasks that had ended, shape `(B,)`.
+            The rewards, which are 0 for tasks that did not play, shape `(B,)`.
 
         Raises:
             InputError: If the picks are wrong. The batch is then unchanged.
         """
-        picks, running = self._checked(picks), self.running
+        running = self.running if active is None else self.running & active
+        picks = self._checked(picks, self.query_size * running)
         # Small tensors are replaced and not overwritten, so that a caller may keep those of each round.
         before, self._score = self._score, self._score.clone()
         self.accuracy, self._prior, self._answers = self.accuracy.clone(), self._prior.clone(), self._answers.clone()
@@ -246,13 +265,14 @@ class TaskBatch:
         """
         if len(tasks):
             self.accuracy, self.round, self.rounds = self.accuracy.clone(), self.round.clone(), self.rounds.clone()
+            self._answers, self._prior = self._answers.clone(), self._prior.clone()
             self._load(slots, tasks, is_blank=False)
 
-    def _checked(self, picks: Tensor) -> Tensor:
+    def _checked(self, picks: Tensor, wanted: Tensor) -> Tensor:
         picks = torch.as_tensor(picks).to(self.device)
         if picks.ndim != 2 or len(picks) != len(self) or picks.is_floating_point() or picks.dtype == torch.bool:
             raise InputError(f"Picks must be row numbers of shape ({len(self)}, Q), not {tuple(picks.shape)}.")
-        picks, wanted = picks.long(), self.query_size
+        picks = picks.long()
         inside = (picks >= 0) & (picks < self.sizes.rows)
         times = torch.zeros_like(self._answers).scatter_add_(1, picks * inside, inside.long())
         good = ((times > 0) & self._row_mask & (self._answers == UNASKED)).sum(dim=1)
@@ -311,7 +331,7 @@ class TaskBatch:
         self._pool_logits[at] = (text[:, :, pool].sum(dim=2)) * (scale / n_rows)[:, None]
         self._pool_shares[at] = (zero_shot[:, :, pool] * sampled[:, None]).sum(dim=2)
         self.rounds[at], self._query[at] = tensor([t.rounds for t in tasks]), tensor([t.query_size for t in tasks])
-        self._left[at] = n_rows
+        self._size[at] = self._left[at] = n_rows
         for each, value in ((self.round, 0), (self._count, 0), (self._answers, UNASKED), (self._prior, 1)):
             each.index_fill_(0, at, value)
         if initial := self.settings.initial_labels:
@@ -379,6 +399,12 @@ class TaskBatch:
             self._score[at] = right[:, val].sum(dim=1)
         else:
             self._score[at] = ((own[:, val] - totals[:, val].log()) * weights[:, val]).sum(dim=1)
+
+
+def _memory_of(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
 
 
 def _splits(settings: EnvSettings) -> list[str]:

@@ -15,6 +15,7 @@ from apl_gym.bank.build import open_bank
 from apl_gym.config.env_settings import EnvSettings, Share
 from apl_gym.config.overrides import CHECKED, override
 from apl_gym.core.rewards import make_reward, validation_rows
+from apl_gym.envs.families import COPY_MIX
 from apl_gym.envs.keywords import resolve_settings
 from apl_gym.errors import InputError, unknown_name
 
@@ -50,7 +51,6 @@ FAMILIES: dict[str, dict[str, Any]] = {
 """The `tasks` of each family's standard benchmark."""
 
 _MOST_ADDED = 0.9  # the share of a pool that junk and copies may fill together
-_COPY_BLEND = (0.05, 0.25)
 _SHUFFLED_WHOLE = 400  # up to this many rows, shuffling all is quicker than choosing some
 
 
@@ -384,7 +384,7 @@ class TaskSource:
         originals = rng.permutation(n_real)[np.searchsorted(odds, odds[-1] * rng.random(n_copies))]
         others = rows[(originals + rng.integers(1, len(rows), n_copies)) % len(rows)]
         order = rng.permutation(len(rows) + n_copies)
-        copies = Copies(np.flatnonzero(order >= len(rows)), others, rng.uniform(*_COPY_BLEND, n_copies))
+        copies = Copies(np.flatnonzero(order >= len(rows)), others, rng.uniform(*COPY_MIX, n_copies))
         copied = order[copies.places] - len(rows)
         order[copies.places] = originals[copied]
         return rows[order], labels[order], copies._replace(others=others[copied])
@@ -465,6 +465,13 @@ def task_sources(
     if settings.initial_labels >= (smallest := min(source.smallest_pool for source in sources)):
         raise InputError(f"initial_labels must be below {smallest}, as the smallest task may have no more images.")
     return sources
+
+
+def episode_seeds(rng: np.random.Generator, n_banks: int) -> tuple[int, int, int]:
+    """Draw an environment's next bank, the seed of its task, and the seed of its episode."""
+    bank = int(rng.integers(n_banks))
+    task_seed, episode_seed = rng.integers(1 << 63, size=2).tolist()
+    return bank, task_seed, episode_seed
 
 
 def has_own_oracle(settings: EnvSettings) -> bool:

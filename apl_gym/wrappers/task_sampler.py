@@ -21,6 +21,7 @@ from apl_gym.envs.tasks import (
     STRENGTHS,
     DrawnTask,
     TaskRanges,
+    episode_seeds,
     has_own_oracle,
     task_settings,
     task_sources,
@@ -161,9 +162,8 @@ class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
         if wanted is not None and wanted not in range(len(self.sources)):
             raise InputError(f"The option `bank` is a place in `data`, 0 to {len(self.sources) - 1}, not {wanted!r}.")
         super().reset(seed=seed)
-        drawn_index = self.np_random.integers(len(self.sources))
+        drawn_index, task_seed, episode_seed = episode_seeds(self.np_random, len(self.sources))
         index = int(drawn_index if wanted is None else wanted)
-        task_seed, episode_seed = self.np_random.integers(1 << 63, size=2).tolist()
         if (key := (index, task or task_seed)) != self._key:
             self._load_task(key)
         observation, info = self._wrapped().reset(seed=episode_seed)
