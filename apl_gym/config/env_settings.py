@@ -57,7 +57,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 Precision = Literal["auto", "fp32", "bf16"]
 Share = Annotated[float, Field(ge=0, le=1)]
-PartialShare = Annotated[float, Field(ge=0, lt=1)]
 ViewCount = Annotated[int, Field(ge=0, le=100)]
 HueShift = Annotated[float, Field(ge=0, le=0.5)]
 
@@ -165,8 +164,8 @@ class EnvSettings(BankSettings):
     noise_rate: Share | None = None
     oracle: Any = None
     long_tail: Annotated[float, Field(ge=1)] | None = None
-    junk: PartialShare | None = None
-    near_copies: PartialShare = 0.0
+    junk: Annotated[float, Field(ge=0, lt=1)] | None = None
+    near_copies: Annotated[float, Field(ge=0, le=0.95)] = 0.0
     misleading_names: Share = 0.0
     pool_share: Annotated[float, Field(gt=0, le=1)] = 1.0
     balanced: bool | None = None
@@ -185,7 +184,7 @@ class EnvSettings(BankSettings):
     @property
     def is_balanced(self) -> bool:
         """Whether every class weighs the same in accuracy and in validation scores."""
-        return (self.long_tail or 1) > 1 if self.balanced is None else self.balanced
+        return self.long_tail is not None if self.balanced is None else self.balanced
 
     def shortlist_length(self, n_classes: int) -> int | None:
         """Return how many candidates the `rules` put forward for data with this many classes, or None without rules."""

@@ -40,6 +40,7 @@ class Pool:
         device: The torch device of every tensor.
         classes: The K classes. `classes.names` are their names, `classes.text` their text embeddings `(K, D)`, and
             `classes.zero_shot.logits(features)` gives zero-shot logits `(n, K)`.
+        is_drawn: Whether these images were drawn for one episode, and are not simply the bank's.
     """
 
     def __init__(self, bank: Bank, classes: Classes) -> None:
@@ -50,9 +51,31 @@ class Pool:
         self._views = None if bank.pool_views is None else Vectors(bank, "pool_views", classes)
         self._train_views = None if bank.pool_train_views is None else Vectors(bank, "pool_train_views", classes)
         self._rows = np.arange(self.size)
+        self._partners, self._mix = self._rows, np.zeros(self.size, np.float32)  # what makes an image a near copy
+        self._own_mean: Tensor | None = None
+        self.is_drawn = False
+
+    def drawn(self, rows: np.ndarray, partners: np.ndarray, mix: np.ndarray) -> Self:
+        """Return a pool of other images from the same bank, with a `mean` of its own.
+
+        An image is unit((1 − mix) · its row + mix · its partner), and so is each of its views.
+
+        Args:
+            rows: The bank row of each id, shape `(n,)`. Rows may be left out or repeated.
+            partners: The bank row that is mixed into each, shape `(n,)`.
+            mix: The partner's share, shape `(n,)`. It is 0 except for near copies.
+
+        Returns:
+            A pool that shares its embeddings with this one.
+        """
+        pool = copy.copy(self)
+        pool._rows, pool._partners, pool._mix, pool.size = rows, partners, mix.astype(np.float32), len(rows)
+        sums = [pool.features(ids).sum(dim=0) for ids in self._features.split(np.arange(len(rows)))]
+        pool._own_mean, pool.is_drawn = torch.stack(sums).sum(dim=0) / len(rows), True
+        return pool
 
     def reordered(self, rows: np.ndarray) -> Self:
-        """Return the same pool with other ids.
+        """Return the bank's pool with other ids. Its `mean` is that of all the bank's images.
 
         Args:
             rows: The bank row of each new id, shape `(n,)`. Rows may be left out.
@@ -61,13 +84,14 @@ class Pool:
             A pool that shares its embeddings with this one.
         """
         pool = copy.copy(self)
-        pool._rows, pool.size = rows, len(rows)
+        pool._rows, pool._partners, pool._mix, pool.size = rows, rows, np.zeros(len(rows), np.float32), len(rows)
+        pool._own_mean, pool.is_drawn = None, False
         return pool
 
     @property
     def mean(self) -> Tensor:
         """The mean of all the embeddings, shape `(D,)`."""
-        return self._features.mean
+        return self._features.mean if self._own_mean is None else self._own_mean
 
     def features(self, ids: np.ndarray) -> Tensor:
         """Look up embeddings.
@@ -78,7 +102,7 @@ class Pool:
         Returns:
             Their embeddings, shape `(n, D)`.
         """
-        return self._features.features(self._rows[ids])
+        return self._read(self._features, ids)
 
     def samples(self, ids: np.ndarray) -> Samples:
         """Look up embeddings with their zero-shot probabilities, which are cached.
@@ -89,7 +113,7 @@ class Pool:
         Returns:
             The pair `features`, shape `(n, D)`, and `zero_shot`, shape `(n, K)`.
         """
-        return self._features.samples(self._rows[ids])
+        return self._read_samples(self._features, ids)
 
     def views(self, ids: np.ndarray) -> Tensor:
         """Look up the embeddings of the augmented views that self-training uses.
@@ -114,7 +138,27 @@ class Pool:
         return self._views_or_plain(self._train_views, ids)
 
     def _views_or_plain(self, views: "Vectors | None", ids: np.ndarray) -> Tensor:
-        return self.features(ids)[:, None] if views is None else views.features(self._rows[ids])
+        return self.features(ids)[:, None] if views is None else self._read(views, ids)
+
+    def _read(self, vectors: "Vectors", ids: np.ndarray) -> Tensor:
+        features = vectors.features(self._rows[ids])
+        self._mix_copies(features, vectors, ids)
+        return features
+
+    def _read_samples(self, vectors: "Vectors", ids: np.ndarray) -> Samples:
+        samples = vectors.samples(self._rows[ids])
+        if len(places := self._mix_copies(samples.features, vectors, ids)):
+            samples.zero_shot[places] = self.classes.zero_shot.logits(samples.features[places]).softmax(dim=-1)
+        return samples
+
+    def _mix_copies(self, features: Tensor, vectors: "Vectors", ids: np.ndarray) -> np.ndarray:
+        """Turn the originals of near copies among `features` into the copies, in place, and return their positions."""
+        mix = self._mix[ids]
+        if len(places := np.flatnonzero(mix)):
+            partners = vectors.features(self._partners[ids][places])
+            shares = partners.new_tensor(mix[places]).view(-1, *[1] * (partners.ndim - 1))
+            features[places] = normalize(features[places].lerp(partners, shares), dim=-1)
+        return places
 
     def view_batches(self, ids: np.ndarray, *, with_plain: bool = False) -> Iterator[Samples]:
         """Go through `views` a few thousand vectors at a time, so that a large pool fits in memory.
@@ -126,10 +170,10 @@ class Pool:
         Yields:
             Embeddings `(batch, L, D)` with their zero-shot probabilities `(batch, L, K)`.
         """
-        for rows in (self._views or self._features).split(self._rows[ids]):
-            shown = [] if self._views is None else [self._views.samples(rows)]
+        for batch in (self._views or self._features).split(ids):
+            shown = [] if self._views is None else [self._read_samples(self._views, batch)]
             if with_plain or not shown:
-                shown.insert(0, Samples(*(part[:, None] for part in self._features.samples(rows))))
+                shown.insert(0, Samples(*(part[:, None] for part in self.samples(batch))))
             if len(shown) == 1:
                 yield shown[0]
             else:

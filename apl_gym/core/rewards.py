@@ -1,5 +1,6 @@
 """Rewards: the base class, what it is shown of a round, the built-in rewards, and scoring on held-out images."""
 
+import copy
 import math
 import numbers
 from abc import ABC, abstractmethod
@@ -72,9 +73,7 @@ class Outcome:
         validation: tuple[Scores, Scores] | None = None,
     ) -> None:
         self.episode = episode
-        is_class = answers.labels >= 0
-        self.answers = Labelled(answers.ids[is_class], answers.labels[is_class])
-        self.junk = answers.ids[~is_class]
+        self.answers, self.junk = answers.without_junk(), answers.junk
         self.ms_indicator = ms_indicator
         self.real_gap = student_gap(episode, self.answers, hybrid)
         self.pseudo_gap = student_gap(episode, episode.pseudo_labelled, hybrid)
@@ -239,6 +238,12 @@ class HeldOut:
         self._vectors = Vectors(bank, part, classes)
         self._rows = np.arange(len(labels)) if rows is None else rows
         self._labels = torch.tensor(labels[self._rows], dtype=torch.int64, device=self._vectors.device)
+
+    def renamed(self, renaming: np.ndarray) -> Self:
+        """Return the same images, with those of class c labelled `renaming[c]`."""
+        held_out = copy.copy(self)
+        held_out._labels = self._labels.new_tensor(renaming)[self._labels]
+        return held_out
 
     def accuracy(self, logits: Logits) -> float:
         """Measure a classifier's accuracy, without holding all its logits at once."""

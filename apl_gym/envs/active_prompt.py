@@ -33,6 +33,7 @@ from apl_gym.core.rewards import HeldOut, Outcome, Reward, Scores, checked_score
 from apl_gym.core.rules import RuleChoice, make_rule
 from apl_gym.core.self_training import NOTHING, Labelled
 from apl_gym.core.state import Observation, Task, observation_space
+from apl_gym.envs.families import PoolDraw, PoolFamily, confusion_among, kept_classes, with_classes
 from apl_gym.envs.keywords import NOT_GIVEN, Changes, EnvKeywords, PathLike, WrapperChoice, resolve_settings
 from apl_gym.envs.plugin_wrappers import apply_wrappers, load_wrapper
 from apl_gym.errors import InputError, unknown_name
@@ -73,7 +74,7 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
     | `accuracy` | on the `evaluate_on` split, from 0 to 1 |
     | `labels_used`, `wrong_labels` | the labels so far, initial ones included, and how many of them are wrong |
     | `junk_labels` | how many of `labels_used` were spent on junk |
-    | `queried` | the last query as rows of the bank, padded with −1 |
+    | `queried` | the last query as rows of the bank, padded with −1. A near copy has its original's row |
     | `ms_indicator`, `real_gap`, `pseudo_gap` | the parts of the paper's reward |
     | `pseudo_labels`, `pseudo_accuracy` | how many pseudo-labels there are, and the share that is right |
 
@@ -152,7 +153,9 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
     Attributes:
         settings: All the settings in force.
         task: The sizes that an agent may know.
-        bank: The embeddings, with their true labels. It is for reports, and not for agents.
+        bank: The embeddings, with their true labels. It is for reports, and not for agents. It lacks any class that
+            `junk` has set aside.
+        family: What draws each episode's pool. Its `description` and `share` are for reports.
         learner: The learner.
         reward: The `Reward` object.
 
@@ -276,7 +279,7 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         self._is_running = False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, Info]:
-        """Begin an episode: shuffle the pool, and train the learner on any initial labels.
+        """Begin an episode: draw and shuffle the pool, and train the learner on any initial labels.
 
         Args:
             seed: It fixes the whole episode, given the actions.
@@ -293,21 +296,25 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         for name in options.keys() - RESET_OPTIONS:
             raise unknown_name("option", name, RESET_OPTIONS)
         choice = options.get("initial_labels", settings.initial_labels)
-        initial = check_initial_labels(choice, self._pool.size, settings.shots)
+        initial = self._checked_initial_labels(choice)
         super().reset(seed=seed)
         self._is_running = False  # until the reset is complete
         # Seeded by draws, not spawned, so that a generator whose state was restored repeats the episode.
         root = np.random.default_rng(self.np_random.integers(1 << 63, size=2))
-        episode_rng, self._query_rng, order_rng, annotator_rng, reward_rng = root.spawn(5)
-        self._rows, ids = self._shuffle(initial, order_rng)
+        episode_rng, self._query_rng, order_rng, annotator_rng, reward_rng, family_rng = root.spawn(6)
+        draw = self.family.draw(family_rng, NOTHING.ids if isinstance(initial, int) else initial)
+        order, ids = self._shuffle(draw, initial, order_rng)
+        self._rows, self._true_labels, self._renaming = draw.rows[order], draw.labels[order], draw.renaming
         if self._annotator is not None:
             self._annotator.reset(annotator_rng)
-        self._oracle = Oracle(self._true_labels[self._rows], self._annotator, self._rows, self.task.n_classes)
-        pool = self._pool.reordered(self._rows)
+        self._oracle = Oracle(self._true_labels, self._annotator, self._rows, self.task.n_classes)
+        if self.family.is_whole:
+            pool = self._pool.reordered(self._rows)
+        else:
+            pool = self._pool.drawn(self._rows, draw.partners[order], draw.mix[order])
         self._episode = episode = Episode(pool, self.learner, settings, episode_rng, options.get("fit_cache"))
-        self._answers = NOTHING
         if len(ids):
-            episode.tell(self._ask(ids))
+            episode.tell(self._oracle.ask(ids))
         if len(ids) or (settings.shots == 0 and not self.learner.needs_labels):
             episode.fit()
             episode.next_round(0)
@@ -334,7 +341,7 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         episode = self._running_episode()
         query = episode.select(action, self._query_rng)  # multinomial sampling
         self._is_running = False  # until the round is complete: an interrupted one cannot be continued
-        self._last_query = answers = self._ask(query.ids)
+        self._last_query = answers = self._oracle.ask(query.ids)
         episode.update(answers)  # pseudo-labels from the teacher, then the student's training
         episode.next_round()
         outcome = self._outcome(answers, query.ms_indicator)
@@ -371,9 +378,17 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
     @property
     def labelled_rows(self) -> np.ndarray:
         """The bank's row for each answer so far, in the order asked, with initial labels and junk. For reports."""
-        if self._episode is None:
-            raise ResetNeeded("No episode has begun. Call reset().")
-        return self._rows[self._answers.ids]
+        ids = self.episode.answers.ids
+        return self._rows[ids]
+
+    @property
+    def right_answers(self) -> np.ndarray:
+        """What each answer so far should have been, in the same order. It is for reports.
+
+        With `misleading_names`, these are not the bank's labels: an image's class is the name that it goes under.
+        """
+        ids = self.episode.answers.ids
+        return self._true_labels[ids]
 
     def clone(self) -> Self:
         """Copy the environment at this point of its episode, for looking ahead.
@@ -381,7 +396,7 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         Returns:
             An environment that goes on independently. It shares the bank and the backbone, and has no `fit_cache`.
         """
-        shared = (self.settings, self.observation_space, self.action_space, self.spec, self._true_labels)
+        shared = (self.settings, self.observation_space, self.action_space, self.spec)
         dropped = {} if self._episode is None else {id(self._episode.fit_cache): None}
         return copy.deepcopy(self, {id(part): part for part in shared} | dropped)
 
@@ -394,11 +409,17 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         device = choose_device(settings.device)
         found = usable_data(settings)
         check_against_data(settings, found)
-        self.bank = bank = embed_data(found, settings)
+        whole = embed_data(found, settings)
+        kept = kept_classes(settings, len(whole.class_names), whole.labels["pool"])
+        self.bank = bank = with_classes(whole, kept)
+        if bank is not whole:
+            settings = _with_confusion_among(settings, whole.class_names, kept)
+            check_against_data(settings, bank)
+        self.family = PoolFamily(bank, settings)
+        self._checked_initial_labels(settings.initial_labels)
         classes = Classes.of(bank, settings, device)
         self.learner = make_learner(classes, settings)
         self._pool = Pool(bank, classes)
-        self._true_labels = np.asarray(bank.pool_labels)
         self._annotator = make_annotator(settings, bank.class_names, len(bank.pool))
         self._evaluation = HeldOut(bank, settings.evaluate_on, classes, balanced=settings.is_balanced)
         self._validation = None
@@ -406,14 +427,14 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
             self._validation = HeldOut(bank, "val", classes, validation_rows(bank), balanced=settings.is_balanced)
         self.task = Task.from_settings(
             settings,
-            pool_size=self._pool.size,
+            pool_size=self.family.size,
             n_classes=len(bank.class_names),
             dim=self._pool.dim,
             device=device,
             reward_has_indicator=self.reward.has_indicator,
         )
         self.observation_space = observation_space(self.task)
-        self.action_space = gymnasium.spaces.Box(0, 1, (self._pool.size,), np.float32)
+        self.action_space = gymnasium.spaces.Box(0, 1, (self.family.size,), np.float32)
 
     def _running_episode(self) -> Episode:
         if not self._is_running:
@@ -425,30 +446,37 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
     def _has_next_round(self) -> bool:
         return self.episode.round < self.settings.rounds and len(self.episode.candidates) > 0
 
-    def _shuffle(self, initial: int | np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Draw the bank row of each pool id, and the ids that are labelled before the first round."""
-        size, shots = self._pool.size, self.settings.shots
-        rows = rng.permutation(size)
-        if shots is not None:
-            given = rows[first_of_each_class(self._true_labels[rows], size if shots == "all" else shots)]
-            if len(given) and self.settings.rounds:
-                rows = rng.permutation(size)  # or a candidate could not be of the class of any shot with a higher id
-        elif isinstance(initial, int):
-            return rows, rng.choice(size, initial, replace=False)
-        else:
-            given = initial
-        return rows, np.argsort(rows)[given]
+    def _checked_initial_labels(self, choice: object) -> int | np.ndarray:
+        """Check a count against the drawn pool, and rows against the bank too."""
+        is_count = np.ndim(choice) == 0  # type: ignore[arg-type]
+        initial = check_initial_labels(
+            choice, self.family.size if is_count else len(self.bank.pool), self.settings.shots
+        )
+        if not isinstance(initial, int):
+            check_initial_labels(len(initial), self.family.n_originals)
+        return initial
 
-    def _ask(self, ids: np.ndarray) -> Labelled:
-        answers = self._oracle.ask(ids)
-        self._answers += answers
-        return answers
+    def _shuffle(
+        self, draw: PoolDraw, initial: int | np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Choose each pool id's position in the draw, and the ids that are labelled before the first round."""
+        size, shots = self.family.size, self.settings.shots
+        order = rng.permutation(size)
+        if shots is not None:
+            given = order[first_of_each_class(draw.labels[order], size if shots == "all" else shots)]
+            if len(given) and self.settings.rounds:
+                order = rng.permutation(size)  # or a candidate could not be of the class of any shot with a higher id
+        elif isinstance(initial, int):
+            return order, rng.choice(size, initial, replace=False)
+        else:
+            given = draw.positions_of(initial)
+        return order, np.argsort(order)[given]
 
     def _outcome(self, answers: Labelled, ms_indicator: float) -> Outcome:
         """Sum up the round for the reward, with validation scores only if it has asked for them."""
         validation = None
         if self._validation is not None:
-            after = self._validation.scores(self.episode.logits)
+            after = self._validation.renamed(self._renaming).scores(self.episode.logits)
             validation, self._scores = (self._scores or after, after), after
         return Outcome(self.episode, answers, ms_indicator, self.settings.hybrid, validation)
 
@@ -457,11 +485,11 @@ class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
         queried = np.full(self.task.query_size, -1)
         queried[: len(self._last_query)] = self._rows[self._last_query.ids]
         return {
-            "accuracy": self._evaluation.accuracy(episode.logits),
-            "labels_used": len(self._answers),
-            "junk_labels": len(self._answers) - len(episode.labelled),
+            "accuracy": self._evaluation.renamed(self._renaming).accuracy(episode.logits),
+            "labels_used": len(episode.answers),
+            "junk_labels": len(episode.junk),
             "queried": queried,
-            "wrong_labels": self._oracle.count_wrong(self._answers),
+            "wrong_labels": self._oracle.count_wrong(episode.answers),
             "ms_indicator": outcome.ms_indicator,
             "real_gap": outcome.real_gap,
             "pseudo_gap": outcome.pseudo_gap,
@@ -498,24 +526,32 @@ def make_env(
 make_env.metadata = ActivePromptEnv.metadata  # type: ignore[attr-defined]
 
 
+def _with_confusion_among(settings: EnvSettings, class_names: Sequence[str], kept: np.ndarray) -> EnvSettings:
+    """Fit the user's own confusion matrix, which is for all of the data's classes, to those that stay."""
+    matrix = None if settings.noise_rate is not None else noise_matrix(settings, class_names)
+    return settings if matrix is None else dataclasses.replace(settings, noise=confusion_among(matrix, kept))
+
+
 def check_against_data(settings: EnvSettings, found: Bank | ScannedImages) -> None:
     """Refuse settings that cannot work with the data, before any image is embedded."""
     check_training(settings)
     if isinstance(found, Bank):
         name, class_names = found.name, found.class_names
-        sizes = {part: len(labels) for part, labels in found.labels.items()}
+        labels = found.labels
     else:
         name, class_names = found.source.name, found.source.class_names
-        sizes = {part: len(images) for part, images in found.parts.items()}
+        labels = {part: np.asarray(images.labels) for part, images in found.parts.items()}
+    sizes = {part: len(each) for part, each in labels.items()}
     needs = {"The oracle": "pool", "Measuring accuracy": settings.evaluate_on}
     if (reward := make_reward(settings)).uses_validation:
         needs[f"The {settings.reward if isinstance(settings.reward, str) else type(reward).__name__} reward"] = "val"
     for purpose, part in needs.items():
         if not sizes.get(part):
             raise InputError(f"{purpose} needs `{part}` with `{part}_labels`, which the data {name!r} lacks.")
-    query_size = min(settings.query_size or len(class_names), sizes["pool"])
+    kept = kept_classes(settings, len(class_names), labels["pool"])
+    query_size = min(settings.query_size or len(kept), sizes["pool"])
     if settings.max_candidates is not None and settings.max_candidates < query_size:
         raise InputError(f"max_candidates={settings.max_candidates} is below the query size, {query_size}.")
     check_initial_labels(settings.initial_labels, sizes["pool"], settings.shots)
     noise_matrix(settings, class_names)
-    chosen_descriptions(settings, class_names)
+    chosen_descriptions(settings, [class_names[number] for number in kept])

@@ -14,7 +14,17 @@ import apl_agents
 import apl_gym
 from apl_gym.errors import InputError
 
-OUTCOME = {"episode", "answers", "ms_indicator", "real_gap", "pseudo_gap", "state", "validation", "validation_before"}
+OUTCOME = {
+    "junk",
+    "episode",
+    "answers",
+    "ms_indicator",
+    "real_gap",
+    "pseudo_gap",
+    "state",
+    "validation",
+    "validation_before",
+}
 
 
 def seen_by(name, bank, **keywords):
@@ -98,7 +108,7 @@ def shown_to_plugins(bank, uses_validation):
             episode = outcome.episode
             for labelled in (outcome.answers, episode.labelled, episode.pseudo_labelled):
                 shown.extend(vars(labelled).values())
-            shown.extend([outcome.ms_indicator, outcome.real_gap, outcome.pseudo_gap])
+            shown.extend([outcome.ms_indicator, outcome.real_gap, outcome.pseudo_gap, outcome.junk])
             shown.extend([*outcome.state.to_observation().values(), episode.logits(episode.pool.samples(np.arange(9)))])
             with contextlib.suppress(InputError):
                 shown.extend([*vars(outcome.validation).values(), *vars(outcome.validation_before).values()])
