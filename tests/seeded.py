@@ -25,6 +25,7 @@ QUICK = {
     "accuracy reward": {"reward": "accuracy", "max_candidates": 100},
     "pair noise": {"noise": "pair", "noise_rate": 0.3, "self_training": False},
     "paper preset": {"preset": "paper", "shots": 1},
+    "hard pool": {"long_tail": 10, "junk": 0.3, "near_copies": 0.2, "misleading_names": 0.3, "pool_share": 0.8},
 }
 PROMPTS = {"precision": "fp32", "rounds": 2, "prompt": {"steps": 3}}
 SLOW = {
@@ -35,9 +36,10 @@ SLOW = {
     "paper schedule": {**PROMPTS, "learner": "coop", "preset": "paper", "rounds": 1, "prompt": {"epochs": 2}},
 }
 COMPARISONS = (
-    "--agents random,badge_pcb,psp --set psp.gamma=0.5 --set ust.per_class=3",
-    "--agents herding --learner transductive --noise-rate 0.25 --reward accuracy --bounds 0,2",
+    "--agents random,badge_pcb,psp --set psp.gamma=0.5 --set ust.per_class=3 --pool-share 1",
+    "--agents herding --learner transductive --noise-rate 0.25 --reward accuracy --bounds 0,2 --pool-share 1",
     "--agents random --preset paper --training gce --set residual.epochs=1",
+    "--agents random",
 )
 
 

@@ -125,6 +125,20 @@ def compare(
         str | None, option("How the oracle errs: symmetric, pair, or the file of a confusion matrix.")
     ] = None,
     noise_rate: Annotated[float | None, option("The share of wrong answers, such as 0.25.")] = None,
+    long_tail: Annotated[
+        float | None, option("Thin the pool until its largest class is this many times its smallest, such as 20.")
+    ] = None,
+    junk: Annotated[
+        float | None, option("The share of the pool that belongs to no class, such as 0.3.", "what the data has")
+    ] = None,
+    near_copies: Annotated[float | None, option("The share of the pool that is near copies of the rest.", "0")] = None,
+    misleading_names: Annotated[
+        float | None, option("The share of classes whose names are swapped among themselves.", "0")
+    ] = None,
+    pool_share: Annotated[
+        float | None,
+        option("The share of the pool that each seed draws, the same for every agent.", "0.8; 1 with the paper preset"),
+    ] = None,
     training: Annotated[
         str | None, option("The learner's loss: plain, or for wrong answers gce, joapr or joapr_star.", "plain")
     ] = None,
@@ -184,6 +198,11 @@ def compare(
         "precision": precision,
         "noise": noise,
         "noise_rate": noise_rate,
+        "long_tail": long_tail,
+        "junk": junk,
+        "near_copies": near_copies,
+        "misleading_names": misleading_names,
+        "pool_share": pool_share,
         "training": training,
         "shots": None if shots is None else _count_or_all(shots, "--shots"),
     }

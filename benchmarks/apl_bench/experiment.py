@@ -174,6 +174,8 @@ class Experiment(_Table):
         settings: Keywords of the environment for every row, and each agent's settings under its name. They are stored,
             so they can be text, paths, numbers and arrays, and a plug-in is given as `"module:Class"`.
             `self_training` may also be "published": each agent then has it or not, as in its own paper.
+            `pool_share` is 0.8 by default, so each seed has its own draw of the pool, the same for every row. If any
+            row has the paper preset, the default for all rows is 1.
         grid: A list of values for any of those settings. Each combination gets its own tables.
         published: Published figures for the report.
     """

@@ -111,12 +111,12 @@ def setting_cautions(comparison: Comparison) -> Iterator[str]:
 
 
 def unmarked_cautions(comparison: Comparison) -> Iterator[str]:
-    """Yield the warnings that no table marks: identical seeds, unequal budgets, and different evaluation sets."""
+    """Yield the warnings that no table marks: identical seeds, and unequal budgets, pools or ways of scoring."""
     agents, names = comparison.agents, comparison.names
     if fixed := [name for name in agents if any(runs.is_deterministic for runs in comparison.row_runs(name))]:
         yield (
             f"Every seed gives the same curve for {', '.join(fixed)}. That is one run on one pool, and its interval of "
-            "zero says nothing of another pool."
+            "zero says nothing of another pool. With --pool-share below 1, each seed draws its own."
         )
     budgets = [
         {runs.labels[-1] for name in agents if (runs := comparison.finished(name, data))}
@@ -124,9 +124,19 @@ def unmarked_cautions(comparison: Comparison) -> Iterator[str]:
     ]
     if any(len(budget) > 1 for budget in budgets):
         yield "The rows spend different numbers of labels."
+    if any(len(_pools(comparison, data)) > 1 for data in comparison.datasets):
+        yield "The rows have different pools or oracles, so a gap is not due to the sampling alone."
+    balanced = [name for name in names if comparison.row_facts(name).balanced]
+    if 0 < len(balanced) < len(names):
+        yield f"Only some rows have class-balanced accuracy ({', '.join(balanced)}), so their figures do not compare."
     on_val = [name for name in names if comparison.row_facts(name).evaluated_on == "val"]
     if 0 < len(on_val) < len(names):
         yield f"Only some rows are scored on the validation set ({', '.join(on_val)}), so their figures do not compare."
+
+
+def _pools(comparison: Comparison, data: str) -> set[str]:
+    """Return the recorded descriptions of the agents' pools on a data set."""
+    return {runs.facts.pool for name in comparison.agents if (runs := comparison.runs.get((name, data)))} - {""}
 
 
 def _test_family(comparison: Comparison, data: str, pairs: Iterable[Pair], measure: str) -> dict[Pair, PairedTest]:

@@ -158,6 +158,7 @@ def _sections(source: Source, comparison: Comparison) -> Iterator[tuple[str, Ite
         yield "Overlap with the heuristics", tables.overlap(comparison), unrecorded
         yield "Pseudo-labels", figures.pseudo_labels(comparison), "No run has any."
         yield "Wrong answers", figures.wrong_labels(comparison), ""
+        yield "Junk", figures.junk_labels(comparison), ""
         yield "Rewards and SAC's losses", [*figures.rewards(comparison), *figures.losses(comparison)], unrecorded
     yield "Time", [tables.episode_times(comparison)], ""
     yield "Provenance", [_provenance(source, comparison)], ""
@@ -226,6 +227,7 @@ def _provenance(source: Source, comparison: Comparison) -> Table:
         name: dict.fromkeys(str(vars(runs.facts)[name]) for runs in all_runs)
         for name in ("learner", "backbone", "preset", "schedule", "evaluated_on", "settings")
     }
+    values["pool"] = dict.fromkeys(runs.facts.pool for runs in all_runs if runs.facts.pool)
     if source.manifest:
         values["revision of the methods"] = {str(source.manifest.revision): None}
     banks = {cell.setup: cell.bank for cell in source.manifest.cells} if source.manifest else {}

@@ -79,7 +79,8 @@ def curves(comparison: Comparison) -> Iterator[Plot]:
             if runs := comparison.finished(name, data):
                 axes.axhline(100 * runs["final"].mean(), **styles[name], zorder=1)
         low, high = axes.get_ylim()
-        axes.set(xlabel="labels", ylabel="" if index % columns else "accuracy, %", ylim=(max(low, 0), min(high, 100.5)))
+        name = "balanced " * all(runs.facts.balanced for runs in comparison.runs.values()) + "accuracy, %"
+        axes.set(xlabel="labels", ylabel="" if index % columns else name, ylim=(max(low, 0), min(high, 100.5)))
     _add_row_legend(figure, comparison, [*names, *comparison.bounds])
     caption = "The mean over seeds, with its 95% confidence band."
     if comparison.bounds:
@@ -184,6 +185,16 @@ def wrong_labels(comparison: Comparison) -> Iterator[Plot]:
         }
         caption = "The share of the oracle's answers so far that are wrong."
         yield from _plot_by_round(comparison, "wrong-labels", measures, caption)
+
+
+def junk_labels(comparison: Comparison) -> Iterator[Plot]:
+    """Plot the share of the labels that were spent on junk by round, if any were."""
+    if any((runs["junk_labels"] > 0).any() for runs in comparison.runs.values()):
+        measures: dict[str, Measure] = {
+            "labels spent on junk, %": lambda runs: 100 * runs["junk_labels"] / runs["labels"].clip(1)
+        }
+        caption = "The share of the labels so far that were spent on images of no class."
+        yield from _plot_by_round(comparison, "junk-labels", measures, caption)
 
 
 def rewards(comparison: Comparison) -> Iterator[Plot]:

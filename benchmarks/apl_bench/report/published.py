@@ -14,6 +14,7 @@ from apl_gym.config.overrides import flatten_keys
 from apl_gym.data.source import PUBLISHED
 
 _MARKS = {"backbone": "B", "split": "S", "schedule": "T"}
+_OTHER_POOL = re.compile("long tail|junk|near copies|misleading names")
 _NOT_SHARES = ("pseudo_labels", "seconds")  # the other measures are shown in percent
 
 
@@ -128,14 +129,19 @@ class _Footnotes:
 def _protocol_differences(quote: Quote, ours: Result, published_name: str) -> dict[str, str]:
     """Describe our backbone, split and schedule, each only if it is not the published one."""
     is_trained = not (ours.is_bound and ours.labels == 0)
+    # Wrong answers are part of some published protocols, but no other kind of pool is.
+    is_whole = (ours.pool_share or 1) == 1 and not _OTHER_POOL.search(ours.pool_family)
+    is_published = quote.split == ours.split == PUBLISHED and ours.data == published_name
     same = {
         "backbone": canonical_name(quote.backbone) == canonical_name(ours.backbone),
-        "split": quote.split == ours.split == PUBLISHED and ours.data == published_name and ours.evaluated_on == "test",
+        "split": is_published and is_whole and ours.evaluated_on == "test",
         "schedule": quote.schedule == ours.schedule or not is_trained,
     }
     instead = {
         "backbone": ours.backbone,
-        "split": f"{ours.data}, {ours.split}" + ", scored on its validation set" * (ours.evaluated_on == "val"),
+        "split": f"{ours.data}, {ours.split}"
+        + f" ({ours.pool})" * (not is_whole)
+        + ", scored on its validation set" * (ours.evaluated_on == "val"),
         "schedule": f"{ours.learner}, without prompts" if ours.schedule == "none" else ours.schedule,
     }
     return {name: instead[name] for name in same if not same[name]}

@@ -35,7 +35,7 @@ LOSSES = ("value_loss", "q_loss", "actor_loss")
 """The agent metrics that have a column in results.csv."""
 MEASURES = (
     *("round", "labels", "accuracy", "reward", "seconds", "pseudo_labels", "pseudo_accuracy"),
-    *("wrong_labels", "class_balance", *OVERLAPS, *LOSSES),
+    *("wrong_labels", "junk_labels", "class_balance", *OVERLAPS, *LOSSES),
 )
 """The fields of `Result` that change from round to round."""
 
@@ -79,6 +79,10 @@ class Result:
         status: "finished" or "failed".
         error: Why the run failed.
         setup: The id of the run's setup, which names its folder under `runs/`.
+        pool_family: What makes the pool hard, in words, such as "30% junk"; or "clean". Empty if it is not recorded.
+        pool_share: The share of the pool that each seed draws. None if it is not recorded, and then it was all.
+        balanced: Whether `accuracy` is a mean over classes.
+        junk_labels: The number of labels so far that were answered as junk.
     """
 
     data: str
@@ -114,6 +118,16 @@ class Result:
     status: str = "finished"
     error: str = ""
     setup: str = ""
+    pool_family: str = ""
+    pool_share: float | None = None
+    balanced: bool = False
+    junk_labels: int | None = None
+
+    @property
+    def pool(self) -> str:
+        """The pool in words, such as "30% junk; each seed draws its own 80%". Empty if it is not recorded."""
+        share = self.pool_share or 1
+        return self.pool_family + f"; each seed draws its own {100 * share:.3g}%" * (share < 1)
 
 
 class _Stored(BaseModel):

@@ -36,17 +36,25 @@ def format_mean(values: list[float]) -> str:
     return f"{mean} ± {stdtrit(count - 1, 0.975) * statistics.stdev(values) / math.sqrt(count):.1f}"
 
 
-def describe_figures(evaluated_on: str, seeds: int) -> str:
+def describe_figures(evaluated_on: str, seeds: int, *, balanced: bool = False) -> str:
     """Describe the figures of a table of `format_mean` cells, for its title."""
     spread = f"mean ± half the 95% interval over {seeds} seeds" if seeds > 1 else "one seed"
-    return f"{'test' if evaluated_on == 'test' else 'validation'} accuracy in %, {spread}"
+    return f"{'class-balanced ' * balanced}{'test' if evaluated_on == 'test' else 'validation'} accuracy in %, {spread}"
+
+
+def describe_pools(results: Sequence[Result]) -> str:
+    """Say in a sentence which pools these results are on. It is empty if all had the whole of a clean pool."""
+    with_queries = [result for result in results if not result.is_bound]
+    pools = [pool for pool in dict.fromkeys(result.pool for result in with_queries or results) if pool]
+    return "" if pools in ([], ["clean"]) else f"Pool: {'. Or: '.join(pools)}."
 
 
 def _title(results: Sequence[Result]) -> str:
     first, seeds = results[0], len({result.seed for result in results})
     learners = "" if "learner=" in first.condition else _distinct_values(results, "learner")
     names = ", ".join(filter(None, (first.data, learners, first.condition)))
-    return f"{names}: {describe_figures(first.evaluated_on, seeds)}"
+    balanced = all(result.balanced for result in results)
+    return f"{names}: {describe_figures(first.evaluated_on, seeds, balanced=balanced)}"
 
 
 def _accuracy_tables(results: Sequence[Result]) -> Iterator[Table]:
@@ -82,6 +90,8 @@ def _accuracy_tables(results: Sequence[Result]) -> Iterator[Table]:
 def _notes(results: Sequence[Result]) -> Iterator[str]:
     protocol = ("backbone", "preset", "split")
     yield " ".join(f"{name.capitalize()}: {_distinct_values(results, name)}." for name in protocol)
+    if pools := describe_pools(results):
+        yield pools
     if any(result.self_training for result in results):
         yield "+UST: with self-training."
     if any(result.learned_from_validation for result in results):

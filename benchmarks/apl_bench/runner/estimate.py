@@ -11,6 +11,7 @@ from apl_bench.runner.executors import Job, reproducibly
 from apl_bench.runner.identity import digest
 from apl_bench.runner.planning import Plan
 from apl_bench.runner.rollout import unwrap
+from apl_gym.bank.bank import JUNK
 from apl_gym.config.overrides import flatten_keys
 from apl_gym.envs.active_prompt import ActivePromptEnv
 
@@ -18,6 +19,7 @@ _MAX_SECONDS_TO_REPEAT = 2.0
 # Setups with a quick learner that agree on these take about as long, and share one trial.
 _SETTINGS_THAT_DECIDE_TIME = (
     *("learner", "training", "rounds", "query_size", "shots", "self_training", "max_candidates", "rules", "wrappers"),
+    *("long_tail", "junk", "near_copies", "pool_share"),
     *("residual.by_gradient", "residual.schedule", "residual.steps", "residual.epochs"),
 )
 
@@ -77,7 +79,8 @@ def _initial_label_count(env: ActivePromptEnv) -> int:
     shots, initial = env.settings.shots, env.settings.initial_labels
     if shots is None:
         return len(initial) if np.ndim(initial) else int(initial)
-    sizes = np.bincount(np.asarray(env.bank.pool_labels))
+    labels = env.family.draw(np.random.default_rng(0), np.zeros(0, np.int64)).labels
+    sizes = np.bincount(labels[labels != JUNK])
     return int(sizes.sum() if shots == "all" else np.minimum(sizes, shots).sum())
 
 

@@ -24,6 +24,8 @@ from apl_gym.utils.plugins import is_plugin
 
 MAX_ROWS = 100_000
 MAX_RUNS = 1_000_000
+POOL_SHARE = 0.8
+"""The default `pool_share` of a comparison. On the whole pool, an agent that ignores its seed would have no spread."""
 PUBLISHED = "published"
 """As the value of `self_training`: each agent has it or not, as in its own paper."""
 PUBLISHED_SUFFIX = "_published"
@@ -42,10 +44,17 @@ class Condition:
     Attributes:
         values: The grid's values, by dotted name.
         keywords: The experiment's settings with those values, the agents' settings included.
+        pool_share: The share of the pool that each seed draws, unless a row's settings give another.
     """
 
     values: dict[str, Any]
     keywords: dict[str, Any]
+    pool_share: float
+
+    @property
+    def shared_keywords(self) -> dict[str, Any]:
+        """The `keywords`, and the default that the comparison brings."""
+        return {"pool_share": self.pool_share} | self.keywords
 
     @property
     def label(self) -> str:
@@ -161,10 +170,10 @@ def _rows(experiment: Experiment, only: Sequence[str] | None) -> list[Row]:
     check_distinct("agent", [variant.name for variant in chosen])
     for variant in chosen:
         check_agent_name(variant.agent.removesuffix(PUBLISHED_SUFFIX))
-    groups = setting_groups(variant.agent for variant in (*variants.values(), *chosen))
-    rows = [
-        _row(condition, variant, groups) for condition in _conditions(experiment, len(chosen)) for variant in chosen
-    ]
+    every = [*variants.values(), *chosen]  # so that a row is played alike, whichever others are picked with it
+    groups = setting_groups(variant.agent for variant in every)
+    conditions = _conditions(experiment, len(chosen), every)
+    rows = [_row(condition, variant, groups) for condition in conditions for variant in chosen]
     if (runs := len(rows) * len(experiment.data) * (experiment.seeds or 1)) > MAX_RUNS:
         raise InputError(f"The experiment has {runs:,} runs; the limit is {MAX_RUNS:,}.")
     return rows
@@ -187,7 +196,7 @@ def _inside_pcb(experiment: Experiment) -> dict[str, Variant]:
     }
 
 
-def _conditions(experiment: Experiment, rows_in_each: int) -> Iterator[Condition]:
+def _conditions(experiment: Experiment, rows_in_each: int, variants: Sequence[Variant]) -> Iterator[Condition]:
     settings, grid = experiment.settings, flatten_keys(experiment.grid)
     if experiment.learners and "learner" in {*settings, *grid}:
         raise InputError("Give `learners`, or `learner` among the settings, but not both.")
@@ -203,7 +212,15 @@ def _conditions(experiment: Experiment, rows_in_each: int) -> Iterator[Condition
         raise InputError(f"The grid has {count:,} rows; the limit is {MAX_ROWS:,}.")
     for combination in itertools.product(*grid.values()):
         values = dict(zip(grid, combination, strict=True))
-        yield Condition(values=values, keywords=deep_merge(settings, nest_keys(values), EnvSettings))
+        keywords = deep_merge(settings, nest_keys(values), EnvSettings)
+        # The paper's protocol has the whole pool. Its rivals get that too, so that runs stay paired by seed.
+        is_paper = any(_preset(variant, keywords) == "paper" for variant in variants)
+        yield Condition(values=values, keywords=keywords, pool_share=1.0 if is_paper else POOL_SHARE)
+
+
+def _preset(variant: Variant, shared: Mapping[str, Any]) -> Any:
+    implied = _PUBLISHED_SYSTEM if variant.agent.endswith(PUBLISHED_SUFFIX) else {}
+    return {**implied, **shared, **variant.settings}.get("preset")
 
 
 def _row(condition: Condition, variant: Variant, agent_groups: set[str]) -> Row:
@@ -222,12 +239,13 @@ def _row(condition: Condition, variant: Variant, agent_groups: set[str]) -> Row:
     if misplaced := sorted(given.keys() & Experiment.model_fields.keys()):
         raise InputError(f"`{misplaced[0]}` is not a setting. In a file it belongs at the top, before any [table].")
     shown = {key: value for key, value in given.items() if key not in _NOT_IN_THE_SETTINGS_COLUMN}
+    keywords = {key: value for key, value in given.items() if key not in agent_groups}
     return Row(
         condition=condition,
         name=variant.name,
         agent=agent,
         agent_settings=agent_settings,
-        keywords=_env_keywords(name, {key: value for key, value in given.items() if key not in agent_groups}),
+        keywords=_env_keywords(name, {"pool_share": condition.pool_share} | keywords),
         settings_column=json.dumps(shown, sort_keys=True, default=str, ensure_ascii=False),
     )
 

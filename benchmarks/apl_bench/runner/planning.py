@@ -157,7 +157,7 @@ class Planner:
             for (data, _), (setup, facts) in made.items()
         ]
         conditions = {row.condition.label: row.condition for row in rows}
-        shared = {label: self._condition_id(condition.keywords) for label, condition in conditions.items()}
+        shared = {label: self._condition_id(condition.shared_keywords) for label, condition in conditions.items()}
         manifest = Manifest(
             family=digest(REVISION, self._home and self._home.stem, shared),
             revision=REVISION,

@@ -91,7 +91,7 @@ def replay(record: Record, env: gymnasium.Env) -> str | None:
             *_, info = env.step(action)
         replayed = {
             "queried": inner.labelled_rows[known:].tolist(),
-            "answers": inner.episode.labelled.labels[known:].tolist(),
+            "answers": inner.episode.answers.labels[known:].tolist(),
             **{name: info[name] for name in ("accuracy", "wrong_labels", "pseudo_labels", "pseudo_accuracy")},
         }
         for name, value in replayed.items():

@@ -11,6 +11,7 @@ from scipy.special import entr
 import apl_agents
 from apl_agents.base import Agent
 from apl_bench.results.records import HEURISTICS, LOSSES
+from apl_gym.bank.bank import JUNK
 from apl_gym.core.episode import FitCache
 from apl_gym.core.state import Observation, Task
 from apl_gym.envs.active_prompt import ActivePromptEnv
@@ -53,7 +54,7 @@ def rollout(
         agent.observe(observation, action, float(reward), following, terminated)
         measures = _measure_round(inner, info, float(reward), start, known) | _agent_metrics(agent)
         if heuristics:
-            measures |= heuristics.shares(inner.episode.labelled.ids[known:])
+            measures |= heuristics.shares(inner.episode.answers.ids[known:])
         yield measures
         observation = following
 
@@ -71,11 +72,27 @@ def run_facts(env: ActivePromptEnv, agent: Agent) -> dict[str, Any]:
         "learned_from_validation": bool(agent.learned_from_validation or learns_from_validation),
         "is_bound": settings.rounds == 0,
         "schedule": learner.schedule_name,
+        "pool_family": describe_family(env),
+        "pool_share": round(env.family.share, 4),
+        "balanced": settings.is_balanced,
     }
 
 
+def describe_family(env: ActivePromptEnv) -> str:
+    """Say in words what makes the pool and its answers hard, or "clean"."""
+    settings, answers = env.settings, ""
+    if settings.noise_rate:
+        answers = f"{100 * settings.noise_rate:.3g}% wrong answers"
+    elif settings.oracle is not None:
+        answers = "answers by your own oracle"
+    elif settings.noise is not None and settings.noise_rate is None:
+        answers = "answers by a confusion matrix"
+    return ", ".join(filter(None, (env.family.description, answers))) or "clean"
+
+
 def class_balance(labels: np.ndarray, n_classes: int) -> float | None:
-    """Return the entropy of the labels' classes, from 0 (all of one class) to 1 (as many of each)."""
+    """Return the entropy of the labels' classes, from 0 (all of one class) to 1 (as many of each), without junk."""
+    labels = labels[labels != JUNK]
     if len(labels) == 0 or n_classes < 2:
         return None
     return float(entr(np.bincount(labels) / len(labels)).sum() / np.log(n_classes))
@@ -87,7 +104,7 @@ def wrong_label_auroc(env: ActivePromptEnv) -> float | None:
     A learner without `clean_probabilities` trusts a label as far as it predicts it.
     """
     episode = env.episode
-    is_right = np.asarray(env.bank.pool_labels)[env.labelled_rows] == episode.labelled.labels
+    is_right = env.right_answers[episode.answers.labels != JUNK] == episode.labelled.labels
     if is_right.all() or not is_right.any():
         return None
     from sklearn.metrics import roc_auc_score  # slow to import, and most runs have no wrong labels
@@ -122,7 +139,7 @@ def _measure_round(
     env: ActivePromptEnv, info: dict[str, Any], reward: float, start: float, known: int
 ) -> dict[str, Any]:
     """Measure the round that began at the time `start`, when there were `known` labels."""
-    seconds, labelled, rows = time.perf_counter() - start, env.episode.labelled, env.labelled_rows
+    seconds, answers, rows = time.perf_counter() - start, env.episode.answers, env.labelled_rows
     measures = {
         "round": env.episode.round,
         "labels": info["labels_used"],
@@ -132,10 +149,11 @@ def _measure_round(
         "pseudo_labels": info["pseudo_labels"],
         "pseudo_accuracy": info["pseudo_accuracy"],
         "wrong_labels": info["wrong_labels"],
-        "class_balance": class_balance(np.asarray(env.bank.pool_labels)[rows], env.task.n_classes),
+        "junk_labels": info["junk_labels"],
+        "class_balance": class_balance(env.right_answers, env.task.n_classes),
         "queried": rows[known:].tolist(),
-        "pool_ids": labelled.ids[known:].tolist(),
-        "answers": labelled.labels[known:].tolist(),
+        "pool_ids": answers.ids[known:].tolist(),
+        "answers": answers.labels[known:].tolist(),
     }
     return {name: value for name, value in measures.items() if value is not None}
 

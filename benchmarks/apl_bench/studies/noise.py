@@ -10,6 +10,7 @@ import dataclasses
 import io
 import itertools
 import json
+import statistics
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -183,9 +184,13 @@ class _Dataset:
         self.setup = digest(REVISION, self.fingerprint, self._changes | contents)
 
     @cached_property
-    def zero_shot(self) -> float:
+    def _untrained(self) -> ActivePromptEnv:
         own: dict[str, Any] = {"data": self.bank, "learner": "residual", "descriptions": self._settings.descriptions}
-        return ActivePromptEnv(**self._keywords | NO_QUERIES | own).reset(seed=0)[1]["accuracy"]
+        return ActivePromptEnv(**self._keywords | NO_QUERIES | own)
+
+    def zero_shot(self, seed: int) -> float:
+        """Measure the zero-shot accuracy, which depends on the seed if names are swapped."""
+        return self._untrained.reset(seed=seed)[1]["accuracy"]
 
     def trial(self, key: TrialKey, cell: Cell, record: Record) -> Trial:
         """Turn the runner's record of a finished run into a row."""
@@ -199,7 +204,7 @@ class _Dataset:
             labels=fit["labels"],
             wrong_labels=fit["wrong_labels"],
             accuracy=fit["accuracy"],
-            zero_shot=self.zero_shot,
+            zero_shot=self.zero_shot(key.seed),
             auroc=fit.get("auroc"),
             seconds=fit["seconds"],
             evaluated_on=cell.facts["evaluated_on"],
@@ -259,9 +264,13 @@ def print_trials(trials: Sequence[Trial], console: Console) -> None:
     for _, group in itertools.groupby(trials, lambda trial: trial.setup):
         of_data = list(group)
         first, seeds = of_data[0], len({trial.seed for trial in of_data})
-        console.print(f"\n{first.data}, {first.learner}: {describe_figures(first.evaluated_on, seeds)}", style="bold")
+        changes = json.loads(first.settings)
+        is_balanced = changes.get("balanced", "long_tail" in changes)
+        figures = describe_figures(first.evaluated_on, seeds, balanced=is_balanced)
+        console.print(f"\n{first.data}, {first.learner}: {figures}", style="bold")
         console.print(_table(of_data, lambda trial: trial.accuracy))
-        console.print(f"Zero-shot: {100 * first.zero_shot:.1f}. Backbone: {first.backbone}.")
+        zero_shot = statistics.fmean(trial.zero_shot for trial in of_data)
+        console.print(f"Zero-shot: {100 * zero_shot:.1f}. Backbone: {first.backbone}.")
         if any(trial.auroc is not None for trial in of_data):
             console.print("\nAUROC in % of ranking the wrong labels", style="bold")
             console.print(_table(of_data, lambda trial: trial.auroc))
@@ -285,7 +294,7 @@ def _play(
             Variant(name=name, settings=condition.keywords | {"training": training})
             for name, (condition, training) in rows.items()
         ],
-        settings={**keywords, **NO_QUERIES},
+        settings={"pool_share": 1.0, **keywords, **NO_QUERIES},  # the shots are each seed's own draw already
         seeds=1 + max(key.seed for key in missing),
         overlap_seeds=0,
     )
