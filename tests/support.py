@@ -1,5 +1,7 @@
 """Small made-up data for the tests."""
 
+import dataclasses
+
 import numpy as np
 
 from apl_gym.bank.bank import Bank
@@ -23,6 +25,16 @@ def made_up_bank(n_classes=4, per_class=30, dim=16, views=2, noise=0.3, seed=0, 
     parts["text"] = unit(centres + 0.3 * rng.normal(size=centres.shape))
     parts["class_names"] = tuple(f"thing {index}" for index in range(n_classes))
     return Bank(**{"logit_scale": 20.0, "template": "a photo of a {}.", **parts, **changes})
+
+
+def bank_with_junk(**keywords):
+    """Three classes, and in the pool's last 30 rows a fourth cluster that is junk."""
+    bank = made_up_bank(**keywords)
+    held_out = {name: array[:90] for name, array in bank.arrays.items() if name.startswith(("val", "test"))}
+    labels = np.where(bank.pool_labels == 3, -1, bank.pool_labels)
+    return dataclasses.replace(
+        bank, **held_out, pool_labels=labels, text=bank.text[:3], class_names=bank.class_names[:3]
+    )
 
 
 def made_up_env(bank=None, **keywords):

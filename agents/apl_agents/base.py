@@ -3,7 +3,7 @@
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import gymnasium as gym
 import numpy as np
@@ -235,12 +235,27 @@ def states_of(observations: Any) -> np.ndarray:
     return observations
 
 
+class _NoDtype:
+    """The `dtype` of a space of objects. Tianshou reads its `type` only to lay observations out in shared memory."""
+
+    def __repr__(self) -> str:
+        return "object"
+
+    @property
+    def type(self) -> NoReturn:
+        raise InputError(
+            "ShmemVectorEnv needs arrays of a fixed shape, and a State's rows change from round to round. Use "
+            "SubprocVectorEnv, or wrap each env in `apl_gym.wrappers.Shortlist` in place of `for_tianshou`."
+        )
+
+
 class StateSpace(gym.Space[State]):
     """The space of the `State` objects whose observations lie in the space `observations`."""
 
     def __init__(self, observations: gym.Space) -> None:
         super().__init__()
         self.observations = observations
+        self.dtype: Any = _NoDtype()
 
     @property
     @typing_extensions.override
@@ -283,7 +298,8 @@ def for_tianshou(env: gym.Env) -> gym.Env:
     observation is packed into one `State`.
 
     Args:
-        env: One apl-gym environment. Apply this wrapper last, and to each environment of a vector env.
+        env: One apl-gym environment. Apply this wrapper last, and to each environment of a `DummyVectorEnv` or a
+            `SubprocVectorEnv`. `ShmemVectorEnv` cannot hold a `State`.
 
     Returns:
         The wrapped environment, or `env` if it is wrapped already.

@@ -20,6 +20,7 @@ from apl_agents.heuristics.pcb import PCB
 from apl_agents.registry import Method, resolve, split_pcb_settings
 from apl_gym.bank.bank import Bank
 from apl_gym.core.state import OBSERVATION_KEYS, Observation, State, Task
+from apl_gym.data.junk import JUNK
 from apl_gym.envs.active_prompt import make_env
 from apl_gym.envs.keywords import WrapperChoice
 from apl_gym.errors import InputError
@@ -28,6 +29,7 @@ from apl_gym.utils.plugins import plugin_class
 # All sizes differ, so that a wrong axis shows. The pool runs out: the last round has five candidates.
 POOL_SIZE, N_CLASSES, DIM, QUERY_SIZE, ROUNDS = 41, 3, 10, 12, 4
 INITIAL_LABELS = 6
+JUNK_ROWS, KNOWN_JUNK = tuple(range(0, POOL_SIZE, 4)), 7
 SEED = 1
 
 GLOBAL_GENERATORS: dict[str, Callable[[], object]] = {
@@ -53,6 +55,7 @@ def check_agent(
     - the constructor takes `(task, seed=None, **settings)` and passes them on, and the settings are a dataclass;
     - `weights` gives a finite, non-negative weight for each candidate and leaves the state unchanged, also in the
       first round, which has no labels, and in the last, which has fewer candidates than the task's query size;
+    - it copes with junk, also when every answer so far has been junk;
     - `observe` leaves the observations unchanged, `pop_metrics` and `reset` work, and a second episode can follow;
     - the same seed gives the same actions;
     - it works inside PCB, which asks for a larger query, and in a Tianshou `Collector`.
@@ -77,6 +80,7 @@ def check_agent(
     checker.check_construction()
     checker.check_ordinary_round()
     checker.check_episodes()
+    checker.check_junk()
     checker.check_inside_pcb()
     checker.check_collector()
     for message in checker.doubts.values():
@@ -121,7 +125,7 @@ class _Checker:
     def check_ordinary_round(self) -> None:
         """Play a round that has labels, so that a fault of every round is not blamed on the first having none."""
         obs, _ = self.env.reset(seed=SEED, options={"initial_labels": INITIAL_LABELS})
-        self._step(self._make_agent(), obs, "in an ordinary round")
+        self._step(self.env, self._make_agent(), obs, "in an ordinary round")
 
     def check_episodes(self) -> None:
         before = {name: read() for name, read in GLOBAL_GENERATORS.items()}
@@ -138,6 +142,22 @@ class _Checker:
             agent.reset(SEED + 1)
         self._play(agent, " of its second episode")
 
+    def check_junk(self) -> None:
+        """Play on a pool with junk, from a start at which nothing but junk is known."""
+        env, agent = self._make_env(with_junk=True), self._make_agent()
+        obs, _ = env.reset(seed=SEED, options={"initial_labels": JUNK_ROWS[:KNOWN_JUNK]})
+        when = "when every answer so far is junk, so that state.labels is empty after the first round"
+        _, obs, terminated = self._step(env, agent, obs | {"round": np.int64(1)}, when)
+        moved = obs | {"junk_features": obs["features"][: len(obs["junk_indices"])]}
+        actions = [self._act(self._make_agent(), shown, "on a pool with junk") for shown in (obs, moved)]
+        if not agent.reads_junk and not np.array_equal(*actions):
+            self.doubts["junk"] = (
+                "uses state.junk_features. Put `reads_junk = True` in its class, or the labelling tool will list junk "
+                "among its labelled images too."
+            )
+        while not terminated:
+            _, obs, terminated = self._step(env, agent, obs, _describe_round(obs, " on a pool with junk"))
+
     def check_inside_pcb(self) -> None:
         if self.method.balanced:
             return
@@ -146,7 +166,7 @@ class _Checker:
         # PCB's own action always has a full query, so look at a proposal.
         agent = self._make_agent()
         obs, _ = self.env.reset(seed=SEED)
-        _, next_obs, _ = self._step(agent, obs, _describe_round(obs))
+        _, next_obs, _ = self._step(self.env, agent, obs, _describe_round(obs))
         when = "when PCB raises state.query_size above task.query_size"
         self._act(agent, next_obs | {"query_size": np.int64(size)}, when)
 
@@ -165,14 +185,14 @@ class _Checker:
         obs, _ = self.env.reset(seed=SEED)
         actions, terminated = [], False
         while not terminated:
-            action, obs, terminated = self._step(agent, obs, _describe_round(obs, where))
+            action, obs, terminated = self._step(self.env, agent, obs, _describe_round(obs, where))
             actions.append(action)
         return actions
 
-    def _step(self, agent: Agent, obs: Observation, when: str) -> tuple[np.ndarray, Observation, bool]:
+    def _step(self, env: gym.Env, agent: Agent, obs: Observation, when: str) -> tuple[np.ndarray, Observation, bool]:
         """Play and check one round. Return the action, the next observation, and whether the episode ended."""
         action = self._act(agent, obs, when)
-        next_obs, reward, terminated, _, _ = self.env.step(action)
+        next_obs, reward, terminated, _, _ = env.step(action)
         shown, next_shown = copy.deepcopy((obs, next_obs))
         call = "It is called as observe(obs, action, reward, next_obs, terminated), with the environment's dicts."
         with self._explain(f"fails in observe {when}", call):
@@ -220,9 +240,9 @@ class _Checker:
         with self._explain("cannot be made"):
             return self.method.build(self.env, SEED, **self.settings)
 
-    def _make_env(self) -> gym.Env:
+    def _make_env(self, *, with_junk: bool = False) -> gym.Env:
         return make_env(
-            data=_made_up_bank(),
+            data=_made_up_bank(with_junk),
             learner="residual",
             device="cpu",
             self_training=False,
@@ -257,14 +277,14 @@ def _hint(error: Exception) -> str:
 
 
 def _describe_round(obs: Observation, where: str = "") -> str:
-    if len(obs["labels"]) == 0:
+    if obs["round"] == 0 and len(obs["labels"]) == 0:
         return f"in the first round{where}, when nothing is labelled yet"
     if (left := len(obs["indices"])) < QUERY_SIZE:
         return f"in the last round{where}, when all {left} candidates that are left must be picked"
     return f"in round {obs['round'] + 1}{where}"
 
 
-def _made_up_bank() -> Bank:
+def _made_up_bank(with_junk: bool) -> Bank:
     """Return overlapping Gaussian clusters on the unit sphere, the same on every call."""
     rng = np.random.default_rng(0)
     centres, labels = rng.normal(size=(N_CLASSES, DIM)), np.arange(POOL_SIZE) % N_CLASSES
@@ -275,7 +295,7 @@ def _made_up_bank() -> Bank:
 
     return Bank(
         pool=near(centres[labels]),
-        pool_labels=labels,
+        pool_labels=np.where(with_junk & np.isin(np.arange(POOL_SIZE), JUNK_ROWS), JUNK, labels),
         test=near(centres[labels]),
         test_labels=labels,
         text=near(centres),

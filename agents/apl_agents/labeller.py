@@ -12,15 +12,16 @@ from apl_gym.bank.bank import Bank
 from apl_gym.config.overrides import deep_merge
 from apl_gym.core.rewards import HybridReward, Outcome
 from apl_gym.core.self_training import Labelled
-from apl_gym.core.state import State, Task
+from apl_gym.core.state import State, Task, with_junk_as_labelled
 from apl_gym.data.class_lists import ClassList
+from apl_gym.data.junk import NONE_OF_THESE
 from apl_gym.envs.keywords import PathLike
 from apl_gym.errors import InputError
 from apl_gym.labelling.dataset import LabellingKeywords
 from apl_gym.labelling.fitting import Fit, rows_with_label
 from apl_gym.labelling.project import Project
 from apl_gym.labelling.settings import DEFAULT_AGENT, to_json, warn_not_loaded
-from apl_gym.labelling.store import NO_CLASS, NONE_OF_THESE, Answer, Question
+from apl_gym.labelling.store import NO_CLASS, Answer, Question
 from apl_gym.utils.plugins import is_plugin
 
 
@@ -167,19 +168,22 @@ class Labeller(Project):
     def _state(self, fit: Fit, answers: list[Answer]) -> State:
         """Make the agent's state, with the collection's rows as pool ids, since those stay the same between batches.
 
-        An image that is in no class is shown as labelled with its guess. Otherwise an agent would take that part of
-        the pool for unexplored, and ask about it in every batch.
+        Junk is added here, since the episode's pool lacks it. An agent that does not read the junk keys is also shown
+        it as labelled with its guess, or it would take that part of the pool for unexplored, and keep asking about it.
         """
         state, names = fit.episode.state(), fit.episode.pool.classes.names
-        outliers = np.array(rows_with_label(answers, self.collection.rows, NONE_OF_THESE), np.int64)
-        samples = self.embeddings.pool(names, outliers).samples(np.arange(len(outliers)))
-        return dataclasses.replace(
+        junk = np.array(rows_with_label(answers, self.collection.rows, NONE_OF_THESE), np.int64)
+        samples = self.embeddings.pool(names, junk).samples(np.arange(len(junk)))
+        state = dataclasses.replace(
             state,
             indices=fit.rows[state.indices],
-            labelled_indices=np.concatenate([fit.rows[state.labelled_indices], outliers]),
-            labelled_features=np.concatenate([state.labelled_features, samples.features.cpu().numpy()]),
-            labels=np.concatenate([state.labels, fit.episode.logits(samples).argmax(dim=1).cpu().numpy()]),
+            labelled_indices=fit.rows[state.labelled_indices],
+            junk_indices=junk,
+            junk_features=samples.features.cpu().numpy(),
         )
+        if self.agent.reads_junk:
+            return state
+        return with_junk_as_labelled(state, fit.episode.logits(samples).argmax(dim=1).cpu().numpy())
 
     def _reward_agent(self, step: _PendingStep, fit: Fit, next_state: State) -> None:
         labelled = fit.episode.labelled

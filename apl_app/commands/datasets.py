@@ -17,6 +17,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from apl_app.commands.options import Device, Precision, SkipUnreadable, Template, option, plain_console
+from apl_gym.data.junk import JUNK, NONE_OF_THESE
 from apl_gym.errors import InputError
 from apl_gym.utils.text import first_few
 
@@ -200,12 +201,14 @@ def _class_counts(class_names: Sequence[str], labels: Mapping[str, np.ndarray], 
     table = _table("class")
     for part in labels:
         table.add_column(part, justify="right")
-    counts = [np.bincount(values, minlength=len(class_names)) for values in labels.values()]
+    counts = [np.bincount(values[values != JUNK], minlength=len(class_names)) for values in labels.values()]
     listed = class_names if everything else class_names[:_LISTED_CLASSES]
     for label, name in enumerate(listed):
         table.add_row(_text(name), *(f"{column[label]:,}" for column in counts))
     if more := len(class_names) - len(listed):
         table.add_row(f"and {more:,} more (--all)")
+    if any(junk := [np.count_nonzero(values == JUNK) for values in labels.values()]):
+        table.add_row(NONE_OF_THESE, *(f"{count:,}" for count in junk))
     return table
 
 

@@ -13,11 +13,10 @@ import numpy as np
 from apl_gym.backbones.loading import canonical_name, load_backbone
 from apl_gym.bank import memmap
 from apl_gym.config.env_settings import BankSettings
+from apl_gym.data.junk import JUNK as JUNK
+from apl_gym.data.junk import NONE_OF_THESE, means_junk
 from apl_gym.errors import InputError
 from apl_gym.utils.text import check_class_count, first_few, folded, readable
-
-JUNK = -1
-"""The label of a pool image that belongs to no class, and the answer that asking about it gets."""
 
 PARTS = ("pool", "val", "test")
 LABELS = tuple(f"{part}_labels" for part in PARTS)
@@ -41,7 +40,8 @@ class Bank:
 
     Give one as `data=` to use embeddings that are already in memory. It has N pool images, K classes and D dimensions.
     Embeddings are fp16 or fp32, are normalised as they are read, and may be memory-mapped. Labels are class indices
-    from 0. A simulated episode needs `pool_labels`, `test` and `test_labels`.
+    from 0. A simulated episode needs `pool_labels`, `test` and `test_labels`. Junk belongs in the pool: in `val` or
+    `test` it is left out, with a warning.
 
     In a pickle, a memory-mapped array above 64 MiB is only the path of its file. Any other array above 256 MiB is
     only the path of a temporary file, which lasts as long as the array does.
@@ -118,7 +118,8 @@ def check_bank(bank: Bank) -> Bank:
     """Check a bank that the user put together, by the rules for an embedding file.
 
     Returns:
-        The bank with arrays for any lists and tensors, clean class names, and notes. Embeddings are not copied.
+        The bank with arrays for any lists and tensors, clean class names, and notes. Embeddings are not copied,
+            unless junk has to be taken out of `val` or `test`.
 
     Raises:
         InputError: If a shape, a label or an embedding is not valid.
@@ -144,7 +145,21 @@ def check_bank(bank: Bank) -> Bank:
         raise InputError(f"Cannot use the bank {bank.name!r}. {error}") from None
     names = tuple(map(readable, bank.class_names))
     notes = (*bank.notes, *suspicious_values(names, bank.logit_scale), *duplicate_notes(arrays, blocks))
-    return dataclasses.replace(bank, **arrays, class_names=names, notes=tuple(dict.fromkeys(notes)))
+    checked = dataclasses.replace(bank, **arrays, class_names=names, notes=tuple(dict.fromkeys(notes)))
+    return without_held_out_junk(checked)
+
+
+def without_held_out_junk(bank: Bank) -> Bank:
+    """Take junk out of the validation and test sets, where no prediction could be right, with a note that says so."""
+    for part in ("val", "test"):
+        if part in bank.labels and len(rows := np.flatnonzero(bank.labels[part] == JUNK)):
+            changes: dict[str, Any] = {
+                name: np.delete(bank.arrays[name], rows, axis=0) if len(rows) < len(bank.labels[part]) else None
+                for name in (part, f"{part}_labels")
+            }
+            note = f"These rows of {part!r} are junk, which only the pool can hold, and are left out: "
+            bank = dataclasses.replace(bank, **changes, notes=(*bank.notes, f"{note}{first_few(rows.tolist())}."))
+    return bank
 
 
 def check_shapes(shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -199,7 +214,10 @@ def unit_rows(vectors: np.ndarray, name: str, first_row: int = 0) -> np.ndarray:
 def class_indices(
     labels: Mapping[str, np.ndarray], class_names: Sequence[str], first_label: int | None = None
 ) -> dict[str, np.ndarray]:
-    """Convert each array of labels to int64 from 0, whether it holds class names, or numbers from 0 or from 1."""
+    """Convert each array of labels to int64 from 0, whether it holds class names, or numbers from 0 or from 1.
+
+    Junk is −1 however the classes are counted, and among names it may also be "(none of these)".
+    """
     named, numbered = {}, {}
     for name, values in labels.items():
         if values.dtype.kind not in "SU":
@@ -210,14 +228,14 @@ def class_indices(
         unclear = [repr(spelling) for spelling, found in matches.items() if len(found) != 1]
         if not unclear:
             named[name] = np.array([found[0] for found in matches.values()], np.int64)[positions]
-        elif np.strings.isdecimal(spellings).all():
-            numbered[name] = _whole_numbers(spellings.astype(float), name)[positions]
+        elif all(spelling.isdecimal() or found == [JUNK] for spelling, found in matches.items()):
+            numbers = [JUNK if found == [JUNK] else float(spelling) for spelling, found in matches.items()]
+            numbered[name] = _whole_numbers(np.array(numbers), name)[positions]
         else:
             raise InputError(f"{name!r} has labels that name no single one of 'class_names': {first_few(unclear)}.")
-    of_classes = [values[values != JUNK] if name == "pool_labels" else values for name, values in numbered.items()]
-    if not sum(map(len, of_classes)):
-        return named | numbered
-    first = _first_label(np.concatenate(of_classes), len(class_names), first_label)
+    if (pool := (named | numbered).get("pool_labels")) is not None and (pool == JUNK).all():
+        raise InputError("All of 'pool_labels' is -1, which marks junk. If the pool has no labels, leave it out.")
+    first = _first_label(numbered, len(class_names), first_label)
     return named | {name: np.where(values == JUNK, JUNK, values - first) for name, values in numbered.items()}
 
 
@@ -231,6 +249,8 @@ def suspicious_values(class_names: Sequence[str], logit_scale: float) -> list[st
     notes = []
     if twice := [name for name, count in Counter(map(folded, class_names)).items() if count > 1]:
         notes.append(f"Several classes share a name, so their prompts start alike: {first_few(twice)}.")
+    if any(map(means_junk, class_names)):
+        notes.append(f"{NONE_OF_THESE!r} is one of the classes here. For junk, leave it out and use the label -1.")
     if logit_scale < _MIN_USUAL_SCALE:
         notes.append(f"'logit_scale' is only {logit_scale:g}. It must be the factor itself, not its logarithm.")
     return notes
@@ -311,14 +331,16 @@ def _present(arrays: Mapping[str, np.ndarray | None]) -> dict[str, np.ndarray]:
 
 
 def _matching_classes(spellings: list[str], class_names: Sequence[str]) -> dict[str, list[int]]:
-    """Return the classes that each spelling may mean. An exact match rules out the others."""
+    """Return the classes that each spelling may mean, or `JUNK`. An exact match rules out the others."""
     alike: dict[str, list[int]] = {}
     for number, name in enumerate(class_names):
         alike.setdefault(folded(name), []).append(number)
-    candidates = {spelling: alike.get(folded(spelling), []) for spelling in spellings}
-    return {
-        spelling: [n for n in found if class_names[n] == spelling] or found for spelling, found in candidates.items()
-    }
+    matches = {}
+    for spelling in spellings:
+        found = alike.get(folded(spelling), [])
+        is_junk = means_junk(spelling) or spelling.strip() == str(JUNK)
+        matches[spelling] = [n for n in found if class_names[n] == spelling] or found or ([JUNK] if is_junk else [])
+    return matches
 
 
 def _whole_numbers(values: np.ndarray, name: str) -> np.ndarray:
@@ -331,12 +353,22 @@ def _whole_numbers(values: np.ndarray, name: str) -> np.ndarray:
     return whole
 
 
-def _first_label(labels: np.ndarray, n_classes: int, stated: int | None) -> int:
-    low, high = int(labels.min()), int(labels.max())
+def _first_label(labels: Mapping[str, np.ndarray], n_classes: int, stated: int | None) -> int:
+    of_classes = [values[values != JUNK] for values in labels.values()]
+    if not sum(map(len, of_classes)):
+        return 0
+    low, high = (int(extreme(np.concatenate(of_classes))) for extreme in (np.min, np.max))
+    with_junk = {name for name, values in labels.items() if JUNK in values}
+    if stated is None and with_junk - {"pool_labels"} and (low, high) == (0, n_classes - 2):
+        raise InputError(
+            f"The labels run from -1 to {high}, also outside the pool, and there are {n_classes} classes. "
+            "If -1 is the first class, add 1 to all. If it marks junk, save first_label=0 with them."
+        )
     fitting = [
         first for first in ((0, 1) if stated is None else (stated,)) if first <= low and high < first + n_classes
     ]
-    found = f"The labels run from {low} to {high}, and there are {n_classes} classes"
+    subject = "Apart from -1, which marks junk, the labels" if with_junk else "The labels"
+    found = f"{subject} run from {low} to {high}, and there are {n_classes} classes"
     if not fitting:
         raise InputError(f"{found}. Number them from {stated or 0} to {(stated or 0) + n_classes - 1}.")
     if len(fitting) > 1:

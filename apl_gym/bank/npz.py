@@ -26,6 +26,7 @@ from apl_gym.bank.bank import (
     duplicate_notes,
     suspicious_values,
     unit_rows,
+    without_held_out_junk,
 )
 from apl_gym.bank.cache import BankWriter, cached_bank, key_of
 from apl_gym.config.env_settings import check_template
@@ -79,7 +80,7 @@ def load_bank(path: str | os.PathLike[str]) -> Bank:
         path: The .npz file.
 
     Returns:
-        The bank, named after the file, with unit embeddings and labels from 0.
+        The bank, named after the file, with unit embeddings and labels from 0, or −1 for junk in the pool.
 
     Raises:
         InputError: If the file is damaged, or its arrays do not make a bank.
@@ -98,7 +99,7 @@ def load_bank(path: str | os.PathLike[str]) -> Bank:
         raise InputError(f"Cannot use the embedding file {path}. {error}") from None
     names = tuple(map(readable, bank.class_names))
     notes = (*bank.notes, *suspicious_values(names, bank.logit_scale))
-    return dataclasses.replace(bank, name=path.stem, class_names=names, notes=notes)
+    return without_held_out_junk(dataclasses.replace(bank, name=path.stem, class_names=names, notes=notes))
 
 
 class NpzReader:

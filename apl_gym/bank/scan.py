@@ -19,6 +19,7 @@ from apl_gym.bank.bank import TRAINING_PARTS
 from apl_gym.bank.cache import KeyValueStore, open_store
 from apl_gym.config.env_settings import BankSettings
 from apl_gym.data.images import decode
+from apl_gym.data.junk import JUNK
 from apl_gym.data.source import PUBLISHED, ImageList, Source, subset
 from apl_gym.errors import InputError
 from apl_gym.utils.files import cache_folder
@@ -72,7 +73,8 @@ class ScannedImages:
                     f"The same image is in the {place} and the test set, which flatters accuracy: {first_few(same)}."
                 )
         for part, place in (("pool", "pool"), ("test", "test set")):
-            counts = np.bincount(self.parts[part].labels, minlength=len(self.source.class_names))
+            labels = self.parts[part].labels
+            counts = np.bincount(labels[labels != JUNK], minlength=len(self.source.class_names))
             absent = [self.source.class_names[label] for label in np.flatnonzero(counts == 0)]
             if absent and part not in self.subsets:
                 notes.append(f"These classes have no image in the {place}: {first_few(absent)}.")

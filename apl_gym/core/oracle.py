@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from apl_gym.bank.bank import JUNK
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.core.self_training import Labelled
 from apl_gym.data.confusion import confusion_matrix
+from apl_gym.data.junk import JUNK
 from apl_gym.errors import InputError
 from apl_gym.utils.plugins import make_plugin, plugin_class
 

@@ -12,7 +12,7 @@ from scipy.special import entr
 
 from apl_gym.config.env_settings import OFFERED_PER_LABEL
 from apl_gym.config.names import check_name
-from apl_gym.core.state import State
+from apl_gym.core.state import State, with_junk_as_labelled
 from apl_gym.errors import InputError
 from apl_gym.utils.plugins import make_plugin
 
@@ -32,7 +32,7 @@ class CandidateFeatures:
         rows: As above.
         doubt: 1 minus the gap between the two highest probabilities, shape `(s,)` like the five below.
         entropy: The entropy of the probabilities, over log K.
-        novelty: 1 minus the cosine to the nearest labelled image, at most 1.
+        novelty: 1 minus the cosine to the nearest labelled image or known junk, at most 1.
         density: The sum of the squared positive cosines to 128 other candidates, over the sample's highest.
         rarity: ½ if the predicted class has an even share of the labels, and more if it has fewer.
         agreement: The overlap of the probabilities with the zero-shot ones.
@@ -59,7 +59,7 @@ class CandidateFeatures:
         features = state.features[rows]
         mean = features.mean(axis=0)
         self.points = _unit(features - mean)
-        self.novelty = 1 - (self.points @ _unit(state.labelled_features - mean).T).max(axis=1, initial=0)
+        self.novelty = 1 - (self.points @ _unit(state.asked_features - mean).T).max(axis=1, initial=0)
         similar = (self.points @ self.points[:_DENSITY_REFERENCES].T).clip(min=0)
         np.fill_diagonal(similar, 0)
         crowding = (similar**2).sum(axis=1)
@@ -112,7 +112,7 @@ class EntropyRule(Rule):
 
 
 class NoveltyRule(Rule):
-    """Prefers the candidates that are furthest from every labelled image."""
+    """Prefers the candidates that are furthest from every image that has been asked about."""
 
     def rank(self, candidates: CandidateFeatures) -> Iterable[int]:
         """Order by `novelty`."""
@@ -120,7 +120,7 @@ class NoveltyRule(Rule):
 
 
 class CoverageRule(Rule):
-    """Prefers dense regions that are far from every labelled image, and from its own earlier choices."""
+    """Prefers dense regions that are far from every image asked about, and from its own earlier choices."""
 
     def rank(self, candidates: CandidateFeatures) -> Iterator[int]:
         """Pick greedily by density × novelty."""
@@ -135,11 +135,12 @@ class BalanceRule(Rule):
     """Prefers, as PCB does, a candidate predicted to be of the class with the fewest labels."""
 
     def rank(self, candidates: CandidateFeatures) -> Iterable[int]:
-        """Order by the predicted class's number of labels, with earlier choices counted."""
+        """Order by the predicted class's number of labels, with earlier choices and the junk that it drew counted."""
+        asked = np.bincount(with_junk_as_labelled(candidates.state).labels, minlength=len(candidates.counts))
         order = np.argsort(candidates.predicted, kind="stable")
         classes = candidates.predicted[order]
         counts = np.empty(len(order), np.int64)
-        counts[order] = candidates.counts[classes] + np.arange(len(order)) - np.searchsorted(classes, classes)
+        counts[order] = asked[classes] + np.arange(len(order)) - np.searchsorted(classes, classes)
         return _descending(-counts)
 
 

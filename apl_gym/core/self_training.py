@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from apl_gym.bank.bank import JUNK
 from apl_gym.config.env_settings import SelfTrainingSettings
 from apl_gym.core.pool import Pool, Samples
 from apl_gym.core.trust import trust_in_names
+from apl_gym.data.junk import JUNK
 
 _MIN_TRUST = 0.9  # chosen on validation data
 

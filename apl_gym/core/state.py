@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import gymnasium as gym
 import numpy as np
@@ -182,6 +182,29 @@ class State:
         return dataclasses.replace(self, **{key: vars(self)[key][rows] for key in CANDIDATE_KEYS}, extras=extras)
 
 
+def with_junk_as_labelled(state: State, guesses: np.ndarray | None = None) -> State:
+    """List known junk among the labelled images too, for a method that has no other way to take it as explored.
+
+    Args:
+        state: It must have a candidate. Junk that is among its labelled images already is not listed again.
+        guesses: The class to give each junk image, shape `(j,)`. By default it is what the classifier predicts for the
+            nearest candidate, which is the class under which more of the kind would be picked.
+
+    Returns:
+        A state with longer `labelled_indices`, `labelled_features` and `labels`.
+    """
+    if not (is_new := ~np.isin(state.junk_indices, state.labelled_indices)).any():
+        return state
+    if guesses is None:
+        guesses = state.probabilities[(state.junk_features @ state.features.T).argmax(axis=1)].argmax(axis=1)
+    return dataclasses.replace(
+        state,
+        labelled_indices=np.concatenate([state.labelled_indices, state.junk_indices[is_new]]),
+        labelled_features=np.concatenate([state.labelled_features, state.junk_features[is_new]]),
+        labels=np.concatenate([state.labels, guesses[is_new]]),
+    )
+
+
 def residuals(probabilities: np.ndarray) -> np.ndarray:
     """Compute the class factor of eq. 2: the one-hot prediction minus the probabilities, shape `(n, K)`."""
     result = -probabilities
@@ -220,6 +243,14 @@ class Rows(Sequence):
             return False
         low, high = (row.low, row.high) if isinstance(row, Box) else (0, row.n - 1)
         return bool(np.can_cast(x.dtype, row.dtype) and (x >= low).all() and (x <= high).all())
+
+
+@gym.spaces.flatten_space.register(Rows)
+def _refuse_to_flatten(space: Rows) -> NoReturn:
+    raise InputError(
+        "This observation cannot be flattened, since its number of rows changes from round to round. For a flat one "
+        "of fixed size, use `apl_gym.wrappers.Shortlist(env)`. TimeAwareObservation also works with flatten=False."
+    )
 
 
 def observation_space(task: Task) -> Dict:

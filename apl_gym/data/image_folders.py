@@ -7,6 +7,7 @@ from os import scandir
 from pathlib import Path
 
 from apl_gym.data.images import SUFFIXES
+from apl_gym.data.junk import means_junk
 from apl_gym.data.source import PART_NAMES, Source, make_source
 from apl_gym.errors import InputError
 from apl_gym.utils.text import check_class_count, first_few, folded
@@ -140,5 +141,7 @@ def _class_folders(tree: FolderTree) -> Iterator[tuple[str, list[str]]]:
             class_folders, images = tree.children(folder)
             tree.skipped[_NO_CLASS] += images
             yield part, class_folders
+        elif means_junk(folder_name(folder)):
+            yield "pool", [folder]
         else:
             tree.skipped[_NO_CLASS] += tree.images(folder)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from apl_gym.data.junk import NONE_OF_THESE, means_junk
 from apl_gym.data.source import PART_NAMES, Source, make_source
 from apl_gym.errors import InputError
 from apl_gym.utils.text import Table, first_few, folded, from_cell, loose, read_table, reading
@@ -72,6 +73,11 @@ def heading_key(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.casefold())
 
 
+def label_key(label: str) -> str:
+    """Return a key that is equal for all spellings of one label."""
+    return NONE_OF_THESE if means_junk(label) else folded(label)
+
+
 def _has_header(table: Table) -> bool:
     header = set(map(heading_key, table.header))
     return all(header.intersection(HEADINGS[column]) for column in ("path", "label"))
@@ -117,9 +123,9 @@ def _column_notes(table: Table) -> Iterator[str]:
 
 def _whole_numbers(rows: list[Row]) -> list[Row]:
     """Read "1.0" as "1" if all labels are whole numbers: pandas writes them so once their column has had a gap."""
-    if not all(re.fullmatch(r"-?\d+(\.0+)?", row.label) for row in rows if row.label):
+    if not all(re.fullmatch(r"-?\d+(\.0+)?", row.label) for row in rows if row.label and not means_junk(row.label)):
         return rows
-    return [row._replace(label=row.label.partition(".")[0]) for row in rows]
+    return [row._replace(label=re.sub(r"\.0+$", "", row.label)) for row in rows]
 
 
 def _check_rows(rows: list[Row]) -> None:
@@ -132,7 +138,7 @@ def _check_rows(rows: list[Row]) -> None:
             faults.append(f"line {row.line} has no path")
         elif not folded(row.label):
             faults.append(f"line {row.line} ({row.path!r}) has no label")
-        elif split and folded(row.split) not in PART_NAMES:
+        elif split and folded(row.split) not in PART_NAMES and (row.split or not means_junk(row.label)):
             faults.append(f"line {row.line} has the split {row.split!r}, not train, val or test")
     if faults:
         raise InputError(f"Mend or remove these rows: {first_few(faults, 10, '; ')}.")
@@ -185,7 +191,7 @@ def _entries(rows: list[Row], find: Callable[[str], str]) -> tuple[dict[str, lis
     for row in rows:
         name, part = find(row.path), PART_NAMES.get(folded(row.split), "pool")
         first = first_rows.setdefault(name, row)
-        if folded(first.label) != folded(row.label):
+        if label_key(first.label) != label_key(row.label):
             raise InputError(f"{name} is {first.label!r} in line {first.line}, but {row.label!r} in line {row.line}.")
         if (name, part) in seen:
             repeats.append(f"line {row.line}")

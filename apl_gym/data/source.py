@@ -9,6 +9,7 @@ from typing import Literal, Self
 
 import numpy as np
 
+from apl_gym.data.junk import JUNK, NONE_OF_THESE, means_junk
 from apl_gym.errors import InputError
 from apl_gym.utils.text import check_class_count, first_few, folded, readable
 
@@ -33,7 +34,7 @@ class ImageList:
 
     Attributes:
         names: Paths from the source's root, with forward slashes.
-        labels: Class indices, shape `(n,)`.
+        labels: Class indices, or −1 for junk, shape `(n,)`.
     """
 
     names: Sequence[str]
@@ -87,8 +88,8 @@ class Source:
         stays = np.ones(len(self.class_names), bool)
         for listed, value in ((self.listed, False), (kept, True)):
             for images in listed.values():
-                stays[images.labels] = value
-        numbers = np.cumsum(stays) - 1
+                stays[images.labels[images.labels != JUNK]] = value
+        numbers = np.append(np.cumsum(stays) - 1, JUNK)  # the last is what junk's label picks
         return replace(
             self,
             class_names=tuple(self.class_names[label] for label in np.flatnonzero(stays)),
@@ -115,7 +116,8 @@ def make_source(
     Args:
         path: The file or folder that the user named.
         root: The folder at which the images' paths start.
-        entries: The (image path, class name) pairs of each part. Without a split, all are in "pool".
+        entries: The (image path, class name) pairs of each part. Without a split, all are in "pool". Junk has
+            "(none of these)" for a class name, and is left out of the other parts.
         skipped: The files that were passed over, by reason.
         notes: What the user should know.
 
@@ -123,14 +125,22 @@ def make_source(
         InputError: If there are no training images, too few or too many classes, or a blank class name.
     """
     class_names, numbers = _number_classes(Counter(label for pairs in entries.values() for _, label in pairs))
-    listed = {
-        part: ImageList.from_pairs(sorted(((name, numbers[label]) for name, label in pairs), key=_sort_key))
-        for part, pairs in entries.items()
-        if pairs
-    }
-    if "pool" not in listed:
-        raise InputError(f"{path} has {' and '.join(listed)} images, but none for training.")
-    notes = list(notes)
+    listed, misplaced, notes = {}, [], list(notes)
+    for part, pairs in entries.items():
+        numbered = sorted(((name, numbers[label]) for name, label in pairs), key=_sort_key)
+        if part != "pool":
+            misplaced += [name for name, number in numbered if number == JUNK]
+            numbered = [(name, number) for name, number in numbered if number != JUNK]
+        if numbered:
+            listed[part] = ImageList.from_pairs(numbered)
+    if "pool" not in listed or (listed["pool"].labels == JUNK).all():
+        held_out = " and ".join(part for part in listed if part != "pool")
+        raise InputError(f"{path} has {held_out} images, but none for training{', only junk' * ('pool' in listed)}.")
+    if misplaced:
+        skipped = {**skipped, "junk in val or test": misplaced}
+        notes.append(f"Junk in val or test is left out, since only the pool can hold it: {first_few(misplaced, 3)}.")
+    if lookalikes := [repr(name) for name in class_names if folded(name) in (str(JUNK), "junk")]:
+        notes.append(f"{lookalikes[0]} counts as a class. Images that are in no class are labelled {NONE_OF_THESE}.")
     if "val" in listed and "test" not in listed:
         listed["test"] = listed.pop("val")
         notes.append("There is no test part, so the validation images serve as the test set.")
@@ -157,13 +167,13 @@ def subset(images: ImageList, size: int | None) -> ImageList:
 
 
 def split_by_class(images: ImageList, *, with_test: bool) -> dict[str, ImageList]:
-    """Split each class 50/20/30 into pool, val and test, or 80/20 into pool and val."""
+    """Split each class 50/20/30 into pool, val and test, or 80/20 into pool and val. All junk goes to the pool."""
     order = _shuffled_rows(images, b"split")
     order = order[np.argsort(images.labels[order], kind="stable")]
-    part_of = np.empty(len(images), np.int8)
-    part_of[order] = np.concatenate(
-        [np.repeat((0, 1, 2), _split_sizes(int(count), with_test)) for count in np.bincount(images.labels, minlength=1)]
-    )
+    order = order[images.labels[order] != JUNK]
+    counts = np.bincount(images.labels[order], minlength=1)
+    part_of = np.zeros(len(images), np.int8)
+    part_of[order] = np.concatenate([np.repeat((0, 1, 2), _split_sizes(int(count), with_test)) for count in counts])
     parts = ("pool", "val", "test") if with_test else ("pool", "val")
     return {part: images.take(np.flatnonzero(part_of == number)) for number, part in enumerate(parts)}
 
@@ -195,13 +205,15 @@ def _sort_key(pair: tuple[str, int]) -> tuple[str, str]:
 
 
 def _number_classes(spellings: Counter[str]) -> tuple[tuple[str, ...], dict[str, int]]:
-    """Return the classes in alphabetical order, each in its commonest spelling, and every spelling's class index."""
+    """Return the classes in alphabetical order, each in its commonest spelling, and every spelling's label."""
+    junk = {name: JUNK for name in spellings if means_junk(name)}
+    spellings = Counter({name: count for name, count in spellings.items() if name not in junk})
     commonest = {folded(name): readable(name) for name in sorted(spellings, key=lambda name: (spellings[name], name))}
-    check_class_count(len(commonest))
+    check_class_count(len(commonest), f"{NONE_OF_THESE} is not a class." if junk else "")
     # A folder's name that is not valid Unicode arrives with surrogates, which no tokenizer takes.
     if unusable := [
         repr(name) for name in spellings if not folded(name) or any("\ud800" <= c <= "\udfff" for c in name)
     ]:
         raise InputError(f"These class names are blank or not valid text: {first_few(unusable)}. Rename them.")
     numbers = {key: number for number, key in enumerate(sorted(commonest))}
-    return tuple(commonest[key] for key in numbers), {name: numbers[folded(name)] for name in spellings}
+    return tuple(commonest[key] for key in numbers), {name: numbers[folded(name)] for name in spellings} | junk

@@ -1,4 +1,4 @@
-"""Drawing an episode: the pool in two dimensions, with its labels, its pseudo-labels and the last query.
+"""Drawing an episode: the pool in two dimensions, with its labels, known junk, pseudo-labels and the last query.
 
 The picture is made from the `Episode`, so it shows no label that was not paid for.
 """
@@ -19,6 +19,7 @@ from apl_gym.core.classes import Classes
 from apl_gym.core.episode import Episode
 from apl_gym.core.pool import Pool
 from apl_gym.core.self_training import Labelled
+from apl_gym.data.junk import JUNK
 
 ANCHORS = 1200  # images that t-SNE lays out
 BACKDROP = 5000  # the most points of each kind that are drawn
@@ -37,10 +38,11 @@ _INK, _GREY = "#222222", "#cccccc"
 _UNLABELLED: dict[str, Any] = {"s": 10, "marker": "o", "linewidths": 0}
 _PSEUDO: dict[str, Any] = {"s": 18, "marker": "x", "linewidths": 0.9}
 _LABELLED: dict[str, Any] = {"s": 44, "marker": "o", "edgecolors": "white", "linewidths": 0.6}
+_JUNK: dict[str, Any] = {"s": 36, "marker": "s", "edgecolors": "white", "linewidths": 0.6}
 _QUERIED: dict[str, Any] = {"s": 110, "marker": "o", "edgecolors": _INK, "linewidths": 1.5}
 
-# Keyed by `Classes`, which an env's episodes share, while each has its own reordered pool.
-_PROJECTIONS: WeakKeyDictionary[Classes, "Projection"] = WeakKeyDictionary()
+# Keyed by `Classes`, which an env's episodes share, while each has its own reordered pool; or by a drawn pool.
+_PROJECTIONS: WeakKeyDictionary[Classes | Pool, "Projection"] = WeakKeyDictionary()
 
 
 class Projection:
@@ -52,7 +54,7 @@ class Projection:
     def __init__(self, pool: Pool) -> None:
         rng = np.random.default_rng(0)
         rows = rng.choice(pool.size, min(pool.size, BACKDROP), replace=False)
-        features = pool.reordered(np.arange(pool.size)).features(rows).cpu().numpy()
+        features = (pool if pool.is_drawn else pool.reordered(np.arange(pool.size))).features(rows).cpu().numpy()
         self._mean = features.mean(axis=0)
         self._axes = randomized_svd(features[:ANCHORS] - self._mean, _DIMENSIONS, n_iter=2, random_state=0)[2].T
         self._anchors = self._reduced(features[:ANCHORS])
@@ -87,15 +89,17 @@ def _lay_out(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def projection_of(pool: Pool) -> Projection:
     """Return the pool's projection, which is computed on first use."""
-    if pool.classes not in _PROJECTIONS:
-        _PROJECTIONS[pool.classes] = Projection(pool)
-    return _PROJECTIONS[pool.classes]
+    key = pool if pool.is_drawn else pool.classes
+    if key not in _PROJECTIONS:
+        _PROJECTIONS[key] = Projection(pool)
+    return _PROJECTIONS[key]
 
 
 def draw(episode: Episode, last_query: Labelled) -> np.ndarray:
-    """Draw the pool in grey, under its pseudo-labels, labels and last query, as bytes `(HEIGHT, WIDTH, 3)`."""
+    """Draw the pool in grey, under its pseudo-labels, junk, labels and last query, as bytes `(HEIGHT, WIDTH, 3)`."""
     pool, names = episode.pool, episode.pool.classes.names
     projection, colours = projection_of(pool), class_colours(len(names))
+    with_ink = np.vstack([colours, to_rgba_array(_INK)[:, :3]])  # the last row is what junk's label picks
     is_listed = len(names) <= MOST_LISTED
     figure = Figure((WIDTH / 100, HEIGHT / 100), dpi=100, facecolor="white", frameon=True)
     figure.set_layout_engine("none")
@@ -108,17 +112,18 @@ def draw(episode: Episode, last_query: Labelled) -> np.ndarray:
         ids, labels = some.ids[-BACKDROP:], some.labels[-BACKDROP:]
         places = corner + extent * projection.place(pool.features(ids).cpu().numpy())
         shrunk = {name: style[name] * (1 if is_listed else 0.55) for name in ("s", "linewidths")}
-        axes.scatter(places[:, 0], places[:, 1], c=colours[labels], **style | shrunk)
+        axes.scatter(places[:, 0], places[:, 1], c=with_ink[labels], **style | shrunk)
         return places, labels
 
     x, y = (corner + extent * projection.backdrop).T
     axes.scatter(x, y, c=_GREY, **_UNLABELLED)
     mark(episode.pseudo_labelled, _PSEUDO)
+    mark(Labelled(episode.junk, np.full(len(episode.junk), JUNK)), _JUNK)
     places, labels = mark(episode.labelled, _LABELLED)
     mark(last_query, _QUERIED)
     _write_heading(axes, episode, last_query)
     if is_listed:
-        _list_classes(axes, names, colours, episode.labelled.labels, last_query.labels)
+        _list_classes(axes, names, colours, episode.labelled.labels, last_query.without_junk().labels)
     else:
         _name_classes(axes, names, colours, places, labels)
     canvas.draw()
@@ -147,13 +152,17 @@ def _shortened(name: str, length: int) -> str:
 def _write_heading(axes: Axes, episode: Episode, last_query: Labelled) -> None:
     y, labelled = HEIGHT - 26, len(episode.labelled)
     _write(axes, 24, y, f"Round {episode.round}", 14, weight="bold")
-    keys = (
-        (f"{episode.pool.size - labelled:,} unlabelled", _UNLABELLED | {"s": 24}, _GREY),
+    keys = [
+        (f"{episode.pool.size - len(episode.answers):,} unlabelled", _UNLABELLED | {"s": 24}, _GREY),
         (f"{len(episode.pseudo_labelled):,} pseudo-labels", _PSEUDO, "grey"),
         (f"{labelled:,} labels", _LABELLED, "grey"),
         (f"{len(last_query):,} in the last query", _QUERIED, "grey"),
-    )
-    for x, (text, style, colour) in zip((200, 390, 590, 740), keys, strict=True):
+    ]
+    places: tuple[int, ...] = (200, 390, 590, 740)
+    if junk := len(episode.junk):
+        keys.insert(3, (f"{junk:,} junk", _JUNK, _INK))
+        places = (160, 330, 510, 635, 755)
+    for x, (text, style, colour) in zip(places, keys, strict=True):
         axes.scatter([x], [y], c=colour, **style)
         _write(axes, x + 13, y, text)
 

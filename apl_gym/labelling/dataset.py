@@ -25,13 +25,13 @@ from apl_gym.config.env_settings import (
 from apl_gym.config.learner_settings import ResidualSettings, RobustSettings, Training, TransductiveSettings
 from apl_gym.core.learner import Learner
 from apl_gym.data.class_lists import ClassList, class_list, class_name
+from apl_gym.data.junk import NONE_OF_THESE
 from apl_gym.envs.keywords import Changes, PathLike, resolve_settings
 from apl_gym.errors import InputError
 from apl_gym.labelling.fitting import Embeddings, settings_key
 from apl_gym.labelling.import_export import LabelTable, import_table
 from apl_gym.labelling.settings import choose_keywords, keywords_to_store
 from apl_gym.labelling.store import (
-    NONE_OF_THESE,
     SKIPPED,
     Answer,
     AnswerTable,

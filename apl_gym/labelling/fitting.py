@@ -24,10 +24,11 @@ from apl_gym.core.classes import Classes
 from apl_gym.core.episode import Episode
 from apl_gym.core.pool import Pool, Samples
 from apl_gym.core.self_training import Labelled
+from apl_gym.data.junk import NONE_OF_THESE
 from apl_gym.data.source import DEFAULT_TEMPLATE
 from apl_gym.errors import InputError
 from apl_gym.labelling.settings import to_json
-from apl_gym.labelling.store import NO_CLASS, NONE_OF_THESE, SKIPPED, Answer, Database, Guesses, SnapshotTable
+from apl_gym.labelling.store import NO_CLASS, SKIPPED, Answer, Database, Guesses, SnapshotTable
 from apl_gym.learners.registry import make_learner
 from apl_gym.utils.devices import choose_device
 from apl_gym.utils.plugins import module_file, source_files

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from apl_gym.bank.cache import key_of
 from apl_gym.bank.unlabelled import ImageCollection
-from apl_gym.data.label_tables import NO_VALUE, Row, read_rows
+from apl_gym.data.junk import NONE_OF_THESE, means_junk
+from apl_gym.data.label_tables import NO_VALUE, Row, label_key, read_rows
 from apl_gym.errors import InputError
 from apl_gym.labelling.store import NO_CLASS, SKIPPED, AnswerTable, ClassTable, Database
 from apl_gym.learners.classifier import Prediction
@@ -40,7 +41,7 @@ class LabelTable:
     def class_names(self) -> list[str]:
         """List the classes that the labels name, sorted."""
         spellings = {folded(row.label): readable(row.label) for row in self._rows if not NO_VALUE.fullmatch(row.label)}
-        return [name for key, name in sorted(spellings.items()) if key not in NO_CLASS]
+        return [name for key, name in sorted(spellings.items()) if label_key(key) not in NO_CLASS]
 
     def labels(self, collection: ImageCollection, class_names: Sequence[str]) -> dict[str, str]:
         """Match the rows to images and classes. Rows that name no image or contradict another get a warning.
@@ -52,6 +53,8 @@ class LabelTable:
             InputError: If a label is not a class, or no row names one of the images.
         """
         known = {folded(name): name for name in (*class_names, *NO_CLASS)}
+        # A class that is itself called "none of these" keeps its name.
+        known = {folded(row.label): NONE_OF_THESE for row in self._rows if means_junk(row.label)} | known
         rows = [row for row in self._rows if folded(row.label) in known or not NO_VALUE.fullmatch(row.label)]
         finder = _ImageFinder(collection, self.path.parent)
         by_image: dict[str, list[Row]] = defaultdict(list)
@@ -74,7 +77,9 @@ class LabelTable:
             )
         if unmatched:
             self._leave_out("their images are not here, or not one image", unmatched)
-        conflicting = {image: rows for image, rows in by_image.items() if len({folded(row.label) for row in rows}) > 1}
+        conflicting = {
+            image: rows for image, rows in by_image.items() if len({known[folded(row.label)] for row in rows}) > 1
+        }
         if conflicting:
             self._leave_out(
                 "they give one image different labels", [row for rows in conflicting.values() for row in rows]

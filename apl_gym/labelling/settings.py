@@ -24,6 +24,7 @@ SIMULATION_ONLY = (
     *("data_root", "pool_size", "val_size", "test_size", "skip_unreadable", "evaluate_on"),
     *("rounds", "initial_labels", "shots", "reward", "noise", "noise_rate", "oracle"),
     *("wrappers", "rules", "shortlist_size"),
+    *("long_tail", "junk", "near_copies", "misleading_names", "pool_share", "balanced"),
 )
 """The environment's keywords that mean nothing when a person labels."""
 

@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from apl_gym.data.junk import NONE_OF_THESE
 from apl_gym.errors import AplError, InputError, unknown_name
 from apl_gym.utils.text import folded
 
 Guesses = tuple[tuple[str, float], ...]
 """Class names with their probabilities, the likeliest first."""
 
-NONE_OF_THESE = "(none of these)"
 SKIPPED = "(skipped)"
 NO_CLASS = (NONE_OF_THESE, SKIPPED)
 """The answers that name no class."""

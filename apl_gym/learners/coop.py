@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import one_hot
 from typing_extensions import override
@@ -195,8 +196,7 @@ class UPL(CoOp):
 
     @override
     def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
-        if self.prompts is None:
-            guessed = most_confident(self.pool, self._per_class)
+        if self.prompts is None and len(guessed := most_confident(self.pool, self._per_class, self.junk)):
             guesses = one_hot(torch.tensor(guessed.labels, device=self.pool.device), len(self.pool.classes)).float()
             super().fit(guessed.ids, guesses, guesses.new_ones(len(guessed)))
 
@@ -222,13 +222,14 @@ def _context_owners(sharing: str, counts: list[int]) -> np.ndarray:
     return {"shared": np.zeros_like(classes), "class": classes, "description": np.arange(len(classes))}[sharing]
 
 
-def most_confident(pool: Pool, per_class: int) -> Labelled:
-    """Pick each class's most confident zero-shot predictions. A class that is never predicted gets none."""
+def most_confident(pool: Pool, per_class: int, junk: ArrayLike = ()) -> Labelled:
+    """Pick each class's most confident zero-shot predictions outside `junk`. One never predicted gets none."""
     batches = np.split(np.arange(pool.size), range(_BATCH, pool.size, _BATCH))
     logits = (pool.classes.zero_shot.logits(pool.features(ids)).cpu().double() for ids in batches)
     best = [each.log_softmax(dim=1).max(dim=1) for each in logits]  # in fp32, many probabilities would tie at 1
     confidence, predicted = (torch.cat(parts).numpy() for parts in zip(*best, strict=True))
     order = np.lexsort((-confidence, predicted))
+    order = order[~np.isin(order, junk)]
     ranks = np.arange(len(order)) - np.searchsorted(predicted[order], predicted[order])
     ids = order[ranks < per_class]
     return Labelled(ids, predicted[ids])

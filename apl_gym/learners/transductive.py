@@ -1,5 +1,6 @@
 """Learners that use the whole unlabelled pool: a Gaussian mixture, and prompts that are distilled from it."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -60,8 +61,10 @@ class Transductive(Learner):
 
     @property
     def space(self) -> WhitenedPool:
-        """The pool's whitened principal components, computed on first use."""
-        self._space = self._space or WhitenedPool(self.pool, self.settings, self._thinning_rng)
+        """The whitened principal components of the pool without its known junk, computed when first needed."""
+        if self._space is None or not np.array_equal(self._space.junk, self.junk):
+            # From a copy, so that the draw does not depend on which earlier fits were restored from a snapshot.
+            self._space = WhitenedPool(self.pool, self.settings, copy.deepcopy(self._thinning_rng), self.junk)
         return self._space
 
     @torch.no_grad()
@@ -135,6 +138,7 @@ class Distilled(CoOp):
 
     @override
     def train(self, context: Tensor, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
+        self.teacher.junk = self.junk
         self.teacher.fit(ids, targets, weights)
         self.clean_probabilities = self.teacher.clean_probabilities
         features = self.pool.features(self.teacher.space.ids)

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env, data_equivalence
 from matplotlib.axes import Axes
 from scipy.spatial.distance import cdist
-from support import made_up_bank, made_up_env, play, unit
+from support import bank_with_junk, made_up_bank, made_up_env, play, unit
 
 from apl_gym.envs import rendering
 
@@ -123,3 +123,16 @@ def test_a_pool_with_nothing_to_lay_out_is_drawn(changes):
 @pytest.mark.parametrize("count", [2, 20, 21, 200])
 def test_no_two_classes_share_a_colour(count):
     assert len(np.unique((255 * rendering.class_colours(count)).round(), axis=0)) == count
+
+
+def test_known_junk_is_drawn_in_ink_and_counted(monkeypatch):
+    env = made_up_env(bank_with_junk(), query_size=12, rounds=1, render_mode="rgb_array")
+    marks, texts, scatter, text = [], [], Axes.scatter, Axes.text
+    monkeypatch.setattr(Axes, "scatter", lambda axes, x, y, **style: marks.append((x, style)) or scatter(axes, x, y))
+    monkeypatch.setattr(Axes, "text", lambda axes, x, y, words, **_: texts.append(words) or text(axes, x, y, words))
+    last_frame(env)
+    count = len(env.episode.junk)
+    places, style = next(mark for mark in marks if mark[1].get("marker") == "s")
+    assert len(places) == count > 0
+    assert style["c"].max() < 0.2
+    assert {f"{count} junk", f"{12 - count} labels", "108 unlabelled"} <= set(texts)

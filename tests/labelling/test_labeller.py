@@ -7,8 +7,8 @@ from support import made_up_bank
 
 from apl_agents.heuristics.herding import Herding
 from apl_agents.registry import AGENTS
+from apl_gym.data.junk import NONE_OF_THESE
 from apl_gym.errors import InputError
-from apl_gym.labelling.store import NONE_OF_THESE
 from apl_gym.learners.residual import Residual
 from apl_gym.learners.transductive import Transductive
 
@@ -104,16 +104,21 @@ def test_what_is_none_of_the_classes_is_kept_from_the_learner_and_not_asked_abou
     assert (features @ vectors.astype(np.float32).T).max() < 0.999
 
 
-def test_the_agent_is_shown_what_is_none_of_the_classes_as_covered(start, monkeypatch):
+@pytest.mark.parametrize("reads_junk", [True, False])
+def test_the_agent_is_shown_what_is_none_of_the_classes_as_junk(start, monkeypatch, reads_junk):
     states, weights = [], Herding.weights
     monkeypatch.setattr(Herding, "weights", lambda agent, state: states.append(state) or weights(agent, state))
+    monkeypatch.setattr(Herding, "reads_junk", reads_junk)
     labeller = start()
     batch = answer_batch(labeller)
     labeller.none_of_these(batch[0])
     labeller.skip(batch[1])
     labeller.ask()
     rows = [labeller.collection.rows[question.id] for question in batch]
-    assert states[-1].labelled_indices.tolist() == [*rows[2:], rows[0]]
+    assert states[-1].labelled_indices.tolist() == (rows[2:] if reads_junk else [*rows[2:], rows[0]])
+    assert len(states[-1].labels) == len(states[-1].labelled_indices)
+    assert states[-1].junk_indices.tolist() == rows[:1]
+    np.testing.assert_allclose(states[-1].junk_features, labeller.embeddings.features()[rows[:1]], atol=1e-3)
     assert states[-1].indices.tolist() == sorted(set(range(36)) - set(rows))
     for ids, features in ((states[-1].indices, "features"), (states[-1].labelled_indices, "labelled_features")):
         np.testing.assert_allclose(getattr(states[-1], features), labeller.embeddings.features()[ids], atol=1e-3)

@@ -15,7 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from apl_app.page.api import make_app
 from apl_app.page.server import listen, make_server
-from apl_gym.labelling.store import NONE_OF_THESE
+from apl_gym.data.junk import NONE_OF_THESE
 
 expect.set_options(timeout=60_000)
 

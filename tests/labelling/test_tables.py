@@ -4,8 +4,9 @@ import os
 import pytest
 from labelling.colours import CLASSES, swatch
 
+from apl_gym.data.formats import find_data
+from apl_gym.data.junk import JUNK, NONE_OF_THESE
 from apl_gym.errors import InputError
-from apl_gym.labelling.store import NONE_OF_THESE
 
 ODD_FILES = ["=cmd|' -C calc'!A0.png", "+1.png", "-2.png", "@3.png", " lead.png", "'quote.png", 'a,b;"c".png']
 ODD_FILES += ["line\nbreak,.png", "back\\slash.png", "é 猫.png", os.fsdecode(b"caf\xe9.png"), "Case.png", "case.png"]
@@ -115,3 +116,20 @@ def test_an_export_keeps_an_earlier_table_of_labels_that_differs(start, tmp_path
     labels.write_text("my own edits")
     assert labeller.export(tmp_path)[1].read_text() == "my own edits"
     assert rows_of(labels) == [["path", "label"]]
+
+
+def test_junk_is_imported_as_people_type_it_and_exported_as_data(start, table, photos, tmp_path):
+    rows = (
+        "red-0.png,red\nblue-0.png,blue\nred-1.png,None of these\nred-1.png,(none of these)\nred-2.png,none_of_these\n"
+    )
+    labeller = start(None, labels=table("path,label\n" + rows))
+    assert labeller.classes == ("blue", "red")
+    source = find_data(labeller.export(tmp_path / "out")[0], photos, download=False)
+    pool = source.parts()["pool"]
+    assert source.class_names == ("blue", "red")
+    assert dict(zip(pool.names, pool.labels, strict=True)) == {
+        "blue-0.png": 0,
+        "red-0.png": 1,
+        "red-1.png": JUNK,
+        "red-2.png": JUNK,
+    }

@@ -26,7 +26,8 @@ UNDERFLOWN_WEIGHT = 1e-6  # in the fit, of a row with a probability of 0, whose 
 class AlfaMix(Heuristic):
     """ALFA-Mix: it clusters the candidates that flip, and picks the one nearest each centre.
 
-    If too few flip, the query is filled at random. The anchors are the mean embeddings of the labelled classes.
+    If too few flip, the query is filled at random. The anchors are the mean embeddings of the labelled classes,
+    or that of the junk while there is nothing else.
     """
 
     slower_for_larger_queries = True
@@ -51,7 +52,8 @@ def flipping_epsilons(state: State, device: str) -> np.ndarray:
     The direction is the same for every anchor, and a class's region is convex, so only the farthest anchor matters.
     """
     features, probabilities = as_tensor(state.features, device), as_tensor(state.probabilities, device)
-    means = np.stack([state.labelled_features[state.labels == label].mean(axis=0) for label in np.unique(state.labels)])
+    groups = [state.labelled_features[state.labels == label] for label in np.unique(state.labels)]
+    means = np.stack([group.mean(axis=0) for group in groups or [state.junk_features]])
     reach = torch.cdist(features, as_tensor(means, device)).amax(dim=1) / features.shape[1] ** 0.5
     fitted = slice(ROWS_PER_DIMENSION * features.shape[1])
     weights = fit_linear_map(features[fitted], probabilities[fitted])

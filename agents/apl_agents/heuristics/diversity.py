@@ -81,7 +81,7 @@ class Badge(Heuristic):
 class Coreset(Heuristic):
     """The greedy core set (Sener and Savarese, 2018), on the image embeddings.
 
-    Each pick is the candidate that lies farthest from all that is labelled or picked.
+    Each pick is the candidate that lies farthest from all that is labelled, known to be junk, or picked.
     """
 
     slower_for_larger_queries = True
@@ -89,7 +89,7 @@ class Coreset(Heuristic):
     @override
     def select(self, state: State, count: int) -> np.ndarray:
         points = Points.of(state.features, device=self.task.device)
-        return farthest_first(points, Points.of(state.labelled_features, device=self.task.device), count)
+        return farthest_first(points, Points.of(state.asked_features, device=self.task.device), count)
 
 
 def kmeans_seeds(points: Points, first: int, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -121,7 +121,8 @@ def dropout_mask(units: int, nodes: int, dropout: float, rng: np.random.Generato
 class GCNAL(Heuristic):
     """GCNAL: it picks the candidates that a graph network finds least like the labelled samples.
 
-    A new network is trained in every round, on the graph of the labelled samples and the candidates.
+    A new network is trained in every round, on the graph of the labelled samples and the candidates. Known junk
+    counts as labelled.
     """
 
     slower_for_larger_queries = True
@@ -137,7 +138,7 @@ class GCNAL(Heuristic):
         settings, size = self.settings, len(state.indices)
         most = max(settings.most_rows, 2 * count)
         rows = np.arange(size) if size <= most else self.rng.choice(size, most, replace=False)
-        nodes = as_tensor(np.concatenate([state.features[rows], state.labelled_features]), self.task.device)
+        nodes = as_tensor(np.concatenate([state.features[rows], state.asked_features]), self.task.device)
         network = train_network(nodes, len(rows), settings, self.rng)
         hidden = network.hidden()
         if not hidden.square().sum().isfinite():

@@ -55,7 +55,8 @@ class Herding(Agent):
         for start in range(0, len(anchors), BLOCK_ROWS):
             block = anchors[start : start + BLOCK_ROWS]
             covered = covered.maximum(gaussian_kernel(points, block, settings.width).amax(dim=1))
-        uncertainty = margin_uncertainty(probabilities) if len(state.labels) else points.new_ones(len(points))
+        has_answers = len(state.labels) or len(state.junk_indices)
+        uncertainty = margin_uncertainty(probabilities) if has_answers else points.new_ones(len(points))
         worth = uncertainty**settings.uncertainty
         return rows[herd(gaussian_kernel(points, points, settings.width), covered, worth, count)]
 

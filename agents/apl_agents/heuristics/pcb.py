@@ -12,7 +12,7 @@ from apl_agents.base import Agent, Observed, as_state, states_of
 from apl_agents.heuristics.simple import selection_weights
 from apl_agents.settings import PCBSettings
 from apl_gym.core.query import draw_query, ms_indicator
-from apl_gym.core.state import State, Task
+from apl_gym.core.state import State, Task, with_junk_as_labelled
 from apl_gym.errors import InputError
 
 PUBLISHED_SHARE = 0.1  # of the pool, in a proposal
@@ -58,6 +58,7 @@ class PCB(Agent):
         super().__init__(base.task, seed, **settings)
         self.base = base
         self.learns_from_reward = base.learns_from_reward
+        self.reads_junk = base.reads_junk
         self.learned_from_validation = base.learned_from_validation
         self._last: Decision | None = None
 
@@ -109,7 +110,8 @@ class PCB(Agent):
         drawn = draw_query(weights, size, self.rng, self.task.sampling)
         count = min(int(state.query_size), rows)
         predicted = state.probabilities[drawn.positions].argmax(axis=1)
-        class_counts = np.bincount(state.labels, minlength=self.task.n_classes)
+        # Junk counts too. A class that attracts it would otherwise stay the rarest, and take every query.
+        class_counts = np.bincount(with_junk_as_labelled(state).labels, minlength=self.task.n_classes)
         chosen = drawn.positions[balance_classes(predicted, class_counts, count, self.rng, self.settings.fallback)]
         scale = reward_scale(drawn.ms_indicator, count) if self.task.reward_has_indicator else 1.0
         return Decision(self._by_pool_id(selection_weights(chosen, rows), state), proposal, scale)
@@ -117,7 +119,7 @@ class PCB(Agent):
     def _proposal_request(self, state: State) -> tuple[State, int]:
         """Return the state that the agent inside is shown, and the number of candidates that it must propose."""
         settings, query_size = self.settings, int(state.query_size)
-        pool_size = len(state.indices) + len(state.labels)
+        pool_size = len(state.indices) + len(np.union1d(state.labelled_indices, state.junk_indices))
         most = max(SAMPLE_ROWS, SAMPLE_ROWS_PER_CLASS * max(self.task.n_classes, query_size))
         may_subsample = self.base.slower_for_larger_queries and not (settings.proposal_size or settings.proposal_share)
         if may_subsample and len(state.indices) > most:

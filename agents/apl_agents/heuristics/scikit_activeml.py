@@ -22,7 +22,7 @@ from typing_extensions import override
 from apl_agents.base import Agent
 from apl_agents.heuristics.simple import fill_at_random, selection_weights
 from apl_agents.settings import SkactivemlSettings
-from apl_gym.core.state import State, Task
+from apl_gym.core.state import State, Task, with_junk_as_labelled
 from apl_gym.errors import InputError, unknown_name
 
 STRATEGIES: dict[str, type[SingleAnnotatorPoolQueryStrategy]] = {
@@ -99,6 +99,7 @@ class SkactivemlAgent(Agent):
         InputError: If the strategy cannot run on this task, or a setting is wrong.
     """
 
+    reads_junk = True
     settings: SkactivemlSettings
 
     def __init__(self, task: Task | gym.Env, seed: int | None = None, *, strategy: str, **settings: Any) -> None:
@@ -134,7 +135,10 @@ class SkactivemlAgent(Agent):
     @override
     def weights(self, state: State) -> np.ndarray:
         size, count = len(state.indices), int(state.query_size)
-        if count >= size or not self._has_enough_labels(state.labels):
+        if count >= size:
+            return np.ones(size)
+        state = with_junk_as_labelled(state)  # the library knows only labelled samples and candidates
+        if not self._has_enough_labels(state.labels):
             return np.ones(size)
         rows = self._subsample(size, count)
         shown = state.subset(rows)

@@ -12,23 +12,27 @@ from apl_gym.core.state import State
 
 
 class Heuristic(Agent):
-    """An agent that picks its query outright. While nothing is labelled, it leaves the draw to the environment."""
+    """An agent that picks its query outright. Until it has had an answer, it leaves the draw to the environment."""
+
+    reads_junk = True
 
     @override
     def weights(self, state: State) -> np.ndarray:
         size = len(state.indices)
-        if len(state.labels) == 0 or state.query_size >= size:
+        if len(state.labels) + len(state.junk_indices) == 0 or state.query_size >= size:
             # The environment then draws the first query, so its seed makes that the same for every heuristic.
             return np.ones(size)
         return selection_weights(self.select(state, int(state.query_size)), size)
 
     @abstractmethod
     def select(self, state: State, count: int) -> np.ndarray:
-        """Pick `count` distinct positions, given a state with labels and more than `count` candidates."""
+        """Pick `count` distinct positions, given a state with labels or junk, and more than `count` candidates."""
 
 
 class Random(Agent):
     """Random sampling, the control: it weighs all candidates alike, and the environment draws."""
+
+    reads_junk = True
 
     @override
     def weights(self, state: State) -> np.ndarray:
