@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from apl_gym.bank.bank import JUNK
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.core.batch_state import UNASKED, BatchState
-from apl_gym.envs.task_cosines import task_cosines
+from apl_gym.envs.task_cosines import write_cosines
 from apl_gym.envs.tasks import DrawnTask, TaskSource, has_own_oracle, task_settings
 from apl_gym.errors import InputError
 from apl_gym.learners import batch_residual
@@ -22,6 +23,7 @@ from apl_gym.mixture.space import COUNTED_ROWS
 from apl_gym.utils.devices import choose_device
 
 _NO_CLASS = -1e4  # the logit of a padded class. It is finite, so that products with a mask are 0
+_LEAST_LOGIT = -60.0  # exp is slow where it underflows
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -68,7 +70,7 @@ class BatchSizes(NamedTuple):
             max(len(task.members) for task in tasks),
             max(min(task.query_size, len(task.rows)) for task in tasks),
             max(task.rounds for task in tasks),
-            {part: max(len(_held_out(task, part)[0]) for task in tasks) for part in _splits(settings)},
+            {part: max(len(_held_out(task, part)[0]) for task in tasks) for part in _held_out_parts(settings)},
         )
 
     @classmethod
@@ -79,7 +81,7 @@ class BatchSizes(NamedTuple):
             max(source.class_counts[1] for source in sources),
             max(min(source.largest_query, source.largest_pool) for source in sources),
             max(source.ranges.rounds[1] for source in sources),
-            {part: max(source.largest_held_out(part) for source in sources) for part in _splits(settings)},
+            {part: max(source.largest_held_out(part) for source in sources) for part in _held_out_parts(settings)},
         )
 
     def check_memory(self, count: int, device: torch.device) -> None:
@@ -88,8 +90,18 @@ class BatchSizes(NamedTuple):
         if needed > (total := _memory_of(device)):
             raise InputError(
                 f"{count:,} tasks of up to {self.rows:,} images need {needed / 1e9:,.1f} GB for their cosines, and "
-                f"{device} has {total / 1e9:,.1f} GB. Play fewer at once, or lower tasks.classes or tasks.pool_per_class."
+                f"{device} has {total / 1e9:,.1f} GB. Play fewer at once, or lower tasks.pool_per_class."
             )
+
+
+class _Split(NamedTuple):
+    """The pool or a held-out split of B tasks, padded to R images. Classes come before images, as in the learner."""
+
+    cosines: Tensor  # (B, N, R) with the pool
+    text: Tensor  # (B, K, R)
+    zero_shot: Tensor  # (B, K, R)
+    labels: Tensor  # (B, R)
+    weights: Tensor  # (B, R) balanced over classes
 
 
 def unsupported_settings(settings: EnvSettings) -> list[str]:
@@ -162,13 +174,17 @@ class TaskBatch:
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.zeros(len(tasks), *shape, dtype=dtype, device=self.device)
 
-        # The pool and the held-out splits lie side by side, so that one product classifies them all.
-        widths = {"pool": sizes.rows, **sizes.held_out}
-        ends = np.cumsum(list(widths.values())).tolist()
-        self._columns = {part: slice(end - widths[part], end) for part, end in zip(widths, ends, strict=True)}
-        self._cosines = {part: zeros(sizes.rows, width) for part, width in widths.items()}
-        self._text, self._zero_shot = zeros(sizes.classes, ends[-1]), zeros(sizes.classes, ends[-1])
-        self._labels, self._weights = zeros(ends[-1], dtype=torch.int64), zeros(ends[-1])
+        self._splits = {
+            part: _Split(
+                zeros(sizes.rows, width),
+                zeros(sizes.classes, width),
+                zeros(sizes.classes, width),
+                zeros(width, dtype=torch.int64),
+                zeros(width),
+            )
+            for part, width in {"pool": sizes.rows, **sizes.held_out}.items()
+        }
+        self._filled = [dict.fromkeys(self._splits, 0) for _ in tasks]  # the images of each slot's splits
         self._oracle, self._answers = zeros(sizes.rows, dtype=torch.int64), zeros(sizes.rows, dtype=torch.int64)
         self._row_mask, self._class_mask = zeros(sizes.rows, dtype=torch.bool), zeros(sizes.classes, dtype=torch.bool)
         self._pool_logits, self._pool_shares = zeros(sizes.classes), zeros(sizes.classes)
@@ -176,10 +192,11 @@ class TaskBatch:
         self._logit_scale, self._prior, self._score, self.accuracy = (zeros() for _ in range(4))
         self.round, self.rounds, self._query, self._left, self._count = (zeros(dtype=torch.int64) for _ in range(5))
         self._size = zeros(dtype=torch.int64)
-        # The rows that were answered with a class, in the order asked, and their cosines with every image.
+        # The learner's examples are the rows that were answered with a class, in the order asked.
         most = min(sizes.rows, settings.initial_labels + sizes.rounds * sizes.query)
-        self._examples, self._known = zeros(most, dtype=torch.int64), zeros(most, ends[-1])
-        self._load(range(len(tasks)), tasks, is_blank=True)
+        self._examples, self._whitener = zeros(most, dtype=torch.int64), zeros(most, most)
+        self._class_sums = zeros(sizes.classes, sizes.rows)  # of each row's cosines with a class's examples
+        self._load(range(len(tasks)), tasks)
 
     def __len__(self) -> int:
         return len(self.tasks)
@@ -202,8 +219,8 @@ class TaskBatch:
     def state(self) -> BatchState:
         """Return what an agent may see."""
         return BatchState(
-            cosines=self._cosines["pool"],
-            text_cosines=self._text[:, :, self._columns["pool"]].mT,
+            cosines=self._splits["pool"].cosines,
+            text_cosines=self._splits["pool"].text.mT,
             probabilities=self._probabilities.mT,
             answers=self._answers,
             row_mask=self._row_mask,
@@ -219,15 +236,15 @@ class TaskBatch:
         """
         if not self._has_hindsight:
             raise InputError("Hindsight holds unpaid labels, and is only for training. Ask for it with hindsight=True.")
-        pool, val = self._columns["pool"], self._columns["val"]
+        pool, val = self._splits["pool"], self._splits["val"]
         return Hindsight(
-            labels=self._labels[:, pool],
+            labels=pool.labels,
             answers=self._oracle,
-            val_cosines=self._cosines["val"].mT,
-            val_labels=self._labels[:, val],
-            val_weights=self._weights[:, val],
-            zero_shot=self._zero_shot[:, :, pool].mT,
-            val_zero_shot=self._zero_shot[:, :, val].mT,
+            val_cosines=val.cosines.mT,
+            val_labels=val.labels,
+            val_weights=val.weights,
+            zero_shot=pool.zero_shot.mT,
+            val_zero_shot=val.zero_shot.mT,
             prior=self._prior,
         )
 
@@ -253,8 +270,7 @@ class TaskBatch:
         self.round = self.round + running
         slots = running.nonzero()[:, 0]
         if len(slots):
-            self._ask(slots, picks[slots])
-            self._fit(slots)
+            self._learn(slots, picks[slots])
         return self._score - before
 
     def replace(self, slots: Sequence[int], tasks: Sequence[DrawnTask]) -> None:
@@ -266,7 +282,7 @@ class TaskBatch:
         if len(tasks):
             self.accuracy, self.round, self.rounds = self.accuracy.clone(), self.round.clone(), self.rounds.clone()
             self._answers, self._prior = self._answers.clone(), self._prior.clone()
-            self._load(slots, tasks, is_blank=False)
+            self._load(slots, tasks)
 
     def _checked(self, picks: Tensor, wanted: Tensor) -> Tensor:
         picks = torch.as_tensor(picks).to(self.device)
@@ -286,119 +302,172 @@ class TaskBatch:
         return picks
 
     @torch.no_grad()
-    def _load(self, slots: Sequence[int], tasks: Sequence[DrawnTask], *, is_blank: bool) -> None:
-        sizes, pool, needed = self.sizes, self._columns["pool"], BatchSizes.of_tasks(tasks, self.settings)
+    def _load(self, slots: Sequence[int], tasks: Sequence[DrawnTask]) -> None:
+        sizes, needed = self.sizes, BatchSizes.of_tasks(tasks, self.settings)
         have, need = ([*each[:4], *each.held_out.values()] for each in (sizes, needed))
         if np.greater(need, have).any():
             raise InputError(f"These tasks need {needed}, but the batch has {sizes}.")
         if self.settings.initial_labels >= (smallest := min(len(task.rows) for task in tasks)):
             raise InputError(f"initial_labels must be below {smallest}, the size of the smallest pool.")
-        labels = np.zeros((len(tasks), self._labels.shape[1]), np.int64)
-        labels[:, pool] = JUNK
-        oracle, weights = labels[:, pool].copy(), np.zeros(labels.shape, np.float32)
-        counted = np.zeros(oracle.shape, np.float32)
-        text = self._text.new_zeros(len(tasks), *self._text.shape[1:])
-        for place, (slot, task) in enumerate(zip(slots, tasks, strict=True)):
-            size, old = len(task.rows), self.tasks[slot]
-            labels[place, :size], oracle[place, :size], weights[place, :size] = task.labels, task.answers, 1 / size
-            counted[place, : size : 1 + size // COUNTED_ROWS] = 1
-            for part in sizes.held_out:
-                classes, start = task.held_out[part][1], self._columns[part].start
-                counts = np.bincount(classes)
-                labels[place, start : start + len(classes)] = classes
-                weights[place, start : start + len(classes)] = 1 / (counts[classes] * np.count_nonzero(counts))
-            for part, (images, with_text) in task_cosines(task, list(sizes.held_out), self.device).items():
-                block, start, width = self._cosines[part][slot], self._columns[part].start, images.shape[1]
-                block[:size, :width] = images
-                text[place, : len(with_text), start : start + width] = with_text
-                if not is_blank:
-                    block[size : len(old.rows)] = 0
-                    block[:size, width:] = 0
+        at = self._tensor(slots)
+        for split in self._splits.values():
+            split.text.index_fill_(0, at, 0)
+        for slot, task in zip(slots, tasks, strict=True):
+            self._write_cosines(slot, task)
             self.tasks[slot] = task
 
-        def tensor(values: Any, dtype: type = np.int64) -> Tensor:
-            return torch.from_numpy(np.asarray(values, dtype)).to(self.device)
-
-        at, n_rows = tensor(slots), tensor([len(task.rows) for task in tasks])
-        class_mask = tensor(np.arange(sizes.classes) < [[len(task.members)] for task in tasks], bool)
-        scale = tensor([task.source.bank.logit_scale for task in tasks], np.float32)
-        shares, sampled = tensor(weights, np.float32), tensor(counted / counted.sum(axis=1, keepdims=True), np.float32)
-        logits = (text * scale[:, None, None]).masked_fill_(~class_mask[:, :, None], _NO_CLASS)
-        zero_shot = logits.softmax(dim=1).mul_(shares.sign()[:, None])
-        self._text[at], self._zero_shot[at], self._logit_scale[at] = text, zero_shot, scale
-        self._labels[at], self._oracle[at], self._weights[at] = tensor(labels), tensor(oracle), shares
-        self._row_mask[at], self._class_mask[at] = shares[:, pool] > 0, class_mask
-        self._pool_logits[at] = (text[:, :, pool].sum(dim=2)) * (scale / n_rows)[:, None]
-        self._pool_shares[at] = (zero_shot[:, :, pool] * sampled[:, None]).sum(dim=2)
-        self.rounds[at], self._query[at] = tensor([t.rounds for t in tasks]), tensor([t.query_size for t in tasks])
+        n_rows = self._tensor([len(task.rows) for task in tasks])
         self._size[at] = self._left[at] = n_rows
-        for each, value in ((self.round, 0), (self._count, 0), (self._answers, UNASKED), (self._prior, 1)):
-            each.index_fill_(0, at, value)
+        self.rounds[at] = self._tensor([task.rounds for task in tasks])
+        self._query[at] = self._tensor([task.query_size for task in tasks])
+        self._row_mask[at] = exists = torch.arange(sizes.rows, device=self.device) < n_rows[:, None]
+        self._class_mask[at] = self._tensor(np.arange(sizes.classes) < [[len(task.members)] for task in tasks], bool)
+        self._logit_scale[at] = scale = self._tensor([task.source.bank.logit_scale for task in tasks], np.float32)
+        self._oracle[at] = self._tensor(_padded([task.answers for task in tasks], sizes.rows, JUNK))
+        for each in (self.round, self._count, self._whitener, self._class_sums):
+            each.index_fill_(0, at, 0)
+        self._answers.index_fill_(0, at, UNASKED)
+        self._prior.index_fill_(0, at, 1)
+
+        pool = self._splits["pool"]
+        pool.labels[at] = self._tensor(_padded([task.labels for task in tasks], sizes.rows, JUNK))
+        for part, width in sizes.held_out.items():
+            split, labels = self._splits[part], _padded([task.held_out[part][1] for task in tasks], width, -1)
+            split.labels[at] = self._tensor(labels.clip(min=0))
+            split.weights[at] = self._tensor(_balanced_weights(labels, sizes.classes), np.float32)
+        logits = {part: self._zero_shot_logits(part, at) for part in self._splits}
+        for part, split in self._splits.items():
+            present = exists.float() if part == "pool" else split.weights[at].sign()
+            split.zero_shot.index_copy_(0, at, logits[part].softmax(dim=1).mul_(present[:, None]))
+        counted = exists & (torch.arange(sizes.rows, device=self.device) % (1 + n_rows[:, None] // COUNTED_ROWS) == 0)
+        shares = counted / counted.sum(dim=1, keepdim=True)
+        self._pool_shares[at] = pool.zero_shot.index_select(0, at).mul_(shares[:, None]).sum(dim=2)
+        self._pool_logits[at] = pool.text.index_select(0, at).sum(dim=2) * (scale / n_rows)[:, None]
         if initial := self.settings.initial_labels:
-            self._ask(at, torch.arange(initial, device=self.device).expand(len(at), -1))
-            self._fit(at)
+            self._learn(at, torch.arange(initial, device=self.device).expand(len(at), -1))
         else:
             self._score_logits(at, logits)
 
-    def _ask(self, slots: Tensor, picks: Tensor) -> None:
-        """Record the oracle's answers to `picks` `(b, Q)` in these slots."""
-        is_pick = picks >= 0
-        rows, owners = picks.clamp(min=0), slots[:, None].expand_as(picks)
-        answers = self._oracle[owners, rows]
-        self._answers[owners[is_pick], rows[is_pick]] = answers[is_pick]
-        self._left[slots] -= is_pick.sum(dim=1)
-        is_example = is_pick & (answers != JUNK)
-        places = self._count[slots, None] + is_example.cumsum(dim=1) - 1
-        self._count[slots] += is_example.sum(dim=1)
-        owners, rows, places = owners[is_example], rows[is_example], places[is_example]
-        self._examples[owners, places] = rows
-        flat = owners * self.sizes.rows + rows
-        known = torch.cat([each.flatten(0, 1).index_select(0, flat) for each in self._cosines.values()], dim=1)
-        self._known.flatten(0, 1).index_copy_(0, owners * self._known.shape[1] + places, known)
+    def _tensor(self, values: Any, dtype: type = np.int64) -> Tensor:
+        return torch.from_numpy(np.asarray(values, dtype)).to(self.device)
 
-    def _fit(self, slots: Tensor) -> None:
-        """Fit the learner in these slots, which ascend, and score it."""
-        at = slice(None) if len(slots) == len(self) else slots
-        count, class_mask, scale = self._count[at], self._class_mask[at], self._logit_scale[at, None, None]
-        most = max(1, int(count.max()))
-        rows, known, zero_shot = self._examples[at, :most], self._known[at, :most], self._zero_shot[at]
-        present = (torch.arange(most, device=self.device) < count[:, None]).float()[:, None]
-        by_class = rows[:, None].expand(-1, self.sizes.classes, -1)
-        answers = self._answers[at].gather(1, rows).clamp_(min=0)
-        examples = batch_residual.Examples(
-            gram=known.gather(2, rows[:, None].expand(-1, most, -1)).mul_(present).mul_(present.mT),
-            targets=known.new_zeros(by_class.shape).scatter_(1, answers[:, None], present),
-            zero_shot=zero_shot.gather(2, by_class).mul_(present),
-            logits=self._text[at].gather(2, by_class).mul_(scale * present),
-            class_mask=class_mask,
+    def _write_cosines(self, slot: int, task: DrawnTask) -> None:
+        size, old = len(task.rows), self._filled[slot]
+        new = {part: size if part == "pool" else len(task.held_out[part][0]) for part in self._splits}
+        for part, split in self._splits.items():  # clear only what the new task will not cover
+            if old["pool"] > size:
+                split.cosines[slot, size : old["pool"], : old[part]].zero_()
+            if old[part] > new[part]:
+                split.cosines[slot, :size, new[part] : old[part]].zero_()
+        write_cosines(
+            task,
+            {part: split.cosines[slot, :size, : new[part]] for part, split in self._splits.items()},
+            {part: split.text[slot, : len(task.members), : new[part]] for part, split in self._splits.items()},
+        )
+        self._filled[slot] = new
+
+    def _zero_shot_logits(self, part: str, slots: Tensor) -> Tensor:
+        padding = (_NO_CLASS * ~self._class_mask[slots])[:, :, None]
+        return self._splits[part].text.index_select(0, slots).mul_(self._logit_scale[slots, None, None]).add_(padding)
+
+    def _learn(self, slots: Tensor, picks: Tensor) -> None:
+        """Ask the oracle about `picks` `(b, Q)` in these slots, fit the learner, and score it."""
+        is_all = len(slots) == len(self) and bool((slots.diff() > 0).all())
+        at = slice(None) if is_all else slots  # a slice copies nothing
+        examples = self._add_examples(slots, at, picks)
+        fit = batch_residual.fit(examples, self.settings.residual)
+        rows = self._examples[at, : fit.duals.shape[2]] + slots[:, None] * self.sizes.rows
+        bags = rows[:, None].expand_as(fit.duals).flatten(0, 1)
+        duals = (fit.scale[:, None, None] * fit.duals).flatten(0, 1)
+        bias = (fit.scale[:, None] * fit.intercept).masked_fill_(~examples.class_mask, _NO_CLASS)[:, :, None]
+        unfitted = (self._count[at] == 0).nonzero()[:, 0]  # all junk so far, so the classifier is still zero-shot
+        logits = {}
+        for part, split in self._splits.items():
+            # This sums the examples' cosines where they lie. A matrix product would need a copy of them.
+            sums = embedding_bag(bags, split.cosines.flatten(0, 1), per_sample_weights=duals, mode="sum")
+            logits[part] = sums.unflatten(0, fit.intercept.shape).add_(bias)
+            logits[part].addcmul_(split.zero_shot[at], (fit.scale * fit.prior)[:, None, None])
+            if len(unfitted):
+                logits[part][unfitted] = self._zero_shot_logits(part, slots[unfitted])
+        self._prior[at] = fit.prior.index_fill(0, unfitted, 1)
+        self._score_logits(at, logits)
+
+    def _add_examples(self, slots: Tensor, at: Tensor | slice, picks: Tensor) -> batch_residual.Examples:
+        """Record the oracle's answers, and return all the examples of these slots so far."""
+        pool, is_pick = self._splits["pool"], picks >= 0
+        picks, owners = picks.clamp(min=0), slots[:, None].expand_as(picks)
+        answers = self._oracle[at].gather(1, picks)
+        self._answers[owners[is_pick], picks[is_pick]] = answers[is_pick]
+        self._left[at] -= is_pick.sum(dim=1)
+        is_example = is_pick & (answers != JUNK)
+        places = self._count[at, None] + is_example.cumsum(dim=1) - 1
+        self._count[at] += is_example.sum(dim=1)
+        added = owners[is_example], places[is_example]
+        self._examples[added] = picks[is_example]
+
+        count = self._count[at]
+        most, n_classes = max(1, int(count.max())), self.sizes.classes
+        rows, present = self._examples[at, :most], (torch.arange(most, device=self.device) < count[:, None]).float()
+
+        def of_examples(values: Tensor) -> Tensor:
+            return values.gather(2, rows[:, None].expand(-1, values.shape[1], -1)).mul_(present[:, None])
+
+        cosines = pool.cosines.flatten(0, 1).index_select(0, (owners * self.sizes.rows + picks).flatten())
+        cosines, weights = cosines.unflatten(0, picks.shape), is_example.float()
+        self._class_sums[at] += _one_hot(answers, n_classes, weights) @ cosines
+        self._whitener[:, :, :most][added] = batch_residual.whitener_rows(
+            self._whitener[at, :most, :most],
+            of_examples(cosines),
+            _one_hot(places, most, weights).mT,
+            self.settings.residual.ridge,
+        )[is_example]
+        return batch_residual.Examples(
+            whitener=self._whitener[at, :most, :most],
+            products=of_examples(self._class_sums[at]),
+            targets=_one_hot(self._answers[at].gather(1, rows), n_classes, present),
+            zero_shot=of_examples(pool.zero_shot[at]),
+            logits=of_examples(pool.text[at]).mul_(self._logit_scale[at, None, None]),
+            class_mask=self._class_mask[at],
             pool_logits=self._pool_logits[at],
             pool_shares=self._pool_shares[at],
         )
-        fit = batch_residual.fit(examples, self.settings.residual)
-        logits = (fit.scale[:, None, None] * fit.duals) @ known
-        logits.addcmul_(zero_shot, (fit.scale * fit.prior)[:, None, None])
-        if (unfitted := count == 0).any():  # all junk so far, so the classifier is still the zero-shot one
-            logits[unfitted] = self._text[at][unfitted] * scale[unfitted]
-        logits.add_((fit.scale[:, None] * fit.intercept).masked_fill_(~class_mask, _NO_CLASS)[:, :, None])
-        self._prior[at] = fit.prior.masked_fill(unfitted, 1)
-        self._score_logits(at, logits)
 
-    def _score_logits(self, at: Tensor | slice, logits: Tensor) -> None:
-        """Keep the candidates' probabilities and the held-out scores of logits `(b, K, columns)`, which it changes."""
-        pool, labels, weights = self._columns["pool"], self._labels[at], self._weights[at]
-        own = logits.sub_(logits.amax(dim=1, keepdim=True)).gather(1, labels.clamp(min=0)[:, None])[:, 0]
-        odds = logits.clamp_(min=math.log(1e-30)).exp_()  # exp is slow where it underflows
-        totals = odds.sum(dim=1)
+    def _score_logits(self, at: Tensor | slice, logits: Mapping[str, Tensor]) -> None:
+        """Keep the candidates' probabilities and the held-out scores, from each split's logits `(b, K, R)`."""
         is_candidate = self._row_mask[at] & (self._answers[at] == UNASKED)
-        probabilities = odds[:, :, pool] * (is_candidate / totals[:, pool])[:, None]
-        self._probabilities[at] = probabilities.mul_(self._class_mask[at][:, :, None].float())
-        right = (own == 0) * weights
-        self.accuracy[at] = right[:, self._columns[self.settings.evaluate_on]].sum(dim=1)
-        val = self._columns["val"]
-        if self.settings.reward == "accuracy":
-            self._score[at] = right[:, val].sum(dim=1)
-        else:
-            self._score[at] = ((own[:, val] - totals[:, val].log()) * weights[:, val]).sum(dim=1)
+        self._probabilities[at] = logits["pool"].softmax(dim=1).mul_(is_candidate.float()[:, None])
+        for part in self.sizes.held_out:
+            labels, weights = self._splits[part].labels[at], self._splits[part].weights[at]
+            shifted = logits[part].sub_(logits[part].amax(dim=1, keepdim=True))
+            own = shifted.gather(1, labels[:, None])[:, 0]
+            accuracy = ((own == 0) * weights).sum(dim=1)
+            if part == self.settings.evaluate_on:
+                self.accuracy[at] = accuracy
+            if part == "val" and self.settings.reward == "accuracy":
+                self._score[at] = accuracy
+            elif part == "val":
+                totals = shifted.clamp_(min=_LEAST_LOGIT).exp_().sum(dim=1)
+                self._score[at] = ((own - totals.log_()) * weights).sum(dim=1)
+
+
+def _one_hot(values: Tensor, count: int, weights: Tensor) -> Tensor:
+    """Spread `weights` `(B, M)` to shape `(B, count, M)` by `values`, which may be negative where the weight is 0."""
+    spread = weights.new_zeros(len(values), count, values.shape[1])
+    return spread.scatter_(1, values.clamp(min=0)[:, None], weights[:, None])
+
+
+def _padded(arrays: Sequence[np.ndarray], width: int, padding: int) -> np.ndarray:
+    table = np.full((len(arrays), width), padding)
+    table[np.arange(width) < [[len(array)] for array in arrays]] = np.concatenate(arrays)
+    return table
+
+
+def _balanced_weights(labels: np.ndarray, n_classes: int) -> np.ndarray:
+    """Weigh labels `(B, R)`, padded with −1, so that the classes of each row have equal shares of 1."""
+    groups = labels + 1 + (n_classes + 1) * np.arange(len(labels))[:, None]
+    counts = np.bincount(groups.ravel(), minlength=(n_classes + 1) * len(labels))
+    present = np.count_nonzero(counts.reshape(len(labels), -1)[:, 1:], axis=1, keepdims=True)
+    return (labels >= 0) / (counts[groups] * present)
 
 
 def _memory_of(device: torch.device) -> float:
@@ -407,7 +476,7 @@ def _memory_of(device: torch.device) -> float:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
 
 
-def _splits(settings: EnvSettings) -> list[str]:
+def _held_out_parts(settings: EnvSettings) -> list[str]:
     return ["val", "test"] if settings.evaluate_on == "test" else ["val"]
 
 

@@ -1,6 +1,7 @@
 """The cosines among a drawn task's embeddings, which are all that the batched environment needs of them."""
 
-from typing import NamedTuple
+import itertools
+from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,23 +19,17 @@ TABLE_BYTES = 256 << 20
 _RESIDENT_BYTES = 512 << 20  # larger splits are converted a task at a time
 
 
-class Cosines(NamedTuple):
-    """Of a task's n pool images and K classes, with the r images of one split."""
-
-    images: Tensor  # (n, r) after centring both on the pool's mean
-    text: Tensor  # (K, r) plain
-
-
 class _BankOnDevice:
-    """A bank's unit embeddings and its tables of cosines, each made on first use."""
+    """A bank's unit embeddings and its table of cosines, each made on first use."""
 
     def __init__(self, bank: Bank, device: torch.device) -> None:
         self._arrays, self.device = bank.embeddings, device
         self.text = self.unit(bank.text)
-        rows = sum(map(len, self._arrays.values()))
-        self.has_tables = 4 * rows * (len(bank.pool) + len(bank.text)) <= TABLE_BYTES
+        *starts, rows = itertools.accumulate(map(len, self._arrays.values()), initial=0)
+        self._starts = dict(zip(self._arrays, starts, strict=True))
+        self.has_table = 4 * rows * (len(bank.pool) + len(bank.text)) <= TABLE_BYTES
         self._features: dict[str, Tensor] = {}
-        self._tables: dict[str, Tensor] = {}
+        self._table: Tensor | None = None
 
     def unit(self, array: np.ndarray) -> Tensor:
         return normalize(torch.tensor(array, device=self.device).float(), dim=-1)
@@ -49,60 +44,66 @@ class _BankOnDevice:
             self._features[part] = self.unit(self._arrays[part])
         return self._features[part].index_select(0, self.index(rows))
 
-    def look_up(self, part: str, rows: np.ndarray, columns: np.ndarray) -> Tensor:
-        """Return the cosines of `rows`, which count the pool and then the classes, with `columns` of a split."""
-        if part not in self._tables:
+    def look_up(self, rows: np.ndarray, columns: Mapping[str, np.ndarray]) -> Tensor:
+        """Return the cosines of `rows`, which count the pool and then the classes, with `columns` of each split."""
+        if self._table is None:
             left = torch.cat([self.unit(self._arrays["pool"]), self.text])
-            self._tables[part] = dot_rows(left, self.unit(self._arrays[part]))
-        table = self._tables[part]
-        places = self.index((rows * table.shape[1]).astype(np.int32))[:, None] + self.index(columns.astype(np.int32))
-        return table.view(-1).index_select(0, places.view(-1)).view(places.shape)
+            self._table = torch.cat([dot_rows(left, self.unit(array)) for array in self._arrays.values()], dim=1)
+        right = np.concatenate([self._starts[part] + each for part, each in columns.items()])
+        places = self.index(rows * self._table.shape[1])[:, None] + self.index(right)
+        return self._table.view(1, -1).expand(len(rows), -1).gather(1, places)  # twice as quick as `take`
 
 
 _BANKS: WeakKeyDictionary[Bank, dict[torch.device, _BankOnDevice]] = WeakKeyDictionary()
 
 
-def task_cosines(task: DrawnTask, parts: list[str], device: torch.device) -> dict[str, Cosines]:
-    """Compute a task's cosines with its pool, and with each held-out split in `parts`."""
-    on_devices = _BANKS.setdefault(task.source.bank, {})
+def write_cosines(task: DrawnTask, images: Mapping[str, Tensor], text: Mapping[str, Tensor]) -> None:
+    """Compute the cosines of a task's n pool images and K classes with the r images of each split.
+
+    Args:
+        task: The task.
+        images: For "pool" and then each held-out split, where the cosines go that are centred on the pool's mean,
+            shape `(n, r)`.
+        text: Where the plain cosines with the classes go, shape `(K, r)`.
+    """
+    on_devices, device = _BANKS.setdefault(task.source.bank, {}), images["pool"].device
     if device not in on_devices:
         on_devices[device] = _BankOnDevice(task.source.bank, device)
     bank = on_devices[device]
-    rows = {"pool": task.rows} | {part: task.held_out[part][0] for part in parts}
-    return (_looked_up if bank.has_tables and task.copies is None else _multiplied)(task, rows, bank)
+    rows = {part: task.rows if part == "pool" else task.held_out[part][0] for part in images}
+    (_look_up if bank.has_table and task.copies is None else _multiply)(task, bank, rows, images, text)
 
 
-def _looked_up(task: DrawnTask, rows: dict[str, np.ndarray], bank: _BankOnDevice) -> dict[str, Cosines]:
-    size, members = len(task.rows), task.members[task.named]
-    left = np.concatenate([task.rows, len(task.source.bank.pool) + members.ravel()])
-    cosines = {}
-    for part, columns in rows.items():
-        plain = bank.look_up(part, left, columns)
-        images, text = plain[:size], plain[size:]
-        if members.shape[1] > 1:
-            lengths = bank.text[bank.index(members)].sum(dim=1).norm(dim=1, keepdim=True)
-            text = text.view(*members.shape, -1).sum(dim=1) / lengths
-        # With the mean m: (f − m)·(g − m) = f·g − f·m − g·m + m·m, and f·m is the mean of f's cosines with the pool.
-        with_mean = images.mean(dim=0)
-        if part == "pool":
-            square = with_mean.mean()
-        scales = (1 + square - 2 * with_mean).clamp_(min=MIN_NORM**2).rsqrt_()
-        if part == "pool":
-            pool_shifts, pool_scales = (with_mean - square)[:, None], scales[:, None]
-        cosines[part] = Cosines(images.sub_(with_mean).sub_(pool_shifts).mul_(scales).mul_(pool_scales), text)
-    return cosines
+_Rows, _Outputs = Mapping[str, np.ndarray], Mapping[str, Tensor]
 
 
-def _multiplied(task: DrawnTask, rows: dict[str, np.ndarray], bank: _BankOnDevice) -> dict[str, Cosines]:
+def _look_up(task: DrawnTask, bank: _BankOnDevice, rows: _Rows, images: _Outputs, text: _Outputs) -> None:
+    size, members, widths = len(task.rows), task.members[task.named], [len(each) for each in rows.values()]
+    plain = bank.look_up(np.concatenate([task.rows, len(task.source.bank.pool) + members.ravel()]), rows)
+    plain, with_text = plain.split_with_sizes([size, members.size])
+    if members.shape[1] > 1:
+        lengths = bank.text[bank.index(members)].sum(dim=1).norm(dim=1, keepdim=True)
+        with_text = with_text.view(*members.shape, -1).sum(dim=1) / lengths
+    # With the mean m: (f − m)·(g − m) = f·g − f·m − g·m + m·m, and f·m is the mean of f's cosines with the pool.
+    with_mean = plain.mean(dim=0)
+    shifts = with_mean - with_mean[:size].mean()
+    scales = (1 - with_mean - shifts).clamp_(min=MIN_NORM**2).rsqrt_()
+    plain.sub_(with_mean).sub_(shifts[:size, None]).mul_(scales)
+    pieces = zip(rows, plain.split_with_sizes(widths, dim=1), with_text.split_with_sizes(widths, dim=1), strict=True)
+    for part, of_images, of_text in pieces:
+        torch.mul(of_images, scales[:size, None], out=images[part])
+        text[part].copy_(of_text)
+
+
+def _multiply(task: DrawnTask, bank: _BankOnDevice, rows: _Rows, images: _Outputs, text: _Outputs) -> None:
     features = {part: bank.features(part, each) for part, each in rows.items()}
     if task.copies is not None:
         places, blends = bank.index(task.copies.places), bank.index(task.copies.blends.astype(np.float32))
-        copies = features["pool"][places].lerp_(bank.features("pool", task.copies.others), blends[:, None])
+        copies = features["pool"].index_select(0, places)
+        copies.lerp_(bank.features("pool", task.copies.others), blends[:, None])
         features["pool"].index_copy_(0, places, normalize(copies, dim=1))
-    text, mean = bank.unit(task.text), features["pool"].mean(dim=0)
-    cosines = {}
+    classes, mean = bank.unit(task.text), features["pool"].mean(dim=0)
     for part, each in features.items():  # the pool comes first, and is centred in place
-        with_text = dot_rows(text, each)
+        text[part].copy_(dot_rows(classes, each))
         each.sub_(mean).div_(each.norm(dim=1, keepdim=True).clamp_(min=MIN_NORM))
-        cosines[part] = Cosines(dot_rows(features["pool"], each), with_text)
-    return cosines
+        images[part].copy_(dot_rows(features["pool"], each))

@@ -19,7 +19,8 @@ from apl_gym.mixture import space
 class Examples(NamedTuple):
     """The labelled images of B tasks, padded with zeros to M examples and K classes."""
 
-    gram: Tensor  # (B, M, M) centred cosines
+    whitener: Tensor  # (B, M, M) the inverse of the Cholesky factor of cosines + ridge · I
+    products: Tensor  # (B, K, M) the sums of the cosines with each class's examples
     targets: Tensor  # (B, K, M) one-hot
     zero_shot: Tensor  # (B, K, M) probabilities
     logits: Tensor  # (B, K, M) zero-shot logits
@@ -37,26 +38,42 @@ class Fit(NamedTuple):
     scale: Tensor  # (B,)
 
 
+def whitener_rows(whitener: Tensor, cosines: Tensor, places: Tensor, ridge: float) -> Tensor:
+    """Extend the whitener by Q new examples, which is much cheaper than to factor the whole matrix again.
+
+    Args:
+        whitener: Of the earlier examples, and 0 in the places of the new ones, shape `(B, M, M)`.
+        cosines: Of the new examples with all of them, shape `(B, Q, M)`.
+        places: Each new example's place as a one-hot row, or zeros for padding, shape `(B, Q, M)`.
+        ridge: The L2 penalty.
+
+    Returns:
+        The whitener's rows for the new examples, and zeros for padding, shape `(B, Q, M)`.
+    """
+    cosines = cosines * places.sum(dim=2, keepdim=True)
+    explained = cosines @ whitener.mT
+    rest = torch.baddbmm(cosines @ places.mT, explained, explained.mT, alpha=-1)
+    rest.diagonal(dim1=1, dim2=2).clamp_(min=0).add_(ridge)
+    root = torch.linalg.cholesky(rest)
+    return torch.linalg.solve_triangular(root, torch.baddbmm(places, explained, whitener, alpha=-1), upper=False)
+
+
 def fit(examples: Examples, settings: ResidualSettings) -> Fit:
     """Fit each task as `Residual.fit` does without pseudo-labels. A task without examples gets finite numbers."""
-    gram, targets, zero_shot = examples[:3]
+    whitener, targets, zero_shot = examples.whitener, examples.targets, examples.zero_shot
     classes, present, counts = examples.class_mask.float(), targets.sum(dim=1), targets.sum(dim=2)
     n_classes, n_labels = classes.sum(dim=1), counts.sum(dim=1)
     per_class = n_labels / n_classes
     excess = (counts - per_class[:, None]) * classes
 
-    covariance = gram.clone()
-    covariance.diagonal(dim1=1, dim2=2).add_(settings.ridge)
-    root = torch.linalg.cholesky(covariance.mT)  # LAPACK's own layout, which saves a transposing copy
-    solved = torch.cholesky_solve(torch.cat([targets, zero_shot, present[:, None]], dim=1).mT, root).mT
+    solved = torch.cat([targets, zero_shot, present[:, None]], dim=1) @ whitener.mT @ whitener
     of_targets, of_zero_shot, of_ones = solved.split([classes.shape[1], classes.shape[1], 1], dim=1)
 
     influence = of_ones / of_ones.sum(dim=2, keepdim=True).clamp(min=1e-12)
     mean_target = (targets * influence).sum(dim=2)
     chi_square = (n_classes * (excess * mean_target).sum(dim=1)).clamp(min=1e-6)
     unevenness = (1 - residual.DISPERSION * (n_classes - 1) / chi_square).clamp(min=0)
-    products = targets @ gram
-    one_sided = unevenness * (1 - _pool_agreement(examples, products, counts, excess))
+    one_sided = unevenness * (1 - _pool_agreement(examples, counts, excess))
     unevenness = unevenness - one_sided
 
     if settings.prior == "auto":
@@ -64,7 +81,7 @@ def fit(examples: Examples, settings: ResidualSettings) -> Fit:
         weighted = of_zero_shot - even * of_ones
         agreed, spread = ((weighted * each).sum(dim=(1, 2)) for each in (targets, zero_shot - even))
         likeliest = ((agreed + residual.PRIOR_PRECISION) / (spread + residual.PRIOR_PRECISION)).clamp(min=0)
-        supported = _label_support(examples, products, counts)
+        supported = _label_support(examples, counts)
         unsupported = 1 - supported.sum(dim=1) / n_labels.clamp(min=1)
         covered = counts.clamp(max=1).sum(dim=1) / n_classes
         floor = torch.maximum(
@@ -86,13 +103,13 @@ def fit(examples: Examples, settings: ResidualSettings) -> Fit:
     return Fit(damping[:, None, None] * duals, intercept, prior, scale)
 
 
-def _pool_agreement(examples: Examples, products: Tensor, counts: Tensor, excess: Tensor) -> Tensor:
-    """Return `(B,)`. `products` are the cosines of each example with the sum of each class, shape `(B, K, M)`."""
+def _pool_agreement(examples: Examples, counts: Tensor, excess: Tensor) -> Tensor:
+    """Return `(B,)`: how far the pool confirms the labels' uneven class counts."""
     surplus = excess.clamp(min=0) / counts.clamp(min=1e-6)  # of each label of a class
     alone = (surplus.square() * counts).sum(dim=1)
     pairs = excess.clamp(min=0).square().sum(dim=1) - alone
     has_pairs, pairs = pairs >= 1e-3, pairs.clamp(min=1e-3)
-    together = ((surplus[:, None] @ products) * (surplus[:, None] @ examples.targets)).sum(dim=(1, 2))
+    together = ((surplus[:, None] @ examples.products) * (surplus[:, None] @ examples.targets)).sum(dim=(1, 2))
     likeness = (together - alone) / pairs
     central = (space.APART - likeness + space.COSINE_SPREAD / pairs.sqrt()) / (space.APART - space.CENTRAL)
     n_labels = counts.sum(dim=1)
@@ -102,9 +119,9 @@ def _pool_agreement(examples: Examples, products: Tensor, counts: Tensor, excess
     return torch.where(has_pairs, torch.maximum(central, echoed).clamp(0, 1), 1)
 
 
-def _label_support(examples: Examples, products: Tensor, counts: Tensor) -> Tensor:
+def _label_support(examples: Examples, counts: Tensor) -> Tensor:
     """Return `(B, M)`: 1 where an example's nearest class mean, computed without it, is its own class's."""
-    targets = examples.targets
+    targets, products = examples.targets, examples.products
     squares = (products * targets).sum(dim=2, keepdim=True) - targets * (2 * products - targets)
     nearness = (products - targets) * squares.clamp(min=1e-3).rsqrt()
     nearest = nearness.masked_fill(~examples.class_mask[:, :, None], -math.inf).amax(dim=1)
