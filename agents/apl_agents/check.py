@@ -19,6 +19,7 @@ from apl_agents.base import Agent, for_tianshou, task_of
 from apl_agents.heuristics.pcb import PCB
 from apl_agents.registry import Method, resolve, split_pcb_settings
 from apl_gym.bank.bank import Bank
+from apl_gym.core.oracle import Annotator
 from apl_gym.core.state import OBSERVATION_KEYS, Observation, State, Task
 from apl_gym.data.junk import JUNK
 from apl_gym.envs.active_prompt import make_env
@@ -29,7 +30,6 @@ from apl_gym.utils.plugins import plugin_class
 # All sizes differ, so that a wrong axis shows. The pool runs out: the last round has five candidates.
 POOL_SIZE, N_CLASSES, DIM, QUERY_SIZE, ROUNDS = 41, 3, 10, 12, 4
 INITIAL_LABELS = 6
-JUNK_ROWS, KNOWN_JUNK = tuple(range(0, POOL_SIZE, 4)), 7
 SEED = 1
 
 GLOBAL_GENERATORS: dict[str, Callable[[], object]] = {
@@ -85,6 +85,17 @@ def check_agent(
     checker.check_collector()
     for message in checker.doubts.values():
         warnings.warn(f"{checker.name} {message}", stacklevel=2)
+
+
+class _FindsJunk(Annotator):
+    """Calls the whole first query junk, and every fourth image after that."""
+
+    def reset(self, rng: np.random.Generator) -> None:
+        self._is_first = True
+
+    def answer(self, rows: np.ndarray, true_labels: np.ndarray) -> np.ndarray:
+        is_junk, self._is_first = self._is_first | (rows % 4 == 0), False
+        return np.where(is_junk, JUNK, true_labels)
 
 
 class _Checker:
@@ -143,20 +154,17 @@ class _Checker:
         self._play(agent, " of its second episode")
 
     def check_junk(self) -> None:
-        """Play on a pool with junk, from a start at which nothing but junk is known."""
-        env, agent = self._make_env(with_junk=True), self._make_agent()
-        obs, _ = env.reset(seed=SEED, options={"initial_labels": JUNK_ROWS[:KNOWN_JUNK]})
-        when = "when every answer so far is junk, so that state.labels is empty after the first round"
-        _, obs, terminated = self._step(env, agent, obs | {"round": np.int64(1)}, when)
-        moved = obs | {"junk_features": obs["features"][: len(obs["junk_indices"])]}
-        actions = [self._act(self._make_agent(), shown, "on a pool with junk") for shown in (obs, moved)]
-        if not agent.reads_junk and not np.array_equal(*actions):
+        """Play with junk. An agent that acts differently when the junk's embeddings are others must be reading them."""
+        env, agent, where = self._make_env(_FindsJunk()), self._make_agent(), " on a pool with junk"
+        actions = self._play(agent, where, env)
+        if agent.reads_junk:
+            return
+        moved = gym.wrappers.TransformObservation(env, lambda obs: obs | {"junk_features": -obs["junk_features"]}, None)
+        if not np.array_equal(actions, self._play(self._make_agent(), where, moved)):
             self.doubts["junk"] = (
                 "uses state.junk_features. Put `reads_junk = True` in its class, or the labelling tool will list junk "
                 "among its labelled images too."
             )
-        while not terminated:
-            _, obs, terminated = self._step(env, agent, obs, _describe_round(obs, " on a pool with junk"))
 
     def check_inside_pcb(self) -> None:
         if self.method.balanced:
@@ -180,12 +188,13 @@ class _Checker:
             collector.reset()
             collector.collect(n_episode=2)
 
-    def _play(self, agent: Agent, where: str = "") -> list[np.ndarray]:
+    def _play(self, agent: Agent, where: str = "", env: gym.Env | None = None) -> list[np.ndarray]:
         """Play one episode, checking each step, and return the actions."""
-        obs, _ = self.env.reset(seed=SEED)
+        env = env or self.env
+        obs, _ = env.reset(seed=SEED)
         actions, terminated = [], False
         while not terminated:
-            action, obs, terminated = self._step(self.env, agent, obs, _describe_round(obs, where))
+            action, obs, terminated = self._step(env, agent, obs, _describe_round(obs, where))
             actions.append(action)
         return actions
 
@@ -240,9 +249,10 @@ class _Checker:
         with self._explain("cannot be made"):
             return self.method.build(self.env, SEED, **self.settings)
 
-    def _make_env(self, *, with_junk: bool = False) -> gym.Env:
+    def _make_env(self, oracle: Annotator | None = None) -> gym.Env:
         return make_env(
-            data=_made_up_bank(with_junk),
+            data=_made_up_bank(),
+            oracle=oracle,
             learner="residual",
             device="cpu",
             self_training=False,
@@ -277,14 +287,16 @@ def _hint(error: Exception) -> str:
 
 
 def _describe_round(obs: Observation, where: str = "") -> str:
-    if obs["round"] == 0 and len(obs["labels"]) == 0:
+    if len(obs["labels"]) == 0 and len(obs["junk_indices"]):
+        return "when every answer so far is junk, so that state.labels is empty after the first round"
+    if len(obs["labels"]) == 0:
         return f"in the first round{where}, when nothing is labelled yet"
     if (left := len(obs["indices"])) < QUERY_SIZE:
         return f"in the last round{where}, when all {left} candidates that are left must be picked"
     return f"in round {obs['round'] + 1}{where}"
 
 
-def _made_up_bank(with_junk: bool) -> Bank:
+def _made_up_bank() -> Bank:
     """Return overlapping Gaussian clusters on the unit sphere, the same on every call."""
     rng = np.random.default_rng(0)
     centres, labels = rng.normal(size=(N_CLASSES, DIM)), np.arange(POOL_SIZE) % N_CLASSES
@@ -295,7 +307,7 @@ def _made_up_bank(with_junk: bool) -> Bank:
 
     return Bank(
         pool=near(centres[labels]),
-        pool_labels=np.where(with_junk & np.isin(np.arange(POOL_SIZE), JUNK_ROWS), JUNK, labels),
+        pool_labels=labels,
         test=near(centres[labels]),
         test_labels=labels,
         text=near(centres),

@@ -118,7 +118,8 @@ def draw(episode: Episode, last_query: Labelled) -> np.ndarray:
     x, y = (corner + extent * projection.backdrop).T
     axes.scatter(x, y, c=_GREY, **_UNLABELLED)
     mark(episode.pseudo_labelled, _PSEUDO)
-    mark(Labelled(episode.junk, np.full(len(episode.junk), JUNK)), _JUNK)
+    if len(junk := episode.junk):
+        mark(Labelled(junk, np.full(len(junk), JUNK)), _JUNK)
     places, labels = mark(episode.labelled, _LABELLED)
     mark(last_query, _QUERIED)
     _write_heading(axes, episode, last_query)

@@ -94,7 +94,7 @@ def test_a_compressed_file_with_only_the_needed_arrays_is_enough(written):
         ({"pool": BANK.pool.astype(str)}, "must hold numbers"),
         (with_value("pool", (13, 2), np.nan), "Row 13 of 'pool' holds NaN"),
         (with_value("pool_views", (7, 1), 0), "Row 7 of 'pool_views' is all zeros"),
-        (with_value("test_labels", 0, -1), "from -1 to 3, and there are 4 classes"),
+        (with_value("test_labels", 0, -2), "from -2 to 3, and there are 4 classes"),
         ({"test_labels": BANK.test_labels + 1}, "from 0 to 4, and there are 4 classes"),
         (changed(LABELS, lambda labels: labels.clip(1)), "may count from 0 or from 1"),
         ({"val_labels": BANK.val_labels + 0.5}, "0.5, which is no class number"),
