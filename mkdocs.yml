@@ -21,6 +21,7 @@ nav:
       - how-to/rl-libraries.md
       - how-to/train-across-tasks.md
       - how-to/wrong-labels.md
+      - how-to/hard-pools.md
       - how-to/run-experiments.md
       - how-to/write-a-report.md
       - how-to/inspect-a-run.md

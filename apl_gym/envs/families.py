@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from apl_gym.bank.bank import JUNK, Bank
+from apl_gym.bank.bank import Bank
 from apl_gym.config.env_settings import EnvSettings
+from apl_gym.data.junk import JUNK
 from apl_gym.errors import InputError
 
 COPY_MIX = (0.05, 0.25)

@@ -216,7 +216,7 @@ def test_run_experiment_gives_what_the_command_does():
 
 
 def test_a_study_gives_its_bank_skips_runs_and_hears_of_the_others(played):
-    noisy = {"rounds": 0, "shots": 6, "noise": "pair", "noise_rate": 0.4}
+    noisy = {"rounds": 0, "shots": 6, "noise": "pair", "noise_rate": 0.4, "pool_share": 0.8}
     experiment = Experiment(data="in memory", agents="random", learners="residual", seeds=3, settings=noisy)
     heard, bank = [], made_up_bank(noise=0.1)
     keywords = {"banks": {"in memory": bank}, "on_record": lambda cell, record: heard.append(record)}
@@ -237,11 +237,10 @@ def test_a_study_gives_its_bank_skips_runs_and_hears_of_the_others(played):
 def test_bounds_stand_beside_the_agents():
     output = compare(f"--agents psp --seeds 2 --bounds 0,2,all {SMALL_PSP}")
     bounds = [(row["agent"], row["round"], row["labels"]) for row in results(is_bound="True", seed="0")]
-    assert bounds == [("zero-shot", "0", "0"), ("2-shot", "0", "8"), ("fully-labelled", "0", "120")]
+    assert bounds == [("zero-shot", "0", "0"), ("2-shot", "0", "8"), ("fully-labelled", "0", "96")]  # of 120
     assert accuracies(agent="zero-shot") == accuracies(agent="psp", round="0")
-    assert f"fully-labelled 120 {100 * accuracies(agent='fully-labelled')[0]:.1f}" in " ".join(output.split())
+    assert f"fully-labelled 96 {100 * np.mean(accuracies(agent='fully-labelled')):.1f}" in " ".join(output.split())
     assert "Only some rows" not in output
-    assert "Every seed gives the same curve for herding" in compare("--agents herding --seeds 2 --rounds 1")
 
 
 def test_an_oracle_that_is_always_wrong_is_counted():

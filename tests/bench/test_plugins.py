@@ -55,6 +55,7 @@ def test_the_flags_play_the_episode_that_the_same_keywords_give():
         wrappers=["own_wrapper:Novelty"],
         rules=["own_rule:DenseDoubt", "random"],
         shortlist_size=20,
+        pool_share=0.8,
     )
     agent, (observation, _) = apl_agents.make("own_agent:Novel", env, 1), env.reset(seed=1)
     for row in results(seed="1")[1:]:
@@ -104,7 +105,8 @@ def test_the_ids_of_runs_whose_only_plugin_is_the_agent_stay_what_they_were():
     Path("pinned.py").write_bytes(
         b"import apl_agents\nclass A(apl_agents.Agent):\n    def weights(self, state): return state.zero_shot[:, 0]\n"
     )
-    compare("--data demo --agents pinned:A,pinned:A_pcb,random --rounds 1 --seeds 1 --device cpu --precision fp32")
+    usual = "--rounds 1 --seeds 1 --device cpu --precision fp32 --pool-share 1"
+    compare(f"--data demo --agents pinned:A,pinned:A_pcb,random {usual}")
     assert [row["setup"] for row in results(round="0")] == ["49b903270479ad76", "85f0c68b7f8c1a2f", "e30c3fb1d0180fd3"]
     assert json.loads(Path("results/results.json").read_text())["family"] == "2c6822b41c233fd7"
 

@@ -44,7 +44,7 @@ def test_a_deterministic_agent_has_a_spread_unless_the_pool_is_whole():
         True,
         False,
     )
-    assert ("Every seed gives the same curve" in drawn, "Every seed gives the same curve" in whole) == (False, True)
+    assert ("the same curve" in drawn, "Every seed gives the same curve for herding" in whole) == (False, True)
     assert not {row["setup"] for row in results()} & {row["setup"] for row in results("results/results-1.csv")}
 
 

@@ -103,7 +103,7 @@ class Result:
     pseudo_accuracy: float
     learned_from_validation: bool
     settings: str
-    # Version 2 of results.csv added the fields that have defaults.
+    # A file may lack the fields that have defaults, as version 1 does.
     condition: str = ""
     is_bound: bool = False
     schedule: str = ""

@@ -11,8 +11,8 @@ from apl_bench.runner.executors import Job, reproducibly
 from apl_bench.runner.identity import digest
 from apl_bench.runner.planning import Plan
 from apl_bench.runner.rollout import unwrap
-from apl_gym.bank.bank import JUNK
 from apl_gym.config.overrides import flatten_keys
+from apl_gym.data.junk import JUNK
 from apl_gym.envs.active_prompt import ActivePromptEnv
 
 _MAX_SECONDS_TO_REPEAT = 2.0

@@ -11,9 +11,9 @@ from scipy.special import entr
 import apl_agents
 from apl_agents.base import Agent
 from apl_bench.results.records import HEURISTICS, LOSSES
-from apl_gym.bank.bank import JUNK
 from apl_gym.core.episode import FitCache
 from apl_gym.core.state import Observation, Task
+from apl_gym.data.junk import JUNK
 from apl_gym.envs.active_prompt import ActivePromptEnv
 
 
