@@ -19,6 +19,7 @@ nav:
       - how-to/write-a-learner.md
       - how-to/change-the-environment.md
       - how-to/rl-libraries.md
+      - how-to/batched-environment.md
       - how-to/train-across-tasks.md
       - how-to/wrong-labels.md
       - how-to/hard-pools.md

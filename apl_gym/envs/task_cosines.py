@@ -46,12 +46,15 @@ class _BankOnDevice:
 
     def look_up(self, rows: np.ndarray, columns: Mapping[str, np.ndarray]) -> Tensor:
         """Return the cosines of `rows`, which count the pool and then the classes, with `columns` of each split."""
-        if self._table is None:
-            left = torch.cat([self.unit(self._arrays["pool"]), self.text])
-            self._table = torch.cat([dot_rows(left, self.unit(array)) for array in self._arrays.values()], dim=1)
-        right = np.concatenate([self._starts[part] + each for part, each in columns.items()])
-        places = self.index(rows * self._table.shape[1])[:, None] + self.index(right)
-        return self._table.view(1, -1).expand(len(rows), -1).gather(1, places)  # twice as quick as `take`
+        if self._table is None:  # the transpose of what is read from it, which misses the cache less often
+            right = torch.cat([self.unit(self._arrays["pool"]), self.text])
+            self._table = torch.cat([dot_rows(self.unit(array), right) for array in self._arrays.values()])
+        starts = np.concatenate([self._starts[part] + each for part, each in columns.items()]) * self._table.shape[1]
+        if torch.get_num_threads() > 1:  # `index_select` is quicker on one thread, but never uses a second
+            places = self.index(rows)[:, None] + self.index(starts)
+            return self._table.view(1, -1).expand(len(rows), -1).gather(1, places)
+        places = self.index(rows.astype(np.int32))[:, None] + self.index(starts.astype(np.int32))
+        return self._table.view(-1).index_select(0, places.view(-1)).view(places.shape)
 
 
 _BANKS: WeakKeyDictionary[Bank, dict[torch.device, _BankOnDevice]] = WeakKeyDictionary()

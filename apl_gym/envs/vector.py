@@ -143,7 +143,7 @@ class TaskVectorEnv(VectorEnv):
         slots = np.flatnonzero(self._checked_mask(options.get("reset_mask"), "reset_mask")).tolist()
         if self._batch is None and len(slots) < self.num_envs:
             raise ResetNeeded("The first reset must be of all sub-environments.")
-        seeds, tasks = self._checked_seeds(seed), options.get("tasks")
+        seeds, tasks = self.seeds_of(seed), options.get("tasks")
         if tasks is not None and not (
             isinstance(tasks, Sequence)
             and len(tasks) == len(slots)
@@ -202,6 +202,16 @@ class TaskVectorEnv(VectorEnv):
             What `step` returns.
         """
         return self._results(*self._play(actions, torch.from_numpy(self._checked_mask(mask, "mask")).to(self.device)))
+
+    def seeds_of(self, seed: Any) -> list[int | None]:
+        """Check what `reset` takes as a seed, and return one for each sub-environment."""
+        if isinstance(seed, int | np.integer):
+            seed = range(seed, seed + self.num_envs)
+        seeds = list(seed) if isinstance(seed, Sequence | np.ndarray) else [seed] * self.num_envs
+        is_valid = all(each is None or (isinstance(each, int | np.integer) and each >= 0) for each in seeds)
+        if len(seeds) != self.num_envs or not is_valid:
+            raise InputError(f"The seed must be None, a non-negative integer, or a list of {self.num_envs} of those.")
+        return [each if each is None else int(each) for each in seeds]
 
     def close_extras(self, **_: Any) -> None:
         """Free the batch's memory."""
@@ -290,19 +300,10 @@ class TaskVectorEnv(VectorEnv):
     def _checked_mask(self, mask: Any, name: str) -> np.ndarray:
         if mask is None:
             return np.ones(self.num_envs, bool)
-        mask = np.array(mask.cpu().numpy() if isinstance(mask, Tensor) else mask)
+        mask = as_array(mask).copy()
         if mask.shape != (self.num_envs,) or mask.dtype != bool:
             raise InputError(f"`{name}` must be {self.num_envs} booleans, not {mask.dtype} of shape {mask.shape}.")
         return mask
-
-    def _checked_seeds(self, seed: Any) -> list[Any]:
-        if isinstance(seed, int | np.integer):
-            seed = range(seed, seed + self.num_envs)
-        seeds = list(seed) if isinstance(seed, Sequence | np.ndarray) else [seed] * self.num_envs
-        is_valid = all(each is None or (isinstance(each, int | np.integer) and each >= 0) for each in seeds)
-        if len(seeds) != self.num_envs or not is_valid:
-            raise InputError(f"The seed must be None, a non-negative integer, or a list of {self.num_envs} of those.")
-        return seeds
 
     def _space(self, leading: tuple[int, ...]) -> spaces.Dict:
         rows, classes = self.sizes.rows, self.sizes.classes
@@ -350,6 +351,27 @@ def batch_state(observation: Mapping[str, Any], device: torch.device | str | Non
         raise InputError("This observation has no cosines. Make the environment with full_state=True.")
     fields = {name: torch.as_tensor(observation[name], device=device) for name in (*_STATE_KEYS, "query_size")}
     return BatchState(**fields | {"query_size": fields["query_size"][:, 0]})
+
+
+def bare_batch(envs: object, adapter: str) -> TaskVectorEnv:
+    """Return `envs` if it is a `TaskVectorEnv` without wrappers, or else raise an `InputError` that names `adapter`."""
+    if not isinstance(envs, TaskVectorEnv):
+        raise InputError(
+            f'{adapter} takes the vector environment of gym.make_vec("APL-Tasks-v0", ...), not {type(envs).__name__}. '
+            "It resets tasks by itself, which Gymnasium's vector wrappers would not see."
+        )
+    return envs
+
+
+def as_array(values: Any) -> np.ndarray:
+    """Convert a tensor on any device, or anything else, to a NumPy array. It may share memory with it."""
+    return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+
+
+def info_by_task(info: Arrays) -> list[dict[str, Any]]:
+    """Split a batch's info into a dict for each task, without Gymnasium's masks."""
+    columns = {name: values.tolist() for name, values in info.items() if not name.startswith("_")}
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _slots_of(mask: Tensor) -> list[int]:

@@ -58,24 +58,28 @@ class _DrawnAnswers(Annotator):
 class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
     """An environment in which each reset picks a bank, and cuts a small random task from it.
 
+    `gym.make("APL-Tasks-v0")` makes it, and `TaskVectorEnv` plays the same tasks in a batch.
+
     The observation, the reward and the info are those of the current task's `ActivePromptEnv`, except that `queried`
     has rows of the whole bank, and that the info also has `bank`, the bank's position in `data`. The spaces fit every
     task, so an action by pool id may be padded. Unless `evaluate_on="test"`, no task holds a test image.
 
     Args:
         data: A data set's name, a path or a `Bank`, or a list of those.
-        tasks: The ranges from which a task's sizes are drawn, as `TaskRanges` or as a dict of changes to them.
+        tasks: The ranges of a task's sizes and faults, as `TaskRanges` or as a dict of changes to them.
         render_mode: As for `ActivePromptEnv`.
-        **keywords: Those of `ActivePromptEnv`, with other defaults for four: `learner="residual"`,
-            `self_training=False`, `reward="likelihood"` and `evaluate_on="val"`. `rounds` and `query_size` fix what
-            would be drawn, and `initial_labels` must be a count. Plug-ins begin afresh with each task. An `oracle` must
-            be a class or `"module:Class"`, and is told the task's own row and class numbers.
+        **keywords: Those of `ActivePromptEnv`, with other defaults for five: `learner="residual"`,
+            `self_training=False`, `reward="likelihood"`, `evaluate_on="val"` and `balanced=True`. `rounds` and
+            `query_size` fix what would be drawn. `long_tail`, `junk`, `near_copies`, `misleading_names` and
+            `noise_rate` give every task that fault. `initial_labels` must be a count. Plug-ins begin afresh with each
+            task. An `oracle` must be a class or `"module:Class"`, and is told the task's own row and class numbers.
 
     Attributes:
         task: The current task's sizes, or `largest_task` before the first reset.
         largest_task: The most of each size. An agent that is made for it can play every task.
         settings: The settings in force, but for the data and what is drawn.
         ranges: The `TaskRanges` in force.
+        sources: What draws the tasks of each bank.
 
     Raises:
         InputError: If a keyword is wrong, or does not suit one of the banks.
