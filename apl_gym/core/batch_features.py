@@ -1,7 +1,11 @@
 """Cheap features of every candidate in a batch of tasks. They depend on neither K nor D, and use paid answers only."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from apl_gym.core.batch_state import UNASKED, BatchState
 
@@ -11,7 +15,7 @@ ROW_FEATURES = (
     "entropy",
     "zero_shot_agreement",
     "name_fit",
-    "density",
+    "typicality",
     "nearest_label",
     "nearest_junk",
     "class_labels",
@@ -23,8 +27,22 @@ TASK_FEATURES = ("progress", "shots", "classes_seen", "junk_rate", "pool_confide
 """What is known of each task as a whole, from 0 to 1."""
 
 
+_PEERS = 8  # on each side
+
+Pairs = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Gives the cosines `(b, P, N)` in some slots `(b,)`, between the pool's rows `(b, 1, N)` and `(b, P, N)`."""
+
+
+class Answered(NamedTuple):
+    """One round's queries in some slots of a batch."""
+
+    slots: Tensor  # (b,)
+    answers: Tensor  # (b, Q) with `UNASKED` for padding
+    cosines: Tensor  # (b, Q, N) of the picks with the pool
+
+
 class BatchFeatures:
-    """Keeps the features of B tasks up to date, so that a round reads only the cosines of its own picks.
+    """Keeps the features of B tasks up to date, from few of their cosines: it never reads the state's.
 
     Attributes:
         rows: The `ROW_FEATURES`, shape `(B, N, F)`. They are 0 in a row that is not a candidate.
@@ -32,33 +50,27 @@ class BatchFeatures:
     """
 
     def __init__(self, state: BatchState) -> None:
-        zeros, (count, size) = state.cosines.new_zeros, state.row_mask.shape
+        zeros, (count, size) = state.probabilities.new_zeros, state.row_mask.shape
         self.rows, self.tasks = zeros(count, size, len(ROW_FEATURES)), zeros(count, len(TASK_FEATURES))
-        self._name_fit, self._density, self._nearest_label, self._nearest_junk = zeros(4, count, size).unbind()
+        self._name_fit, self._typicality, self._nearest_label, self._nearest_junk = zeros(4, count, size).unbind()
         self._zero_shot_class = zeros(count, state.class_mask.shape[1], size)  # one-hot
 
-    def begin(self, state: BatchState, slots: Tensor) -> None:
-        """Take note of new tasks in these slots, and of their initial labels."""
+    def begin(self, state: BatchState, slots: Tensor, pairs: Pairs) -> None:
+        """Take note of new tasks in these slots."""
         exists = state.row_mask[slots].float()
         text = state.text_cosines.mT[slots].masked_fill_(~state.class_mask[slots][:, :, None], -2)
         best = text.amax(dim=1)
-        self._zero_shot_class[slots] = _is_largest(text, best)
+        self._zero_shot_class[slots] = chosen = _is_largest(text, best)
+        numbers = torch.arange(1, text.shape[1] + 1, device=text.device)
+        classes = (chosen * numbers[:, None]).amax(dim=1) * exists
         self._name_fit[slots] = _relative(best, exists)
-        lengths = [torch.linalg.vector_norm(state.cosines[slot], dim=1) for slot in slots.cpu().tolist()]
-        self._density[slots] = _relative(torch.stack(lengths), exists)
+        self._typicality[slots] = _relative(_likeness_to_peers(classes, slots, pairs), exists)
         self._nearest_label.index_fill_(0, slots, 0)
         self._nearest_junk.index_fill_(0, slots, 0)
-        is_asked = state.answers[slots] != UNASKED
-        if most := int(is_asked.sum(dim=1).max()):
-            asked, rows = is_asked.float().topk(most)
-            self.tell(state, slots, rows.masked_fill(asked == 0, -1))
 
-    def tell(self, state: BatchState, slots: Tensor, picks: Tensor) -> None:
-        """Take note of the answers to `picks` `(b, Q)`, padded with −1, in these slots."""
-        rows = picks.clamp(min=0)
-        answers = state.answers[slots].gather(1, rows).masked_fill_(picks < 0, UNASKED)
-        flat = (slots[:, None] * state.cosines.shape[1] + rows).flatten()
-        cosines = state.cosines.flatten(0, 1).index_select(0, flat).unflatten(0, rows.shape)
+    def tell(self, answered: Answered) -> None:
+        """Take note of new answers."""
+        slots, answers, cosines = answered
         for nearest, counts in ((self._nearest_label, answers >= 0), (self._nearest_junk, answers == -1)):
             if counts.any():
                 found = (cosines if counts.all() else cosines * counts.float()[:, :, None]).amax(dim=1)
@@ -90,7 +102,7 @@ class BatchFeatures:
             entropy / -n_classes.log()[:, None],
             agreement,
             self._name_fit[at],
-            self._density[at],
+            self._typicality[at],
             self._nearest_label[at],
             self._nearest_junk[at],
             *of_class.unbind(dim=1),
@@ -110,6 +122,20 @@ class BatchFeatures:
 def _is_largest(values: Tensor, largest: Tensor) -> Tensor:
     """Mark with 1 the values `(B, K, N)` that equal `largest` `(B, N)`. It is several times quicker than argmax."""
     return (values - largest[:, None]).sign_().add_(1)
+
+
+def _likeness_to_peers(classes: Tensor, slots: Tensor, pairs: Pairs) -> Tensor:
+    """Return each row's mean cosine with the rows of its class `(b, N)` just before and after it, or 0 if it has none.
+
+    Rows are in a random order, so those are a sample of the class.
+    """
+    ordered, rows = classes.sort(dim=1, stable=True)
+    size = classes.shape[1]
+    is_peer = (pad(ordered, (_PEERS, _PEERS), value=-1).unfold(1, size, 1) == ordered[:, None]).float()
+    is_peer[:, _PEERS].zero_()
+    cosines = pairs(slots, rows[:, None], pad(rows, (_PEERS, _PEERS)).unfold(1, size, 1))
+    means = cosines.mul_(is_peer).sum(dim=1) / is_peer.sum(dim=1).clamp(min=1)
+    return torch.empty_like(means).scatter_(1, rows, means)
 
 
 def _relative(values: Tensor, exists: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """Many drawn tasks that are played as one batch of tensors. `TaskVectorEnv` is its Gymnasium form."""
 
-import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -9,12 +7,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from apl_gym.bank.bank import JUNK
 from apl_gym.config.env_settings import EnvSettings
+from apl_gym.core.batch_features import Answered
 from apl_gym.core.batch_state import UNASKED, BatchState
-from apl_gym.envs.task_cosines import write_cosines
+from apl_gym.envs.batch_cosines import BatchCosines, padded
 from apl_gym.envs.tasks import DrawnTask, TaskSource, has_own_oracle, task_settings
 from apl_gym.errors import InputError
 from apl_gym.learners import batch_residual
@@ -84,20 +82,17 @@ class BatchSizes(NamedTuple):
             {part: max(source.largest_held_out(part) for source in sources) for part in _held_out_parts(settings)},
         )
 
-    def check_memory(self, count: int, device: torch.device) -> None:
-        """Raise an `InputError` if the cosines of `count` such tasks alone would not fit on the device."""
-        needed = 4 * count * self.rows * (self.rows + sum(self.held_out.values()))
-        if needed > (total := _memory_of(device)):
-            raise InputError(
-                f"{count:,} tasks of up to {self.rows:,} images need {needed / 1e9:,.1f} GB for their cosines, and "
-                f"{device} has {total / 1e9:,.1f} GB. Play fewer at once, or lower tasks.pool_per_class."
-            )
+    def make_cosines(
+        self, count: int, settings: EnvSettings, device: torch.device, sources: Sequence[TaskSource] | None = None
+    ) -> BatchCosines:
+        """Make room for the cosines of `count` such tasks. Those from `sources` are computed only on demand."""
+        most = min(self.rows, settings.initial_labels + self.rounds * self.query)
+        return BatchCosines(count, {"pool": self.rows, **self.held_out}, most, device, sources)
 
 
 class _Split(NamedTuple):
     """The pool or a held-out split of B tasks, padded to R images. Classes come before images, as in the learner."""
 
-    cosines: Tensor  # (B, N, R) with the pool
     text: Tensor  # (B, K, R)
     zero_shot: Tensor  # (B, K, R)
     labels: Tensor  # (B, R)
@@ -139,6 +134,8 @@ class TaskBatch:
         settings: From `task_settings`, whose defaults apply without them. `initial_labels` are a pool's first rows.
         device: Where the tensors are. By default the settings say.
         sizes: What to pad to, if later tasks may be larger than these.
+        cosines: From `sizes.make_cosines`. By default all cosines are computed. If they are only computed on demand,
+            which is faster, the state's `cosines` are empty and there is no hindsight.
         hindsight: Whether `hindsight()` may be called, which marks the episodes as training.
 
     Attributes:
@@ -147,6 +144,7 @@ class TaskBatch:
         accuracy: On the `evaluate_on` split, shape `(B,)`.
         round: The rounds done, shape `(B,)`.
         rounds: The rounds of each task, shape `(B,)`.
+        answered: What the latest `step` asked, or the initial labels of the latest tasks to begin, or None.
 
     Raises:
         InputError: If a setting cannot be honoured, or hindsight is asked for with `evaluate_on="test"`.
@@ -159,6 +157,7 @@ class TaskBatch:
         device: torch.device | str | None = None,
         *,
         sizes: BatchSizes | None = None,
+        cosines: BatchCosines | None = None,
         hindsight: bool = False,
     ) -> None:
         self.settings = settings = settings or task_settings()
@@ -168,15 +167,15 @@ class TaskBatch:
         self.device = device if isinstance(device, torch.device) else choose_device(device or settings.device)
         self.tasks = list(tasks)
         self.sizes = sizes = sizes or BatchSizes.of_tasks(tasks, settings)
-        sizes.check_memory(len(tasks), self.device)
-        self._has_hindsight = hindsight
+        self.cosines = cosines or sizes.make_cosines(len(tasks), settings, self.device)
+        self._has_hindsight = hindsight and self.cosines.is_complete
+        self.answered: Answered | None = None
 
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.zeros(len(tasks), *shape, dtype=dtype, device=self.device)
 
         self._splits = {
             part: _Split(
-                zeros(sizes.rows, width),
                 zeros(sizes.classes, width),
                 zeros(sizes.classes, width),
                 zeros(width, dtype=torch.int64),
@@ -184,7 +183,6 @@ class TaskBatch:
             )
             for part, width in {"pool": sizes.rows, **sizes.held_out}.items()
         }
-        self._filled = [dict.fromkeys(self._splits, 0) for _ in tasks]  # the images of each slot's splits
         self._oracle, self._answers = zeros(sizes.rows, dtype=torch.int64), zeros(sizes.rows, dtype=torch.int64)
         self._row_mask, self._class_mask = zeros(sizes.rows, dtype=torch.bool), zeros(sizes.classes, dtype=torch.bool)
         self._pool_logits, self._pool_shares = zeros(sizes.classes), zeros(sizes.classes)
@@ -219,7 +217,9 @@ class TaskBatch:
     def state(self) -> BatchState:
         """Return what an agent may see."""
         return BatchState(
-            cosines=self._splits["pool"].cosines,
+            cosines=self.cosines.complete("pool")
+            if self.cosines.is_complete
+            else self._score.new_zeros(len(self), 0, 0),
             text_cosines=self._splits["pool"].text.mT,
             probabilities=self._probabilities.mT,
             answers=self._answers,
@@ -240,7 +240,7 @@ class TaskBatch:
         return Hindsight(
             labels=pool.labels,
             answers=self._oracle,
-            val_cosines=val.cosines.mT,
+            val_cosines=self.cosines.complete("val").mT,
             val_labels=val.labels,
             val_weights=val.weights,
             zero_shot=pool.zero_shot.mT,
@@ -310,10 +310,9 @@ class TaskBatch:
         if self.settings.initial_labels >= (smallest := min(len(task.rows) for task in tasks)):
             raise InputError(f"initial_labels must be below {smallest}, the size of the smallest pool.")
         at = self._tensor(slots)
-        for split in self._splits.values():
-            split.text.index_fill_(0, at, 0)
+        self.cosines.load(slots, tasks, {part: split.text for part, split in self._splits.items()})
+        self.answered = None
         for slot, task in zip(slots, tasks, strict=True):
-            self._write_cosines(slot, task)
             self.tasks[slot] = task
 
         n_rows = self._tensor([len(task.rows) for task in tasks])
@@ -323,16 +322,16 @@ class TaskBatch:
         self._row_mask[at] = exists = torch.arange(sizes.rows, device=self.device) < n_rows[:, None]
         self._class_mask[at] = self._tensor(np.arange(sizes.classes) < [[len(task.members)] for task in tasks], bool)
         self._logit_scale[at] = scale = self._tensor([task.source.bank.logit_scale for task in tasks], np.float32)
-        self._oracle[at] = self._tensor(_padded([task.answers for task in tasks], sizes.rows, JUNK))
+        self._oracle[at] = self._tensor(padded([task.answers for task in tasks], sizes.rows, JUNK))
         for each in (self.round, self._count, self._whitener, self._class_sums):
             each.index_fill_(0, at, 0)
         self._answers.index_fill_(0, at, UNASKED)
         self._prior.index_fill_(0, at, 1)
 
         pool = self._splits["pool"]
-        pool.labels[at] = self._tensor(_padded([task.labels for task in tasks], sizes.rows, JUNK))
+        pool.labels[at] = self._tensor(padded([task.labels for task in tasks], sizes.rows, JUNK))
         for part, width in sizes.held_out.items():
-            split, labels = self._splits[part], _padded([task.held_out[part][1] for task in tasks], width, -1)
+            split, labels = self._splits[part], padded([task.held_out[part][1] for task in tasks], width, -1)
             split.labels[at] = self._tensor(labels.clip(min=0))
             split.weights[at] = self._tensor(_balanced_weights(labels, sizes.classes), np.float32)
         logits = {part: self._zero_shot_logits(part, at) for part in self._splits}
@@ -351,21 +350,6 @@ class TaskBatch:
     def _tensor(self, values: Any, dtype: type = np.int64) -> Tensor:
         return torch.from_numpy(np.asarray(values, dtype)).to(self.device)
 
-    def _write_cosines(self, slot: int, task: DrawnTask) -> None:
-        size, old = len(task.rows), self._filled[slot]
-        new = {part: size if part == "pool" else len(task.held_out[part][0]) for part in self._splits}
-        for part, split in self._splits.items():  # clear only what the new task will not cover
-            if old["pool"] > size:
-                split.cosines[slot, size : old["pool"], : old[part]].zero_()
-            if old[part] > new[part]:
-                split.cosines[slot, :size, new[part] : old[part]].zero_()
-        write_cosines(
-            task,
-            {part: split.cosines[slot, :size, : new[part]] for part, split in self._splits.items()},
-            {part: split.text[slot, : len(task.members), : new[part]] for part, split in self._splits.items()},
-        )
-        self._filled[slot] = new
-
     def _zero_shot_logits(self, part: str, slots: Tensor) -> Tensor:
         padding = (_NO_CLASS * ~self._class_mask[slots])[:, :, None]
         return self._splits[part].text.index_select(0, slots).mul_(self._logit_scale[slots, None, None]).add_(padding)
@@ -376,16 +360,12 @@ class TaskBatch:
         at = slice(None) if is_all else slots  # a slice copies nothing
         examples = self._add_examples(slots, at, picks)
         fit = batch_residual.fit(examples, self.settings.residual)
-        rows = self._examples[at, : fit.duals.shape[2]] + slots[:, None] * self.sizes.rows
-        bags = rows[:, None].expand_as(fit.duals).flatten(0, 1)
-        duals = (fit.scale[:, None, None] * fit.duals).flatten(0, 1)
+        rows, duals = self._examples[at, : fit.duals.shape[2]], fit.scale[:, None, None] * fit.duals
         bias = (fit.scale[:, None] * fit.intercept).masked_fill_(~examples.class_mask, _NO_CLASS)[:, :, None]
         unfitted = (self._count[at] == 0).nonzero()[:, 0]  # all junk so far, so the classifier is still zero-shot
         logits = {}
         for part, split in self._splits.items():
-            # This sums the examples' cosines where they lie. A matrix product would need a copy of them.
-            sums = embedding_bag(bags, split.cosines.flatten(0, 1), per_sample_weights=duals, mode="sum")
-            logits[part] = sums.unflatten(0, fit.intercept.shape).add_(bias)
+            logits[part] = self.cosines.sums(part, slots, rows, duals).add_(bias)
             logits[part].addcmul_(split.zero_shot[at], (fit.scale * fit.prior)[:, None, None])
             if len(unfitted):
                 logits[part][unfitted] = self._zero_shot_logits(part, slots[unfitted])
@@ -412,8 +392,8 @@ class TaskBatch:
         def of_examples(values: Tensor) -> Tensor:
             return values.gather(2, rows[:, None].expand(-1, values.shape[1], -1)).mul_(present[:, None])
 
-        cosines = pool.cosines.flatten(0, 1).index_select(0, (owners * self.sizes.rows + picks).flatten())
-        cosines, weights = cosines.unflatten(0, picks.shape), is_example.float()
+        cosines, weights = self.cosines.add(slots, picks, places, is_example), is_example.float()
+        self.answered = Answered(slots, answers.masked_fill(~is_pick, UNASKED), cosines)
         self._class_sums[at] += _one_hot(answers, n_classes, weights) @ cosines
         self._whitener[:, :, :most][added] = batch_residual.whitener_rows(
             self._whitener[at, :most, :most],
@@ -456,24 +436,12 @@ def _one_hot(values: Tensor, count: int, weights: Tensor) -> Tensor:
     return spread.scatter_(1, values.clamp(min=0)[:, None], weights[:, None])
 
 
-def _padded(arrays: Sequence[np.ndarray], width: int, padding: int) -> np.ndarray:
-    table = np.full((len(arrays), width), padding)
-    table[np.arange(width) < [[len(array)] for array in arrays]] = np.concatenate(arrays)
-    return table
-
-
 def _balanced_weights(labels: np.ndarray, n_classes: int) -> np.ndarray:
     """Weigh labels `(B, R)`, padded with −1, so that the classes of each row have equal shares of 1."""
     groups = labels + 1 + (n_classes + 1) * np.arange(len(labels))[:, None]
     counts = np.bincount(groups.ravel(), minlength=(n_classes + 1) * len(labels))
     present = np.count_nonzero(counts.reshape(len(labels), -1)[:, 1:], axis=1, keepdims=True)
     return (labels >= 0) / (counts[groups] * present)
-
-
-def _memory_of(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
 
 
 def _held_out_parts(settings: EnvSettings) -> list[str]:

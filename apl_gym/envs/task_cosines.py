@@ -1,6 +1,7 @@
-"""The cosines among a drawn task's embeddings, which are all that the batched environment needs of them."""
+"""All the cosines of one drawn task: looked up in its bank's table if that is small, and otherwise multiplied."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
@@ -19,37 +20,56 @@ TABLE_BYTES = 256 << 20
 _RESIDENT_BYTES = 512 << 20  # larger splits are converted a task at a time
 
 
-class _BankOnDevice:
-    """A bank's unit embeddings and its table of cosines, each made on first use."""
+class BankVectors:
+    """A bank's unit embeddings and its table of cosines, each made on first use.
+
+    Attributes:
+        text: The class embeddings, shape `(C, D)`.
+        table_shape: The table has a row for each pool image and then each class, and a column for each image.
+        starts: The first column of each split.
+        has_table: Whether the table is small enough to be made.
+    """
 
     def __init__(self, bank: Bank, device: torch.device) -> None:
         self._arrays, self.device = bank.embeddings, device
         self.text = self.unit(bank.text)
         *starts, rows = itertools.accumulate(map(len, self._arrays.values()), initial=0)
-        self._starts = dict(zip(self._arrays, starts, strict=True))
-        self.has_table = 4 * rows * (len(bank.pool) + len(bank.text)) <= TABLE_BYTES
+        self.starts = dict(zip(self._arrays, starts, strict=True))
+        self.table_shape = (len(bank.pool) + len(bank.text), rows)
+        self.has_table = 4 * math.prod(self.table_shape) <= TABLE_BYTES
         self._features: dict[str, Tensor] = {}
         self._table: Tensor | None = None
 
     def unit(self, array: np.ndarray) -> Tensor:
+        """Convert embeddings to unit tensors."""
         return normalize(torch.tensor(array, device=self.device).float(), dim=-1)
 
-    def index(self, rows: np.ndarray) -> Tensor:
-        return torch.from_numpy(rows).to(self.device)
+    def index(self, array: np.ndarray) -> Tensor:
+        """Bring an array to the device."""
+        return torch.from_numpy(array).to(self.device)
 
-    def features(self, part: str, rows: np.ndarray) -> Tensor:
-        if 4 * self._arrays[part].size > _RESIDENT_BYTES:
-            return self.unit(self._arrays[part][rows])
+    def whole(self, part: str) -> Tensor:
+        """Return all the embeddings of a split, which are kept."""
         if part not in self._features:
             self._features[part] = self.unit(self._arrays[part])
-        return self._features[part].index_select(0, self.index(rows))
+        return self._features[part]
+
+    def features(self, part: str, rows: np.ndarray) -> Tensor:
+        """Return a copy of some embeddings."""
+        if 4 * self._arrays[part].size > _RESIDENT_BYTES:
+            return self.unit(self._arrays[part][rows])
+        return self.whole(part).index_select(0, self.index(rows))
+
+    def make_table(self) -> Tensor:
+        """Compute the table."""
+        left = torch.cat([self.whole("pool"), self.text])
+        return torch.cat([dot_rows(left, self.whole(part)) for part in self._arrays], dim=1)
 
     def look_up(self, rows: np.ndarray, columns: Mapping[str, np.ndarray]) -> Tensor:
-        """Return the cosines of `rows`, which count the pool and then the classes, with `columns` of each split."""
-        if self._table is None:  # the transpose of what is read from it, which misses the cache less often
-            right = torch.cat([self.unit(self._arrays["pool"]), self.text])
-            self._table = torch.cat([dot_rows(self.unit(array), right) for array in self._arrays.values()])
-        starts = np.concatenate([self._starts[part] + each for part, each in columns.items()]) * self._table.shape[1]
+        """Return the table's `rows`, at `columns` of each split."""
+        if self._table is None:  # so large a block misses the cache less often when it is read from the transpose
+            self._table = self.make_table().T.contiguous()
+        starts = np.concatenate([self.starts[part] + each for part, each in columns.items()]) * self._table.shape[1]
         if torch.get_num_threads() > 1:  # `index_select` is quicker on one thread, but never uses a second
             places = self.index(rows)[:, None] + self.index(starts)
             return self._table.view(1, -1).expand(len(rows), -1).gather(1, places)
@@ -57,7 +77,15 @@ class _BankOnDevice:
         return self._table.view(-1).index_select(0, places.view(-1)).view(places.shape)
 
 
-_BANKS: WeakKeyDictionary[Bank, dict[torch.device, _BankOnDevice]] = WeakKeyDictionary()
+_BANKS: WeakKeyDictionary[Bank, dict[torch.device, BankVectors]] = WeakKeyDictionary()
+
+
+def vectors_of(bank: Bank, device: torch.device) -> BankVectors:
+    """Return a bank's vectors on a device. They are shared, and last as long as the bank."""
+    on_devices = _BANKS.setdefault(bank, {})
+    if device not in on_devices:
+        on_devices[device] = BankVectors(bank, device)
+    return on_devices[device]
 
 
 def write_cosines(task: DrawnTask, images: Mapping[str, Tensor], text: Mapping[str, Tensor]) -> None:
@@ -69,18 +97,14 @@ def write_cosines(task: DrawnTask, images: Mapping[str, Tensor], text: Mapping[s
             shape `(n, r)`.
         text: Where the plain cosines with the classes go, shape `(K, r)`.
     """
-    on_devices, device = _BANKS.setdefault(task.source.bank, {}), images["pool"].device
-    if device not in on_devices:
-        on_devices[device] = _BankOnDevice(task.source.bank, device)
-    bank = on_devices[device]
-    rows = {part: task.rows if part == "pool" else task.held_out[part][0] for part in images}
+    bank, rows = vectors_of(task.source.bank, images["pool"].device), {part: task.rows_of(part) for part in images}
     (_look_up if bank.has_table and task.copies is None else _multiply)(task, bank, rows, images, text)
 
 
 _Rows, _Outputs = Mapping[str, np.ndarray], Mapping[str, Tensor]
 
 
-def _look_up(task: DrawnTask, bank: _BankOnDevice, rows: _Rows, images: _Outputs, text: _Outputs) -> None:
+def _look_up(task: DrawnTask, bank: BankVectors, rows: _Rows, images: _Outputs, text: _Outputs) -> None:
     size, members, widths = len(task.rows), task.members[task.named], [len(each) for each in rows.values()]
     plain = bank.look_up(np.concatenate([task.rows, len(task.source.bank.pool) + members.ravel()]), rows)
     plain, with_text = plain.split_with_sizes([size, members.size])
@@ -98,7 +122,7 @@ def _look_up(task: DrawnTask, bank: _BankOnDevice, rows: _Rows, images: _Outputs
         text[part].copy_(of_text)
 
 
-def _multiply(task: DrawnTask, bank: _BankOnDevice, rows: _Rows, images: _Outputs, text: _Outputs) -> None:
+def _multiply(task: DrawnTask, bank: BankVectors, rows: _Rows, images: _Outputs, text: _Outputs) -> None:
     features = {part: bank.features(part, each) for part, each in rows.items()}
     if task.copies is not None:
         places, blends = bank.index(task.copies.places), bank.index(task.copies.blends.astype(np.float32))

@@ -170,6 +170,10 @@ class DrawnTask:
         text = self.source.bank.text[self.members[self.named]]
         return text[:, 0] if text.shape[1] == 1 else _unit(_unit(text).sum(axis=1))
 
+    def rows_of(self, part: str) -> np.ndarray:
+        """Return the task's rows of the bank's "pool", "val" or "test"."""
+        return self.rows if part == "pool" else self.held_out[part][0]
+
     @cached_property
     def bank(self) -> Bank:
         """The task as a small bank, with its faults in it, but for the wrong answers."""

@@ -52,6 +52,7 @@ class TaskVectorEnv(VectorEnv):
         tasks: `TaskRanges`, or a dict of changes to them.
         autoreset_mode: Gymnasium's "NextStep", "SameStep" or "Disabled".
         full_state: Add the fields of `BatchState` to the observation, among them N × N cosines for each task.
+            Computing all of those is slower, and `hindsight` does it too.
         tensors: Give tensors on `device` in place of NumPy arrays, but for the info. Actions may always be either.
         copy: If False, an observation is not copied, and is valid only until the next call.
         hindsight: Allow `hindsight()`, for training. It is never part of an observation.
@@ -98,7 +99,8 @@ class TaskVectorEnv(VectorEnv):
         self.device = choose_device(self.settings.device)
         self.sources = task_sources(data, tasks, **{"views": 0} | dict(keywords))  # nothing would read them
         self.sizes = BatchSizes.of_sources(self.sources, self.settings)
-        self.sizes.check_memory(self.num_envs, self.device)
+        on_demand = None if full_state or hindsight else self.sources
+        self._cosines = self.sizes.make_cosines(self.num_envs, self.settings, self.device, on_demand)
         self.full_state, self.tensors, self.copy, self._has_hindsight = full_state, tensors, copy, hindsight
 
         self.single_observation_space = self._space(())
@@ -137,6 +139,8 @@ class TaskVectorEnv(VectorEnv):
             InputError: If a seed or an option is wrong.
             ResetNeeded: If the first reset leaves some out.
         """
+        if self.closed:
+            raise InputError("This environment has been closed. Make a new one.")
         options = options or {}
         for name in options.keys() - _RESET_OPTIONS:
             raise unknown_name("option", name, _RESET_OPTIONS)
@@ -216,6 +220,7 @@ class TaskVectorEnv(VectorEnv):
     def close_extras(self, **_: Any) -> None:
         """Free the batch's memory."""
         self._batch = None
+        del self._cosines
 
     def _begin(self, slots: list[int], tasks: Sequence[DrawnTask] | None = None) -> None:
         if not slots:
@@ -224,7 +229,14 @@ class TaskVectorEnv(VectorEnv):
             seeds = (episode_seeds(self._streams[slot], len(self.sources)) for slot in slots)
             tasks = [self.sources[bank].draw(np.random.default_rng(seed)) for bank, seed, _ in seeds]
         if self._batch is None:
-            self._batch = TaskBatch(tasks, self.settings, self.device, sizes=self.sizes, hindsight=self._has_hindsight)
+            self._batch = TaskBatch(
+                tasks,
+                self.settings,
+                self.device,
+                sizes=self.sizes,
+                cosines=self._cosines,
+                hindsight=self._has_hindsight,
+            )
             self._features = BatchFeatures(self._batch.state())
         else:
             self._batch.replace(slots, tasks)
@@ -232,7 +244,9 @@ class TaskVectorEnv(VectorEnv):
             [(self.sources.index(t.source), _FAMILY_NUMBERS[t.family]) for t in tasks]
         )
         state, at = self._batch.state(), torch.from_numpy(np.array(slots)).to(self.device)
-        self._features.begin(state, at)
+        self._features.begin(state, at, self._cosines.pairs)
+        if self._batch.answered is not None:
+            self._features.tell(self._batch.answered)
         self._features.update(state, at, self._batch.round / self._batch.rounds)
 
     def _play(self, actions: Any, active: Tensor) -> tuple[Tensor, Tensor]:
@@ -242,10 +256,9 @@ class TaskVectorEnv(VectorEnv):
             raise ResetNeeded(f"The task of sub-environment {over[0]} has ended. Reset it, with options['reset_mask'].")
         picks = self._best_candidates(actions, active)
         rewards = batch.step(picks, active)
-        if len(slots := active.nonzero()[:, 0]):
-            state = batch.state()
-            self._features.tell(state, slots, picks[slots])
-            self._features.update(state, slots, batch.round / batch.rounds)
+        if active.any() and batch.answered is not None:
+            self._features.tell(batch.answered)
+            self._features.update(batch.state(), batch.answered.slots, batch.round / batch.rounds)
         return rewards, active & ~batch.running
 
     def _best_candidates(self, actions: Any, active: Tensor) -> Tensor:

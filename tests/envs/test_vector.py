@@ -124,6 +124,12 @@ def test_the_state_and_hindsight_are_those_of_the_embeddings_even_in_a_slot_that
             check(found[slot], torch.tensor(bank.logit_scale * features @ bank.text.T).softmax(dim=1).numpy())
 
 
+def likeness(row, classes, cosines):
+    peers = np.flatnonzero(classes == classes[row])
+    peers = [*peers[peers < row][-8:], *peers[peers > row][:8]]
+    return cosines[row, peers].mean() if peers else 0
+
+
 def test_the_features_are_as_defined():
     envs = make(6, full_state=True, initial_labels=1, junk=0.3)
     obs = history(envs, 5)[-1][0]
@@ -147,7 +153,7 @@ def test_the_features_are_as_defined():
             "entropy": -(p * np.log(p + 1e-30)).sum(axis=1) / np.log(count),
             "zero_shot_agreement": p[np.arange(size), text.argmax(axis=1)],
             "name_fit": relative(text.max(axis=1)),
-            "density": relative(np.linalg.norm(cosines, axis=1)),
+            "typicality": relative(np.array([likeness(row, text.argmax(axis=1), cosines) for row in range(size)])),
             "nearest_label": cosines[:, answers >= 0].max(axis=1, initial=0),
             "nearest_junk": cosines[:, answers == -1].max(axis=1, initial=0),
             "class_labels": p @ ((labels + 1) / (labels + labels.mean() + 2)),
@@ -165,6 +171,20 @@ def test_the_features_are_as_defined():
             "share_wanted": obs["query_size"][slot, 0] / mask.sum(),
         }
         np.testing.assert_allclose(obs["task"][slot], [overall[name] for name in envs.TASK_FEATURES], atol=1e-5)
+
+
+@pytest.mark.parametrize("families", ["long_tail,junk", "all"])
+def test_cosines_on_demand_give_the_same_episodes_as_all_of_them(families, monkeypatch):
+    if families == "all":  # only the second bank has a table, and near copies are in none
+        monkeypatch.setattr(task_cosines, "TABLE_BYTES", 400_000)
+    keywords = {"tasks": MIXED | {"families": families}, "initial_labels": 1, "evaluate_on": "test"}
+    envs = make(8, **keywords)
+    for found, expected in zip(history(envs), history(make(8, full_state=True, **keywords)), strict=True):
+        for name, values in found[0].items():
+            np.testing.assert_allclose(values, expected[0][name], atol=1e-3)
+        np.testing.assert_allclose(found[1:-1], expected[1:-1], atol=1e-3)
+        np.testing.assert_allclose(found[-1]["accuracy"], expected[-1]["accuracy"], atol=1e-6)
+    assert not envs.batch.state().cosines.numel()
 
 
 def test_the_best_scored_candidates_are_labelled():
@@ -208,12 +228,12 @@ def test_the_three_autoreset_modes_play_the_same_episodes():
 
 
 def test_a_seed_repeats_and_pickles_and_tensors_agree_with_it():
-    envs = make(full_state=True)
+    envs = make()
     expected = history(envs)
     assert not data_equivalence(expected[0], envs.reset())
     assert data_equivalence(history(envs, seed=[0, 1, 2, 3]), expected, exact=True)
     assert data_equivalence(pickle.loads(pickle.dumps(envs)).step(scores(envs)), envs.step(scores(envs)), exact=True)
-    obs, *results, _ = history(make(full_state=True, tensors=True))[-1]
+    obs, *results, _ = history(make(tensors=True))[-1]
     as_arrays = ({name: value.numpy() for name, value in obs.items()}, *(each.numpy() for each in results))
     assert data_equivalence(as_arrays, expected[-1][:4], exact=True)
 
@@ -228,8 +248,9 @@ def test_gymnasiums_wrappers_and_the_single_form_work():
     assert isinstance(env.unwrapped, TaskSampler)
 
 
-def test_no_observation_depends_on_an_unpaid_label_or_on_held_out_data():
-    keywords = {"full_state": True, "evaluate_on": "test", "rounds": 3}
+@pytest.mark.parametrize("full_state", [False, True])
+def test_no_observation_depends_on_an_unpaid_label_or_on_held_out_data(full_state):
+    keywords = {"full_state": full_state, "evaluate_on": "test", "rounds": 3}
     envs = make(**keywords)
     expected, tasks = history(envs, 3), envs.batch.tasks
 
@@ -242,7 +263,7 @@ def test_no_observation_depends_on_an_unpaid_label_or_on_held_out_data():
         others = make(
             data=[dataclasses.replace(b, **{p: -b.arrays[p][::-1] for p in parts}) for b in BANKS], **keywords
         )
-        paid = expected[-1][0]["answers"] != UNASKED
+        paid = ~expected[-1][0]["mask"]
         found = history(
             others, 3, options={"tasks": [changed(*each, others.sources) for each in zip(tasks, paid, strict=True)]}
         )
