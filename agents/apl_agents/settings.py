@@ -23,8 +23,9 @@ class PSPSettings:
     """The discount factor, γ."""
     tau: Annotated[float, Field(gt=0, le=1)] = 0.1
     """The share of V that each update mixes into the target V, τ."""
-    q_critic: Literal["linear", "joint"] = "linear"
-    """How Q takes a candidate's score: it multiplies an output (`linear`), or is an input (`joint`, the paper's)."""
+    q_critic: Literal["linear", "joint", "top_k"] = "linear"
+    """How Q takes a candidate's score: it multiplies an output (`linear`), or is an input (`joint`, the paper's). With
+    `top_k`, for an environment with `sampling="top_k"`, the factor is whether the score gets the candidate picked."""
     score_prior: bool = True
     """Whether log π is taken relative to N(0, 1). Without that, as in the paper, μ and σ grow until the action is
     one-hot."""
@@ -46,14 +47,20 @@ class PSPSettings:
     full_table_rows: NonNegativeInt | None = 5000
     """Soft-DTW fills its whole table for up to this many candidates, and only a band of it for more. None, the
     paper's value, always fills the whole."""
-    state: Literal["gradients", "features"] = "gradients"
-    """What the networks read of a candidate: eq. 2's gradient embedding, or the image embedding alone."""
+    state: Literal["gradients", "features", "statistics"] = "gradients"
+    """What the networks read of a candidate: eq. 2's gradient embedding, the image embedding alone, or twenty
+    statistics such as its uncertainty and coverage. Only with the last does a checkpoint fit any data."""
     critics: Literal["vector", "scalar"] = "vector"
     """Whether the critics give a value for each candidate, or one for the state as in plain SAC, which needs no
     alignment."""
     alignment: Literal["soft_dtw", "pad", "vae", "id"] = "soft_dtw"
     """How eq. 8 pairs the Q-values with the fewer targets: along Soft-DTW's path, by padding with zeros, by a VAE's
     codes, or by pool id."""
+    episodes_per_task: PositiveInt = 1
+    """In `apl train`, how many episodes play each task. With several, a reward counts by how far it exceeds the others'
+    in the same round, which cancels the task's difficulty."""
+    greedy: bool = False
+    """Whether to pick the candidates with the highest mean scores, and draw none. That also freezes the agent."""
     checkpoint: Path | None = None
     """A file that `PSP.save` wrote, to start from. It gives the networks' sizes, unless keywords do."""
 
@@ -121,6 +128,31 @@ class HerdingSettings:
     most_rows: PositiveInt = 4096
     """More candidates are subsampled at random to this many, since the kernel is quadratic in them. At most half of
     a subsample is picked: a larger query is made from several."""
+
+
+@dataclass(frozen=True, kw_only=True, config=CHECKED)
+class HerdingVariantSettings(HerdingSettings):
+    """The settings of `herding`'s variants. The defaults are `herding_balanced`'s, and each other one changes a few."""
+
+    width: PositiveFloat = 0.8
+    """The width of the kernel, as for `herding`."""
+    uncertainty: NonNegativeFloat = 0.5
+    """Covering a sample is worth its doubt to this power."""
+    first_uncertainty: NonNegativeFloat = 0.5
+    """The same power, while there is no label."""
+    doubt: Literal["classifier", "labels"] = "classifier"
+    """A sample's doubt: 1 − the classifier's highest probability, or 1 − the margin of a linear model of the labels
+    alone, which no class name can mislead."""
+    balance: Annotated[float, Field(ge=0, le=4)] = 1.0
+    """A sample's worth is divided by the labels of its predicted class, this query's included, to this power."""
+    rarity: Annotated[float, Field(ge=0, le=4)] = 0.0
+    """It is also divided by that class's predicted size in the pool, to this power."""
+    avoid_junk: bool = False
+    """Whether the gain of picking a sample, and the worth of covering it, go by its chance of not being junk."""
+    discount_copies: bool = False
+    """Whether a sample's worth is divided by the number of its near copies."""
+    check_answers: bool = False
+    """Whether a label covers its neighbours only as far as zero-shot and the other labels support it."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from apl_agents.base import Observed, as_state, as_tensor
+from apl_agents.base import Observed, as_state
+from apl_agents.heuristics.simple import selection_weights
 from apl_agents.psp import checkpoint
 from apl_agents.psp.actor import Actor, ActorAgent
 from apl_agents.psp.networks import Rows
@@ -30,6 +31,7 @@ class StoredState:
     indices: np.ndarray
     residuals: np.ndarray
     features: np.ndarray
+    query_size: int
 
 
 class Transition(NamedTuple):
@@ -57,11 +59,11 @@ class ReplayBuffer:
 
     def add(self, state: State, action: np.ndarray, reward: float, next_state: State, terminated: bool) -> None:
         """Store a copy of a transition, and drop the oldest ones that exceed the limits."""
-        stored = _compress(state)
+        stored = self._compress(state)
         previous = self.transitions[-1].next_state if self.transitions else None
         if previous is not None and _equal(stored, previous):
             stored = previous
-        self.transitions.append(Transition(stored, action, reward, None if terminated else _compress(next_state)))
+        self.transitions.append(Transition(stored, action, reward, None if terminated else self._compress(next_state)))
         while len(self) > self.settings.buffer_threshold + 1 and self._too_full():
             self.transitions.popleft()
 
@@ -75,6 +77,11 @@ class ReplayBuffer:
         states = {state for step in self.transitions for state in (step.state, step.next_state) if state is not None}
         state_bytes = sum(state.indices.nbytes + state.residuals.nbytes + state.features.nbytes for state in states)
         return state_bytes + sum(step.action.nbytes for step in self.transitions)
+
+    def _compress(self, state: State) -> StoredState:
+        rows = Rows.of(state, "cpu", self.settings.state)
+        residuals, features = rows.residuals.half().numpy(), rows.features.half().numpy()
+        return StoredState(state.indices.copy(), residuals, features, rows.query_size)
 
     def _too_full(self) -> bool:
         return len(self) > self.settings.replay_size or self.nbytes > self.settings.replay_megabytes * 1e6
@@ -104,7 +111,8 @@ class PSP(ActorAgent):
         super().__init__(task, seed, **settings)
         if (saved := self.settings.checkpoint) is not None:
             self.settings = override(self.settings, checkpoint.network_settings(saved) | settings)
-        self.learns_from_reward = self.settings.updates_per_round > 0
+        self.learns_from_reward = self.settings.updates_per_round > 0 and not self.settings.greedy
+        self.reads_junk = self.settings.state == "statistics"
         self.actor = Actor(self.task, self.settings, self.rng).to(self.task.device)
         self.replay = ReplayBuffer(self.settings)
         # The algorithm has this agent as a submodule. Registering it in turn would send torch round in circles.
@@ -119,9 +127,16 @@ class PSP(ActorAgent):
 
     @torch.no_grad()
     def weights(self, state: State) -> np.ndarray:
-        """Draw a score for each candidate (eq. 11), and return their softmax, shape `(n,)`."""
+        """Draw a score for each candidate (eq. 11), and return their softmax, shape `(n,)`.
+
+        With `greedy`, the candidates with the highest mean scores get a weight of 1, and the rest 0.
+        """
         self._check_sizes(state)
-        scores = self.actor.sample(Rows.of(state, self.task.device), self.rng).scores
+        rows = Rows.of(state, self.task.device, self.settings.state)
+        if self.settings.greedy:
+            means = self.actor(rows)[0].cpu().numpy()
+            return selection_weights(np.argsort(-means, kind="stable")[: rows.query_size], len(means))
+        scores = self.actor.sample(rows, self.rng).scores
         return scores.cpu().double().softmax(dim=0).numpy()
 
     def observe(self, obs: Observed, action: ArrayLike, reward: float, next_obs: Observed, terminated: bool) -> None:
@@ -166,15 +181,10 @@ class PSP(ActorAgent):
 
     def _check_sizes(self, state: State) -> None:
         shown, own = (state.residuals.shape[1], state.features.shape[1]), (self.task.n_classes, self.task.dim)
-        if shown != own:
+        if shown != own and self.settings.state != "statistics":
             raise InputError(f"This agent's networks take (classes, dimensions) = {own}, but are shown {shown}.")
-
-
-def _compress(state: State) -> StoredState:
-    residuals, features = (as_tensor(factor, "cpu").half().numpy() for factor in (state.residuals, state.features))
-    return StoredState(state.indices.copy(), residuals, features)
 
 
 def _equal(one: StoredState, other: StoredState) -> bool:
     pairs = zip(vars(one).values(), vars(other).values(), strict=True)
-    return all(torch.equal(torch.from_numpy(left), torch.from_numpy(right)) for left, right in pairs)
+    return all(torch.equal(torch.as_tensor(left), torch.as_tensor(right)) for left, right in pairs)

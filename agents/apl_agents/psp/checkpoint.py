@@ -16,7 +16,7 @@ from apl_gym.utils.tensor_files import TensorFormat, load_metadata, load_tensors
 FORMAT = TensorFormat("apl-gym psp", 1, "a saved psp agent")
 ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
 NETWORK_SETTINGS = ("hidden", "rank", "q_critic")
-OPTIONAL_NETWORK_SETTINGS = {"state": "features", "alignment": "vae"}  # in the metadata only at these values
+OPTIONAL_NETWORK_SETTINGS = {"state": ("features", "statistics"), "alignment": ("vae",)}  # stated only at these values
 
 
 def save(algorithm: VectorisedSAC, path: str | os.PathLike) -> None:
@@ -76,8 +76,8 @@ def _stated_sizes(path: str | os.PathLike, metadata: dict[str, str]) -> dict[str
 def _sizes(algorithm: VectorisedSAC) -> dict[str, Any]:
     task, settings = algorithm.policy.task, dataclasses.asdict(algorithm.policy.settings)
     stated = {name: settings[name] for name in NETWORK_SETTINGS}
-    stated |= {name: value for name, value in OPTIONAL_NETWORK_SETTINGS.items() if settings[name] == value}
-    return {"n_classes": task.n_classes, "dim": task.dim, **stated}
+    stated |= {name: settings[name] for name, values in OPTIONAL_NETWORK_SETTINGS.items() if settings[name] in values}
+    return stated if settings["state"] == "statistics" else {"n_classes": task.n_classes, "dim": task.dim, **stated}
 
 
 def _trained_networks(algorithm: VectorisedSAC) -> list[tuple[str, torch.nn.Module, Any]]:

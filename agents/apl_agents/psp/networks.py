@@ -10,24 +10,33 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from apl_agents.base import as_tensor, dot_columns
+from apl_agents.psp.statistics import STATISTICS, candidate_statistics
 from apl_agents.settings import PSPSettings
-from apl_gym.core.state import Task
+from apl_gym.core.state import State, Task
 from apl_gym.utils.devices import dot_rows
 
 BLOCK_ROWS = 2048  # candidates whose activations fit a CPU's cache
+PICK_SOFTNESS = 0.2  # a score this far above a top-k query's threshold counts as 73% picked
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """The state of eq. 2 as factors: candidate i's gradient embedding is `outer(residuals[i], features[i])`."""
+    """The state of eq. 2 as factors: candidate i's gradient embedding is `outer(residuals[i], features[i])`.
+
+    With `state="statistics"`, `features` holds the statistics, and `residuals` has no columns.
+    """
 
     residuals: Tensor  # (n, K)
     features: Tensor  # (n, D)
+    query_size: int = 1
 
     @classmethod
-    def of(cls, state: Any, device: str) -> Self:
-        """Take the factors from a `State`, or from a state in the replay buffer."""
-        return cls(as_tensor(state.residuals, device), as_tensor(state.features, device))
+    def of(cls, state: Any, device: str, kind: str = "gradients") -> Self:
+        """Read a `State` as the setting `state=kind` asks, or a state from the replay buffer as it was stored."""
+        residuals, features = state.residuals, state.features
+        if kind == "statistics" and isinstance(state, State):
+            residuals, features = residuals[:, :0], candidate_statistics(state, device)
+        return cls(as_tensor(residuals, device), as_tensor(features, device), int(state.query_size))
 
     def blocks(self) -> list["Rows"]:
         """Split the candidates into blocks that fit a CPU's cache. A GPU is faster with all of them at once."""
@@ -111,8 +120,22 @@ class FeatureLayer(nn.Module):
         return self.plain(rows.features * rows.features.shape[1] ** 0.5)
 
 
+class StatisticsLayer(nn.Module):
+    """A linear layer on a candidate's statistics. It is the only first layer whose size depends on neither K nor D."""
+
+    def __init__(self, outputs: int, rng: np.random.Generator) -> None:
+        super().__init__()
+        self.plain = Linear(len(STATISTICS), outputs, rng)
+
+    @override
+    def forward(self, rows: Rows) -> Tensor:
+        return self.plain(rows.features)
+
+
 def make_first_layer(task: Task, settings: PSPSettings, rng: np.random.Generator) -> nn.Module:
     """Create the layer that the settings ask for, from `Rows` to `(n, hidden)`."""
+    if settings.state == "statistics":
+        return StatisticsLayer(settings.hidden, rng)
     if settings.state == "features":
         return FeatureLayer(task, settings.hidden, rng)
     if settings.rank is None:
@@ -165,6 +188,27 @@ class LinearQCritic(RowNetwork):
         return lambda scores: level + slope * scores
 
 
+class TopKQCritic(LinearQCritic):
+    """A Q-critic for top-k queries, which is linear in whether a candidate is picked.
+
+    Only 3% of the scores may decide a query. To a critic that is linear in all of them, the rest are noise.
+    """
+
+    def forward(self, rows: Rows) -> Callable[[Tensor], Tensor]:
+        """Read the state once, and return Q as a function of the scores, from `(n,)` to `(n,)`."""
+        linear = super().forward(rows)
+        return lambda scores: linear(soft_top_k(scores, rows.query_size))
+
+
+def soft_top_k(scores: Tensor, count: int) -> Tensor:
+    """Say, smoothly, whether each score is among the `count` highest. The results add up to `count`."""
+    if count >= len(scores):
+        return torch.ones_like(scores)
+    threshold = scores.detach().topk(count + 1).values[-2:].mean()
+    picked = ((scores - threshold) / PICK_SOFTNESS).clamp(min=-30).sigmoid()
+    return picked * (count / picked.sum())
+
+
 class JointQCritic(RowNetwork):
     """The usual Q-critic, whose first layer has one more input than V's: the candidate's score."""
 
@@ -178,4 +222,4 @@ class JointQCritic(RowNetwork):
         return lambda scores: self.after_first_layer(first.addr(scores, self.by_score))[:, 0]
 
 
-Q_CRITICS = {"linear": LinearQCritic, "joint": JointQCritic}
+Q_CRITICS = {"linear": LinearQCritic, "joint": JointQCritic, "top_k": TopKQCritic}

@@ -124,7 +124,7 @@ class VectorisedSAC(OffPolicyAlgorithm[ActorAgent], LaggedNetworkPolyakUpdateAlg
             The losses J_V, J_Q and J_π.
         """
         settings, device = self.policy.settings, self.policy.task.device
-        rows = Rows.of(state, device)
+        rows = Rows.of(state, device, settings.state)
         draw = self.policy.actor.sample(rows, self.policy.rng)
         scores = centre_scores(draw.scores)
         log_pi = settings.temperature * (draw.log_pi - log_prior(draw.scores) if settings.score_prior else draw.log_pi)
@@ -141,7 +141,8 @@ class VectorisedSAC(OffPolicyAlgorithm[ActorAgent], LaggedNetworkPolyakUpdateAlg
         if next_state is None:  # the last step does not bootstrap
             j_q = q_loss(taken_q, torch.full_like(taken_q, reward))
         else:
-            targets = q_target(reward, settings.gamma, self._pool(self.target_v(Rows.of(next_state, device))))
+            next_values = self.target_v(Rows.of(next_state, device, settings.state))
+            targets = q_target(reward, settings.gamma, self._pool(next_values))
             j_q = q_loss(*self._align(taken_q, targets, state.indices, next_state.indices))
         self.q_optimiser.step(j_q)
 

@@ -26,7 +26,7 @@ from apl_agents.rl.pgpe import PGPE, PGPEPolicy
 from apl_gym.errors import InputError
 from apl_gym.wrappers.task_sampler import TaskSampler
 
-PSP_ENVS = 2
+PSP_TASKS = 2  # in each update
 
 
 def derive_seed(*keys: int) -> int:
@@ -156,29 +156,41 @@ class PSPTrainer(Trainer):
     default_tasks: ClassVar[Mapping[str, Any]] = {"classes": "all"}
 
     def __init__(self, sampler: TaskSampler, seed: int, settings: Mapping[str, Any]) -> None:
-        shapes = {(count, source.bank.pool.shape[1]) for source in sampler.sources for count in source.class_counts}
-        if len(shapes) > 1:
-            raise InputError(
-                f"psp's networks take one number of classes and one width, but these tasks have {sorted(shapes)}. "
-                "Train on one bank, or on banks of one backbone with --set tasks.classes=N."
-            )
         task = sampler.largest_task
         agent = PSP(task, seed, **settings)
-        if agent.settings.updates_per_round == 0:
-            raise InputError("With psp.updates_per_round=0, nothing would be trained.")
+        shapes = {(count, source.bank.pool.shape[1]) for source in sampler.sources for count in source.class_counts}
+        if len(shapes) > 1 and agent.settings.state != "statistics":
+            raise InputError(
+                f"psp's networks take one number of classes and one width, but these tasks have {sorted(shapes)}. "
+                "Use --set psp.state=statistics, one bank, or banks of one backbone with --set tasks.classes=N."
+            )
+        if not agent.learns_from_reward:
+            raise InputError("With psp.updates_per_round=0 or psp.greedy=true, nothing would be trained.")
         state_bytes = 4 * task.pool_size * (task.dim + 3 * task.n_classes)
         buffer_size = min(agent.settings.replay_size, int(agent.settings.replay_megabytes * 1e6 / state_bytes))
         super().__init__(
             agent=agent,
             algorithm=agent.algorithm,
             sampler=sampler,
-            task_indices=range(PSP_ENVS),
+            task_indices=np.repeat(range(PSP_TASKS), agent.settings.episodes_per_task).tolist(),
             buffer_size=buffer_size,
         )
 
     @override
     def update(self, new_steps: int) -> TrainingStats:
+        if self.agent.settings.episodes_per_task > 1:
+            self._subtract_baselines()
         return self.agent.algorithm.update(self.collector.buffer, self.agent.settings.updates_per_round * new_steps)
+
+    def _subtract_baselines(self) -> None:
+        """Take from each reward of the newest episodes the mean of those on the same task, in the same round."""
+        buffer = self.collector.buffer
+        for rows in buffer.last_index.reshape(PSP_TASKS, -1):  # a task's episodes are equally long
+            while True:
+                buffer.rew[rows] -= buffer.rew[rows].mean()
+                if ((earlier := buffer.prev(rows)) == rows).any():
+                    break
+                rows = earlier
 
     @override
     def save(self, path: Path, command: str) -> None:
