@@ -19,6 +19,7 @@ from apl_agents.settings import (
     AlfaMixSettings,
     GCNALSettings,
     HerdingSettings,
+    HerdingVariantSettings,
     LearnedSettings,
     PCBSettings,
     PSPSettings,
@@ -41,6 +42,12 @@ AGENTS: dict[str, "str | type[Agent]"] = {
     "alfa_mix": "apl_agents.heuristics.alfa_mix:AlfaMix",
     "gcnal": "apl_agents.heuristics.gcnal:GCNAL",
     "herding": "apl_agents.heuristics.herding:Herding",
+    "herding_balanced": "apl_agents.heuristics.herding_variants:BalancedHerding",
+    "herding_tail": "apl_agents.heuristics.herding_variants:TailHerding",
+    "herding_junk": "apl_agents.heuristics.herding_variants:JunkHerding",
+    "herding_copies": "apl_agents.heuristics.herding_variants:CopiesHerding",
+    "herding_noise": "apl_agents.heuristics.herding_variants:NoiseHerding",
+    "herding_names": "apl_agents.heuristics.herding_variants:NamesHerding",
     "learned": "apl_agents.learned.policy:Learned",
 }
 """The built-in agents. A value is a class, or its `module:Class`, which is imported on first use."""
@@ -56,6 +63,12 @@ _SETTINGS: dict[str, type | None] = {
     "alfa_mix": AlfaMixSettings,
     "gcnal": GCNALSettings,
     "herding": HerdingSettings,
+    "herding_balanced": HerdingVariantSettings,
+    "herding_tail": HerdingVariantSettings,
+    "herding_junk": HerdingVariantSettings,
+    "herding_copies": HerdingVariantSettings,
+    "herding_noise": HerdingVariantSettings,
+    "herding_names": HerdingVariantSettings,
     "learned": LearnedSettings,
 }
 
