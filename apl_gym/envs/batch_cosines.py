@@ -75,7 +75,11 @@ class BatchCosines:
 
         self._parts = {
             part: _Part(
-                *(zeros(n, dtype=torch.int64) for n in (size, width)), zeros(width), zeros(width), zeros(most, width)
+                zeros(size, dtype=torch.int64),
+                zeros(width, dtype=torch.int64),
+                zeros(width),
+                zeros(width),
+                zeros(most, width),
             )
             for part, width in widths.items()
         }
@@ -112,7 +116,9 @@ class BatchCosines:
         kept = slice(None) if is_example.all() else is_example.flatten()
         found = {}
         for name, part in self._parts.items():
-            columns, with_mean, others = (each.index_select(0, slots)[:, None] for each in part[1:4])
+            columns, with_mean, others = (
+                each.index_select(0, slots)[:, None] for each in (part.columns, part.with_mean, part.scales)
+            )
             plain = self._read(part.starts[owners, picks, None] + columns)
             found[name] = cosines = plain.sub_(with_mean).sub_(shifts).mul_(others).mul_(scales)
             flat = (owners * part.known.shape[1] + places).flatten()

@@ -17,7 +17,6 @@ from apl_gym.envs.tasks import DrawnTask, TaskSource, has_own_oracle, task_setti
 from apl_gym.errors import InputError
 from apl_gym.learners import batch_residual
 from apl_gym.learners.residual import Residual, needs_gradient
-from apl_gym.mixture.space import COUNTED_ROWS
 from apl_gym.utils.devices import choose_device
 
 _NO_CLASS = -1e4  # the logit of a padded class. It is finite, so that products with a mask are 0
@@ -338,9 +337,7 @@ class TaskBatch:
         for part, split in self._splits.items():
             present = exists.float() if part == "pool" else split.weights[at].sign()
             split.zero_shot.index_copy_(0, at, logits[part].softmax(dim=1).mul_(present[:, None]))
-        counted = exists & (torch.arange(sizes.rows, device=self.device) % (1 + n_rows[:, None] // COUNTED_ROWS) == 0)
-        shares = counted / counted.sum(dim=1, keepdim=True)
-        self._pool_shares[at] = pool.zero_shot.index_select(0, at).mul_(shares[:, None]).sum(dim=2)
+        self._pool_shares[at] = pool.zero_shot.index_select(0, at).sum(dim=2) / n_rows[:, None]
         self._pool_logits[at] = pool.text.index_select(0, at).sum(dim=2) * (scale / n_rows)[:, None]
         if initial := self.settings.initial_labels:
             self._learn(at, torch.arange(initial, device=self.device).expand(len(at), -1))

@@ -19,6 +19,9 @@ TABLE_BYTES = 256 << 20
 """A bank's cosines are computed once, and then looked up, if they take no more than this."""
 _RESIDENT_BYTES = 512 << 20  # larger splits are converted a task at a time
 
+_Rows = Mapping[str, np.ndarray]
+_Outputs = Mapping[str, Tensor]
+
 
 class BankVectors:
     """A bank's unit embeddings and its table of cosines, each made on first use.
@@ -99,9 +102,6 @@ def write_cosines(task: DrawnTask, images: Mapping[str, Tensor], text: Mapping[s
     """
     bank, rows = vectors_of(task.source.bank, images["pool"].device), {part: task.rows_of(part) for part in images}
     (_look_up if bank.has_table and task.copies is None else _multiply)(task, bank, rows, images, text)
-
-
-_Rows, _Outputs = Mapping[str, np.ndarray], Mapping[str, Tensor]
 
 
 def _look_up(task: DrawnTask, bank: BankVectors, rows: _Rows, images: _Outputs, text: _Outputs) -> None:

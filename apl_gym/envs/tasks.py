@@ -322,7 +322,8 @@ class TaskSource:
 
     def _most_classes(self, *, has_junk: bool) -> int:
         if has_junk and not len(self._junk_rows):
-            return min(len(self._usable), (filled := np.count_nonzero(self._sizes)) - max(1, round(filled / 3)))
+            filled = int(np.count_nonzero(self._sizes))
+            return min(len(self._usable), filled - max(1, round(filled / 3)))
         return len(self._sizes) if self.ranges.classes == "all" else len(self._usable)
 
     def _draw_faults(self, rng: np.random.Generator) -> tuple[str, dict[str, float]]:

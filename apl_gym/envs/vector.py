@@ -122,7 +122,7 @@ class TaskVectorEnv(VectorEnv):
         """Return the unpaid labels of the current tasks, as a training signal. It needs `hindsight=True`."""
         return self.batch.hindsight()
 
-    def reset(  # type: ignore[override]
+    def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Arrays, Arrays]:
         """Begin new tasks.

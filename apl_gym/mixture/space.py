@@ -18,7 +18,7 @@ _LEAST_VARIANCE = 0.05  # of an even share, for a pool that is nearly all copies
 _TEXT_LENGTH, _AT_DIMENSIONS = 4.3, 320  # a whitened name's length, and the dimensions from which it is that long
 _DISPERSION = 1.5  # agents ask less evenly than chance would
 _ABSENT_LABELS = 0.1  # added to each class's count, so that none has a share of 0
-_BLOCK_ROWS, COUNTED_ROWS = 512, 1024
+_BLOCK_ROWS, _COUNTED_ROWS = 512, 1024
 # Between these, a sign of uneven sizes goes from counting in full to counting for nothing. Chosen on validation data.
 CENTRAL, APART = 0.06, 0.12  # the mean cosine among the excess labels
 ECHOED, UNECHOED = 0.35, 0.15  # the share of the labels' excess that zero-shot finds in the pool
@@ -113,7 +113,7 @@ def pool_agreement(pool: Pool, ids: np.ndarray, targets: Tensor) -> float:
     central = float((APART - likeness + COSINE_SPREAD / pairs.sqrt()) / (APART - CENTRAL))
     if central >= 1:
         return 1.0
-    found = pool.samples(np.arange(0, pool.size, 1 + pool.size // COUNTED_ROWS)).zero_shot.mean(dim=0)
+    found = pool.samples(np.arange(0, pool.size, 1 + pool.size // _COUNTED_ROWS)).zero_shot.mean(dim=0)
     beyond_chance = excess @ excess - (counts.sum() - counts.mean())
     slope = counts.sum() * (found @ excess) / beyond_chance.clamp(min=1)
     return min(1.0, max(0.0, central, float((slope - UNECHOED) / (ECHOED - UNECHOED))))
