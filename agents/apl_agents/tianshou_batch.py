@@ -1,4 +1,4 @@
-"""The batched environment as a Tianshou vector environment. `for_tianshou` makes it."""
+"""The batched environment as a Tianshou vector environment."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ class TianshouBatch(BaseVectorEnv):
     """
 
     def __init__(self, envs: VectorEnv) -> None:  # the base class's would start a worker for each sub-environment
-        self.envs = bare_batch(envs, "for_tianshou")
+        self.envs = bare_batch(envs, "TianshouBatch")
         self.env_num, self.is_async, self.is_closed = envs.num_envs, False, False
         self._seeds: list[int | None] = [None] * self.env_num
 

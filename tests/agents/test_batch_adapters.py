@@ -9,7 +9,7 @@ from tianshou.algorithm.optim import AdamOptimizerFactory
 from tianshou.data import Collector, VectorReplayBuffer
 from tianshou.trainer import OnPolicyTrainerParams
 
-from apl_agents.tianshou_batch import TianshouBatch as for_tianshou
+from apl_agents.tianshou_batch import TianshouBatch
 from apl_gym.errors import InputError
 
 BANK = made_up_bank(n_classes=6, views=0)
@@ -49,7 +49,7 @@ def ppo(envs):
 
 @pytest.mark.parametrize("keywords", [{}, {"tensors": True, "copy": False}])
 def test_a_collector_stores_the_episodes_that_each_sub_environment_plays(keywords):
-    envs = for_tianshou(make(**keywords))
+    envs = TianshouBatch(make(**keywords))
     envs.seed(5)
     collector = Collector(ppo(envs.envs), envs, VectorReplayBuffer(90, 3))
     assert collector.collect(n_episode=8, reset_before_collect=True).n_collected_episodes == 8
@@ -71,7 +71,7 @@ def test_a_collector_stores_the_episodes_that_each_sub_environment_plays(keyword
 def test_tianshous_ppo_trains_on_it():
     algorithm = ppo(envs := make())
     before = algorithm.policy.actor.weight.clone()
-    collector = Collector(algorithm, for_tianshou(envs), VectorReplayBuffer(24, 3))
+    collector = Collector(algorithm, TianshouBatch(envs), VectorReplayBuffer(24, 3))
     collector.env.seed(0)
     result = algorithm.run_training(
         OnPolicyTrainerParams(
@@ -118,8 +118,8 @@ def test_stable_baselines_ppo_trains_on_it():
 
 def test_a_wrapped_batch_and_a_wrong_action_are_refused():
     with pytest.raises(InputError, match="not RecordEpisodeStatistics"):
-        for_tianshou(gym.wrappers.vector.RecordEpisodeStatistics(make()))
-    envs = for_tianshou(make())
+        TianshouBatch(gym.wrappers.vector.RecordEpisodeStatistics(make()))
+    envs = TianshouBatch(make())
     envs.reset()
     with pytest.raises(InputError, match="a score for each row"):
         envs.step(np.zeros((2, 1)), [0, 2])
