@@ -12,16 +12,18 @@ if TYPE_CHECKING:
     from apl_agents.check import check_agent as check_agent
     from apl_agents.heuristics.pcb import PCB as PCB
     from apl_agents.labeller import Labeller as Labeller
+    from apl_agents.learned.policy import CandidatePolicy as CandidatePolicy
 
 # Imported on first use, so that `import apl_agents` does not wait for torch.
 _HOMES = {
     "Agent": "base",
+    "CandidatePolicy": "learned.policy",
     "Labeller": "labeller",
     "PCB": "heuristics.pcb",
     "check_agent": "check",
     "for_tianshou": "base",
 }
-__all__ = ["PCB", "Agent", "Labeller", "check_agent", "for_tianshou", "make", "resolve"]
+__all__ = ["PCB", "Agent", "CandidatePolicy", "Labeller", "check_agent", "for_tianshou", "make", "resolve"]
 
 
 def __getattr__(name: str) -> Any:

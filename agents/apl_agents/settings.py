@@ -25,7 +25,7 @@ class PSPSettings:
     """The share of V that each update mixes into the target V, τ."""
     q_critic: Literal["linear", "joint", "top_k"] = "linear"
     """How Q takes a candidate's score: it multiplies an output (`linear`), or is an input (`joint`, the paper's). With
-    `top_k`, for an environment with `sampling="top_k"`, the factor is whether the score gets the candidate picked."""
+    `top_k` the agent picks the highest scores outright, and the factor is whether the candidate is among them."""
     score_prior: bool = True
     """Whether log π is taken relative to N(0, 1). Without that, as in the paper, μ and σ grow until the action is
     one-hot."""
@@ -48,7 +48,7 @@ class PSPSettings:
     """Soft-DTW fills its whole table for up to this many candidates, and only a band of it for more. None, the
     paper's value, always fills the whole."""
     state: Literal["gradients", "features", "statistics"] = "gradients"
-    """What the networks read of a candidate: eq. 2's gradient embedding, the image embedding alone, or twenty
+    """What the networks read of a candidate: eq. 2's gradient embedding, the image embedding alone, or
     statistics such as its uncertainty and coverage. Only with the last does a checkpoint fit any data."""
     critics: Literal["vector", "scalar"] = "vector"
     """Whether the critics give a value for each candidate, or one for the state as in plain SAC, which needs no
@@ -157,12 +157,13 @@ class HerdingVariantSettings(HerdingSettings):
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
 class LearnedSettings:
-    """The settings of `learned`."""
+    """The settings of `learned`, and of any other `CandidatePolicy`."""
 
     checkpoint: Path | None = None
-    """A file that `apl train` wrote, in place of the weights that ship with the package."""
+    """A file that `apl train` wrote, in place of the weights that `learned` ships with."""
     most_rows: PositiveInt = 4096
-    """More candidates are subsampled at random to this many, since the work is quadratic in them."""
+    """More candidates are subsampled at random to this many, since the work is quadratic in them. A small query
+    among many classes uses fewer."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)

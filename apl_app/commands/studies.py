@@ -11,8 +11,9 @@ from apl_app.commands import options
 from apl_app.commands.datasets import DataRoot, Size
 from apl_app.commands.options import Switch, given_flags, option, plain_console, split, split_or_none, split_paths
 from apl_gym.errors import InputError, unknown_name
+from apl_gym.utils.plugins import is_plugin
 
-TRAINABLE_AGENTS = ("learned", "psp")  # the keys of `TRAINERS`, whose module imports torch
+TRAINABLE_AGENTS = ("learned", "psp")  # as in `apl_bench.studies.train`, which imports torch
 
 Number = TypeVar("Number", int, float)
 Banks = Annotated[
@@ -131,7 +132,7 @@ def train(
     from apl_gym.config.names import check_keywords
     from apl_gym.config.overrides import apply_assignments
 
-    if agent not in TRAINABLE_AGENTS:
+    if agent not in TRAINABLE_AGENTS and not is_plugin(agent):
         raise unknown_name("agent to train", agent, TRAINABLE_AGENTS)
     flags = {
         "data_root": data_root,

@@ -73,6 +73,15 @@ def load_metadata(path: str | os.PathLike[str], file_format: TensorFormat) -> di
         return metadata
 
 
+def has_format(path: str | os.PathLike[str], file_format: TensorFormat) -> bool:
+    """Say whether a file can be read, and is of this format and version."""
+    try:
+        load_metadata(path, file_format)
+    except InputError:
+        return False
+    return True
+
+
 def _contiguous_copy(tensor: Tensor | np.ndarray) -> Tensor:
     """Safetensors refuses tensors that are strided or share memory."""
     if isinstance(tensor, np.ndarray):

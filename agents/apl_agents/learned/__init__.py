@@ -1,1 +1,1 @@
-"""The `learned` agent: a policy with few weights, which `apl train` trains across tasks."""
+"""Policies that score candidates one pick at a time, which `apl train` trains across tasks. `learned` is one."""

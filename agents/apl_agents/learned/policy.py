@@ -1,170 +1,295 @@
-"""The `learned` agent: how it scores candidates, and the file of its weights.
+"""`CandidatePolicy`, which picks its query one row at a time by a network's scores, and `learned`, which is one."""
 
-A score is a weighted sum of features. The weights are a table with a row for each of `STAGES` and a column for each of
-`NAMES`, and the rows are blended by the number of labels so far.
-"""
-
-import json
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
+import torch
+from tianshou.data import Batch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
 from typing_extensions import override
 
-from apl_agents.base import Agent
+from apl_agents.base import Agent, as_tensor
 from apl_agents.heuristics.simple import selection_weights
-from apl_agents.learned.features import Coverage, LinearModel, PoolFeatures
-from apl_agents.settings import HerdingSettings, LearnedSettings
+from apl_agents.learned.belief import BeliefNetwork
+from apl_agents.learned.evidence import Evidence
+from apl_agents.learned.linear import LinearPolicy, is_linear
+from apl_agents.learned.open_query import FEATURES, OpenQuery
+from apl_agents.settings import LearnedSettings
+from apl_gym.core.batch_state import UNASKED, BatchState
 from apl_gym.core.state import State, Task
+from apl_gym.data.junk import JUNK
+from apl_gym.envs.vector import batch_state
 from apl_gym.errors import InputError
-from apl_gym.utils.tensor_files import TensorFormat, load_tensors, save_tensors
+from apl_gym.utils.devices import dot_rows
+from apl_gym.utils.tensor_files import TensorFormat, load_tensors
 
-# WORTH decides how much a sample counts in the gains of others. TRAITS belong to a candidate alone, and BATCH changes
-# with each pick. Beside each name is the size of a change that matters, which is the unit in which training explores.
-WORTH = {"log_doubt": 0.3, "zero_shot_agreement": 0.6, "class_size": 0.5}
-TRAITS = {
-    "doubt": 0.3,
-    "spread": 0.4,
-    "zero_shot_agreement": 0.25,
-    "neighbour_agreement": 0.35,
-    "density": 0.2,
-    "class_size": 0.2,
-}
-BATCH = {"coverage": 0.35, "variance": 0.45, "correction": 0.4, "class_count": 0.2, "batch_count": 0.2}
-UNITS = {"log_width": 0.4} | {f"worth.{name}": unit for name, unit in WORTH.items()} | TRAITS | BATCH
-NAMES = tuple(UNITS)
-STAGES = ("first", "later", "trend")
-
-FORMAT = TensorFormat("apl-gym learned", 1, "the weights of a `learned` agent")
+FORMAT = TensorFormat("apl-gym candidate policy", 1, "the weights of a policy that `apl train` trained")
 SHIPPED = Path(__file__).with_name("shipped.safetensors")
-LARGEST_WEIGHT = 1000  # trained ones are near 1
+
+BONUS = {
+    "always": {
+        **dict.fromkeys(("log_information", "log_variance", "log_variance_unknown", "log_herding"), 0.2),
+        **dict.fromkeys(("log_coverage", "log_coverage_doubt", "log_coverage_unknown", "log_coverage_few_labels"), 0.2),
+        **{"real": 0.4, "doubt": 0.2, "popularity": 0.2, "zero_shot_agreement": 0.15, "class_surplus": 0.3},
+        "slope": 0.1,
+    },
+    "first_round": {"log_information": 0.4, "log_herding": 0.6, "log_coverage_unknown": 0.6, "class_in_query": 0.6},
+    "trend": {"log_information": 0.3, "log_herding": 0.4, "zero_shot_agreement": 0.2, "class_surplus": 0.4},
+}
+"""The features that are added to the network's score, with the size of a change in each one's weight that matters.
+The second group counts until the first answer, and the third in proportion to the feature `shots`, less 1."""
+
+_BONUS_TERMS = [(stage, name, unit) for stage, units in BONUS.items() for name, unit in units.items()]
+_SHOTS, _FIRST_ROUND = FEATURES.index("shots"), FEATURES.index("is_first_round")
+_LAST_SHOTS = 2.3  # nine labels a class, beyond which no policy has been trained
+_MOST_SCORINGS = 16  # in a round. A larger query takes several rows after each, and steers away from their like
+_CROWDING = 4.0
+_WORK = 13_000  # rows times the root of (K + 20), for which a small query takes well under a second
+_FEWEST_ROWS, _ROWS_PER_PICK = 1024, 40
+_MOST_ASKED = 2048
+
+Watcher = Callable[[OpenQuery, Tensor, Tensor], None]
+"""Is shown the open query, its features `(B, N, F)` and the picks `(B,)` that are about to be added."""
 
 
-class Learned(Agent):
-    """A policy that builds its query one candidate at a time, with weights that were trained on other tasks.
+class CandidatePolicy(Agent):
+    """A policy that scores every candidate with a network, picks the best, and repeats until the query is full.
 
-    It learns nothing while it plays.
+    A subclass writes `make_network`, and `apl train --agent module:Class` trains it. It learns nothing while it plays.
 
     Attributes:
-        table: The weights, shape `(len(STAGES), len(NAMES))`.
+        belief: The network that guesses each row's class and whether it is junk. Many features are computed from it.
+        network: What `make_network` returned.
+        bonus: The weights of the `BONUS` features, in their units. They start at 0.
+
+    Raises:
+        InputError: If the checkpoint cannot be read, or is that of another network.
     """
 
+    FEATURES: ClassVar[tuple[str, ...]] = FEATURES
+    """The names of the F features of a candidate."""
     slower_for_larger_queries = True
+    reads_junk = True
     settings: LearnedSettings
-    learned_from_validation = True  # training spent validation labels, perhaps those of the set that is scored
 
     def __init__(self, task: Task | gym.Env, seed: int | None = None, **settings: Any) -> None:
         super().__init__(task, seed, **settings)
-        self.table = self._first_table()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(self.rng.integers(1 << 63)))
+            self.belief, self.network = BeliefNetwork(), self.make_network(len(FEATURES))
+        if not isinstance(self.network, nn.Module):
+            raise InputError(f"{type(self).__name__}.make_network must return a torch module, not {self.network!r}.")
+        self.bonus = nn.Parameter(torch.zeros(len(_BONUS_TERMS)))
+        layout = torch.zeros(len(_BONUS_TERMS), len(FEATURES), len(BONUS))
+        for term, (stage, name, unit) in enumerate(_BONUS_TERMS):
+            layout[term, FEATURES.index(name), list(BONUS).index(stage)] = unit
+        self._layout: Tensor
+        self.register_buffer("_layout", layout, persistent=False)
+        self._start()
+        self.to(self.task.device).eval()
 
     @classmethod
     @override
     def default_settings(cls, task: Task) -> LearnedSettings:
         return LearnedSettings()
 
+    def make_network(self, n_features: int) -> nn.Module:
+        """Make the network that scores candidates. By default it has two hidden layers of 64.
+
+        Args:
+            n_features: F, the length of `FEATURES`.
+
+        Returns:
+            A module from features `(B, N, F)` to scores `(B, N)` or `(B, N, 1)`.
+        """
+        return nn.Sequential(nn.Linear(n_features, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
+
+    def score(self, features: Tensor, free: Tensor) -> Tensor:
+        """Run the network. Override it for one that looks across candidates, and so needs the mask.
+
+        Args:
+            features: Of some rows of B tasks, in no order, shape `(B, N, F)`.
+            free: Which of them may be picked, shape `(B, N)`. The others' scores are ignored.
+
+        Returns:
+            Scores, shape `(B, N)` or `(B, N, 1)`.
+        """
+        return self.network(features)
+
+    def predict(self, features: Tensor, free: Tensor) -> Tensor:
+        """Return what `score` does, as `(B, N)`, or raise an `InputError` if it has another shape."""
+        scores = self.score(features, free)
+        if scores.shape not in (free.shape, (*free.shape, 1)):
+            raise InputError(
+                f"{type(self).__name__}'s network must give one score for each candidate, but turned features of "
+                f"shape {tuple(features.shape)} into {tuple(scores.shape)}."
+            )
+        return scores.reshape(free.shape)
+
+    def preferences(self, features: Tensor, free: Tensor, perturbation: Tensor | float = 0.0) -> Tensor:
+        """Add the bonus to the network's scores `(B, N)`. Its weights may have a `perturbation` for each task."""
+        weights = torch.tensordot(self.bonus + perturbation, self._layout, dims=1)
+        trend = features[:, 0, _SHOTS].clamp(max=_LAST_SHOTS) - 1
+        stages = torch.stack([torch.ones_like(trend), features[:, 0, _FIRST_ROUND], trend], dim=1)
+        return self.predict(features, free) + ((weights @ stages[:, :, None]).mT @ features.mT)[:, 0]
+
+    @torch.no_grad()
+    def choose(
+        self,
+        state: BatchState,
+        *,
+        perturbation: Tensor | float = 0.0,
+        temperature: float = 0.0,
+        watcher: Watcher | None = None,
+    ) -> Tensor:
+        """Pick the queries of B tasks. The keywords are for exploring in training.
+
+        Args:
+            state: The tasks.
+            perturbation: Added to `bonus`, shape `(B, len(bonus))`.
+            temperature: Above 0, each pick is drawn from the softmax of the preferences over this.
+            watcher: Called before each pick.
+
+        Returns:
+            The rows in the order picked, padded with −1, shape `(B, Q)`.
+
+        Raises:
+            InputError: If the network's scores have the wrong shape, or are not numbers.
+        """
+        evidence, size = Evidence(state), int(state.query_size.max())
+        query = OpenQuery(evidence, self.belief(evidence))
+        picks = state.query_size.new_full((len(state.query_size), size), -1)
+        at_once = 1 if watcher or temperature else math.ceil(size / _MOST_SCORINGS)
+        for place in range(size):
+            if place % at_once == 0:
+                features = query.features()
+                scores = self.preferences(features, query.free, perturbation).masked_fill(~query.free, 0)
+                if not scores.isfinite().all():
+                    raise InputError(f"{type(self).__name__}'s network gave NaN or infinite scores.")
+            if temperature:
+                scores += temperature * as_tensor(self.rng.gumbel(size=scores.shape), str(scores.device))
+            else:  # the same image again teaches nothing, whatever the weights say
+                scores = scores - 1e4 * query.repeats
+            best = scores.masked_fill(~query.free, -torch.inf).argmax(dim=1)
+            picks[:, place] = best = best.masked_fill(query.wanted == 0, -1)
+            if watcher:
+                watcher(query, features, best)
+            scores = scores - _CROWDING * query.add(best)
+        return picks
+
     @override
     def weights(self, state: State) -> np.ndarray:
-        return self.weights_with(self.table, state)
-
-    def weights_with(self, table: np.ndarray, state: State) -> np.ndarray:
-        """Choose a query as `weights` does, but by another table than the agent's own."""
         size, count = len(state.indices), int(state.query_size)
         if count >= size:
             return np.ones(size)
-        most = max(self.settings.most_rows, 2 * count)
-        rows = slice(None) if size <= most else self.rng.choice(size, most, replace=False)
-        picked = pick_batch(table, PoolFeatures.of(state, rows, self.task.device), count)
-        return selection_weights(np.arange(size)[rows][picked], size)
+        enough = max(_FEWEST_ROWS, _ROWS_PER_PICK * count, int(_WORK / (state.probabilities.shape[1] + 20) ** 0.5))
+        most = max(min(self.settings.most_rows, enough), 2 * count)
+        rows = np.arange(size) if size <= most else self.rng.choice(size, most, replace=False)
+        return selection_weights(rows[self.choose(self._as_batch(state, rows))[0].cpu().numpy()], size)
 
-    def _first_table(self) -> np.ndarray:
-        """Return the weights to start from."""
-        return load_weights(self.settings.checkpoint or SHIPPED)
+    def forward(self, batch: Batch, state: Any = None, **kwargs: Any) -> Batch:
+        """Act for a Tianshou `Collector`, in single environments or in the batched one with `full_state=True`."""
+        if not isinstance(batch.obs, Batch) or "mask" not in batch.obs:
+            return super().forward(batch, state, **kwargs)
+        tasks = batch_state({key: torch.as_tensor(value, device=self.task.device) for key, value in batch.obs.items()})
+        scores = torch.zeros(len(batch.obs), tasks.row_mask.shape[1] + 1)  # padding goes to the spare column
+        return Batch(act=scores.scatter_(1, self.choose(tasks).cpu() % scores.shape[1], 1)[:, :-1].numpy())
 
+    def as_batch(self, state: State) -> BatchState:
+        """Make a batch of one task from an observation. Its first n rows are the candidates, in order."""
+        return self._as_batch(state, np.arange(len(state.indices)))
 
-def pick_batch(table: np.ndarray, pool: PoolFeatures, count: int) -> list[int]:
-    """Pick `count` distinct candidates, each with the best score given the labels and the picks before it."""
-    weight = weights_at_stage(table, pool.class_counts.mean())
-    log_worth = np.sum([weight[f"worth.{name}"] * pool.traits[name] for name in WORTH], axis=0)
-    worth = np.exp(np.maximum(log_worth - log_worth.max(), -20))  # the floor keeps out slow, denormal numbers
-    steepness = float(2 * np.exp(-np.clip(weight["log_width"], -2.5, 5)))
-    similarity = (pool.cosines - 1).mul_(steepness).exp_().cpu().numpy()
-    coverage = Coverage(similarity, np.exp(steepness * (pool.nearest_label - 1)), worth)
-    model = LinearModel(pool.covariance, pool.errors, worth, count)
-    fixed = np.sum([weight[name] * pool.traits[name] for name in TRAITS], axis=0)
-    in_batch = np.zeros(len(pool.class_counts), np.float32)  # the expected classes of the picks
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Take the weights of a file that `apl train` wrote.
 
-    picked: list[int] = []
-    while True:
-        by_class = weight["class_count"] * surplus(pool.class_counts + in_batch)
-        by_class += weight["batch_count"] * surplus(in_batch)
-        scores = (
-            fixed
-            + weight["coverage"] * log_share(coverage.gains)
-            + weight["variance"] * log_share(model.variance_gains())
-            + weight["correction"] * signed_share(model.error_gains())
-            + pool.probabilities @ by_class.astype(np.float32)
+        Raises:
+            InputError: If it cannot be read, is damaged, or is that of another network. Nothing has then changed.
+        """
+        load_weights(self, load_tensors(path, FORMAT)[0], "weights.", path)
+        self.learned_from_validation = True  # training spent validation labels, perhaps those of the set that is scored
+
+    def _start(self) -> None:
+        """Set the weights to start from."""
+        if self.settings.checkpoint is not None:
+            self.load(self.settings.checkpoint)
+
+    def _as_batch(self, state: State, rows: np.ndarray) -> BatchState:
+        device, answers = self.task.device, np.append(state.labels, np.full(len(state.junk_indices), JUNK))
+        asked = state.asked_features
+        mean = (state.features.sum(axis=0) + asked.sum(axis=0)) / (len(state.features) + len(asked))
+        if len(asked) > _MOST_ASKED:
+            kept = self.rng.choice(len(asked), _MOST_ASKED, replace=False)
+            asked, answers = asked[kept], answers[kept]
+        features = as_tensor(np.concatenate([state.features[rows], asked]), device)
+        points = normalize(features - as_tensor(mean, device), dim=1)
+        probabilities = as_tensor(np.pad(state.probabilities[rows], ((0, len(asked)), (0, 0))), device)
+        return BatchState(
+            cosines=dot_rows(points, points)[None],
+            text_cosines=dot_rows(features, as_tensor(state.class_embeddings, device))[None],
+            probabilities=probabilities[None],
+            answers=torch.as_tensor(np.append(np.full(len(rows), UNASKED), answers), device=device)[None],
+            row_mask=torch.ones(1, len(features), dtype=torch.bool, device=device),
+            class_mask=torch.ones(1, probabilities.shape[1], dtype=torch.bool, device=device),
+            query_size=torch.tensor([int(state.query_size)], device=device),
         )
-        # A copy of a row that is labelled or picked teaches nothing, whatever the weights say.
-        scores[coverage.covered > 1 - 1e-5 * steepness] -= 1e6
-        scores[picked] = -np.inf
-        picked.append(row := int(scores.argmax()))
-        if len(picked) == count:
-            return picked
-        coverage.add(row)
-        model.add(row)
-        in_batch += pool.probabilities[row]
 
 
-def weights_at_stage(table: np.ndarray, labels_per_class: float) -> dict[str, float]:
-    """Blend the table's rows into one weight for each name.
+class Learned(CandidatePolicy):
+    """The `learned` agent: the default network, with weights that were trained on tasks of every family.
 
-    `first` fades into `later` at one label a class. The factor of `trend` then runs from −1 to +1, at eight a class.
+    Given a `checkpoint` of the linear form, it plays that form.
     """
-    progress = min(labels_per_class, 1.0)
-    trend = np.log2(np.clip(labels_per_class, 1, 8)) / 1.5 - 1
-    return dict(zip(NAMES, (np.array([1 - progress, progress, progress * trend]) @ table).tolist(), strict=True))
+
+    learned_from_validation = True
+    reads_junk = True
+    _linear: LinearPolicy | None
+
+    @override
+    def reset(self, seed: int | None = None) -> None:
+        super().reset(seed)
+        if self._linear is not None:
+            self._linear.reset(seed)
+
+    @override
+    def weights(self, state: State) -> np.ndarray:
+        return super().weights(state) if self._linear is None else self._linear.weights(state)
+
+    @override
+    def _start(self) -> None:
+        if is_linear(self.settings.checkpoint):
+            self._linear, self.reads_junk = LinearPolicy(self.task, **vars(self.settings)), False
+            self._linear.rng = self.rng
+        else:
+            self._linear = None
+            self.load(self.settings.checkpoint or SHIPPED)
 
 
-def like_herding(settings: HerdingSettings) -> np.ndarray:
-    """Return the weights that pick as `herding` does, with no labels and from one label a class on."""
-    table = np.zeros((len(STAGES), len(NAMES)), np.float32)
-    table[:2, NAMES.index("log_width")] = np.log(settings.width)
-    table[:2, NAMES.index("coverage")] = 1
-    table[1, NAMES.index("worth.log_doubt")] = settings.uncertainty
-    return table
+class Untrained(CandidatePolicy):
+    """What the training of `learned` starts from: herding's gain, times an untrained guess that a row is not junk."""
+
+    @override
+    def _start(self) -> None:
+        *_, last = self.network.children()
+        with torch.no_grad():
+            for values in last.parameters():
+                values.zero_()
+            term = next(place for place, each in enumerate(_BONUS_TERMS) if each[:2] == ("always", "log_herding"))
+            self.bonus[term] = 1 / _BONUS_TERMS[term][2]
+        super()._start()
 
 
-def log_share(values: np.ndarray) -> np.ndarray:
-    """Compute the logarithm of each value's share of the largest, with a floor above the noise of rounding."""
-    return np.log(np.maximum(values / max(values.max(), 1e-30), 1e-4))
-
-
-def signed_share(values: np.ndarray) -> np.ndarray:
-    """Scale values to [−1, 1]. The largest becomes 1, unless it hardly stands out from 0."""
-    return np.maximum(values / max(values.max(), values.std(), 1e-30), -1)
-
-
-def surplus(counts: np.ndarray) -> np.ndarray:
-    """Compute the logarithm of each class's count over the mean count, smoothed."""
-    return np.log((counts + 0.5) / (counts.sum() / len(counts) + 0.5))
-
-
-def save_weights(path: str | os.PathLike, tables: Mapping[str, np.ndarray], command: str) -> None:
-    """Write a weights file. `tables` has `weights` and whatever training needs to resume; `command` made them."""
-    save_tensors(path, FORMAT, tables, {"names": json.dumps(NAMES), "command": command})
-
-
-def load_weights(path: str | os.PathLike, key: str = "weights") -> np.ndarray:
-    """Read and check one table of a weights file, shape `(len(STAGES), len(NAMES))`."""
-    tensors, _ = load_tensors(path, FORMAT)
-    if key not in tensors:
-        raise InputError(f"Cannot read {FORMAT.description} from {path}: it has no table {key!r}.")
-    if tensors[key].shape != (len(STAGES), len(NAMES)):
-        raise InputError(f"{path} is damaged: {key} has the wrong shape.")
-    table = tensors[key].float().numpy()
-    if not (abs(table) <= LARGEST_WEIGHT).all():
-        raise InputError(f"{path} is damaged: {key} holds a number that is not finite, or beyond ±{LARGEST_WEIGHT}.")
-    return table
+def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], prefix: str, path: str | os.PathLike[str]) -> None:
+    """Check the tensors whose names start with `prefix`, which came from `path`, and load them into a module."""
+    found = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+    shapes, wanted = ({name: value.shape for name, value in each.items()} for each in (found, module.state_dict()))
+    if wrong := sorted(name for name in shapes.keys() | wanted if shapes.get(name) != wanted.get(name)):
+        raise InputError(f"{path} is not a checkpoint of {type(module).__name__}'s network: {wrong[0]} differs.")
+    if wrong := [name for name, value in found.items() if not value.isfinite().all()]:
+        raise InputError(f"{path} is damaged: {wrong[0]} holds a number that is not finite.")
+    module.load_state_dict(found)

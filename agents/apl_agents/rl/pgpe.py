@@ -1,11 +1,11 @@
-"""Policy gradients with parameter-based exploration (PGPE; Sehnke et al., 2010), as a Tianshou algorithm.
+"""Policy gradients with parameter-based exploration (PGPE; Sehnke et al., 2010), for the linear form of `learned`.
 
 An episode is played greedily with perturbed weights. Several perturbations play the same task, and the weights move
 towards those that did better there, so a task's own difficulty cancels.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,8 +17,8 @@ from tianshou.data import Batch
 from typing_extensions import override
 
 from apl_agents.base import states_of
-from apl_agents.learned.policy import UNITS, Learned, like_herding, load_weights
-from apl_agents.settings import HerdingSettings, LearnedSettings
+from apl_agents.learned.linear import UNITS, LinearPolicy
+from apl_agents.settings import LearnedSettings
 from apl_gym.config.overrides import CHECKED
 from apl_gym.core.state import Task
 from apl_gym.errors import InputError
@@ -29,11 +29,13 @@ WEIGHT_SCALES = np.outer([1, 1, 0.5], list(UNITS.values())).astype(np.float32)
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
 class PGPESettings(LearnedSettings):
-    """How `apl train` trains `learned`. Give them as `--set learned.NAME=VALUE`.
+    """How `apl train` trains the linear form of `learned`. Give them as `--set learned.NAME=VALUE`.
 
     Training starts from the weights in `checkpoint`, or by default from those that pick as `herding` does.
     """
 
+    algorithm: Literal["linear"] = "linear"
+    """What chooses this form."""
     tasks_per_update: PositiveInt = 8
     """The tasks that are drawn for each update."""
     pairs_per_task: PositiveInt = 2
@@ -44,8 +46,8 @@ class PGPESettings(LearnedSettings):
     """The step size of SGD on the scaled weights."""
 
 
-class PGPEPolicy(Learned):
-    """The `learned` agent in training, which explores by perturbing its weights.
+class PGPEPolicy(LinearPolicy):
+    """The linear policy in training, which explores by perturbing its weights.
 
     In a `Collector` it plays perturbations of `centre`. Each run of `2 * pairs_per_task` envs must then hold one task,
     and each env must play one episode per collection. Elsewhere it plays `table`.
@@ -82,10 +84,6 @@ class PGPEPolicy(Learned):
             for table, observed in zip(tables, states_of(batch.obs), strict=True)
         ]
         return Batch(act=np.stack(actions), state=noise)
-
-    def _first_table(self) -> np.ndarray:
-        checkpoint = self.settings.checkpoint
-        return like_herding(HerdingSettings()) if checkpoint is None else load_weights(checkpoint)
 
 
 def episode_return(rewards: np.ndarray) -> float:

@@ -1,26 +1,26 @@
 """Trainers, which collect episodes on sampled tasks and update an agent from them.
 
-`Trainer` holds Tianshou's vector env, buffer and collector. A subclass supplies the agent, its update and its
-checkpoint, and has a line in `TRAINERS`.
+`Trainer` is what `apl train` needs of one. Those here play single environments through Tianshou's `Collector`, and
+`per_candidate.CandidateTrainer` plays batches of tasks.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
 from tianshou.algorithm.algorithm_base import Algorithm, TrainingStats
-from tianshou.data import Collector, CollectStats, VectorReplayBuffer
+from tianshou.data import Collector, VectorReplayBuffer
 from tianshou.env import DummyVectorEnv
 from tianshou.utils.torch_utils import policy_within_training_step
 from typing_extensions import override
 
 from apl_agents.base import Agent, for_tianshou
-from apl_agents.learned.policy import load_weights, save_weights
+from apl_agents.learned.linear import load_weights, save_weights
 from apl_agents.psp.agent import PSP
 from apl_agents.rl.pgpe import PGPE, PGPEPolicy
 from apl_gym.errors import InputError
@@ -32,6 +32,12 @@ PSP_TASKS = 2  # in each update
 def derive_seed(*keys: int) -> int:
     """Hash some integers into one 63-bit seed."""
     return int(np.random.SeedSequence(keys).generate_state(1, np.uint64)[0] >> np.uint64(1))
+
+
+def check_reward(sampler: TaskSampler) -> None:
+    """Refuse a reward that cannot be read as the gain in a score."""
+    if sampler.settings.reward == "hybrid":
+        raise InputError("The hybrid reward says nothing of which labels help. Use accuracy or likelihood.")
 
 
 class SeedOffsetWrapper(gym.Wrapper):
@@ -60,50 +66,30 @@ class SeedOffsetWrapper(gym.Wrapper):
         return observation, reward, terminated, truncated, {}
 
 
-class Trainer(ABC):
-    """Collect episodes from a vector environment and update the agent.
+class Progress(NamedTuple):
+    """The episodes and the environment steps of one `train_step`, and its metrics by name."""
 
-    Args:
-        agent: The policy that acts.
-        algorithm: The Tianshou algorithm that updates it.
-        sampler: The environment, which is cloned for each sub-environment.
-        task_indices: One for each sub-environment. Those with the same index play the same task.
-        buffer_size: Transitions to keep in all. The buffer always holds an episode of each sub-environment.
+    episodes: int
+    steps: int
+    metrics: dict[str, float]
+
+
+class Trainer(ABC):
+    """Base class of trainers.
 
     Attributes:
-        default_tasks: Changes to `TaskRanges` that this agent needs.
+        agent: The agent as it stands, to be evaluated.
+        settings: A dataclass with the settings of the agent and of its training.
+        defaults: Keywords of `TaskSampler` that this trainer brings.
     """
 
-    default_tasks: ClassVar[Mapping[str, Any]] = {}
-
-    def __init__(
-        self,
-        *,
-        agent: Agent,
-        algorithm: Algorithm,
-        sampler: TaskSampler,
-        task_indices: Sequence[int],
-        buffer_size: int = 0,
-    ) -> None:
-        self.agent, self.algorithm = agent, algorithm
-        self.num_envs = len(task_indices)
-        envs = DummyVectorEnv([partial(_make_env, sampler, index) for index in task_indices])
-        size_per_env = max(buffer_size // self.num_envs, sampler.largest_task.rounds + 1)
-        buffer = VectorReplayBuffer(size_per_env * self.num_envs, self.num_envs)
-        self.collector: Collector = Collector(agent, envs, buffer)
-
-    def train_step(self, seed: int) -> tuple[CollectStats, TrainingStats]:
-        """Collect one episode in each sub-environment, then update. Every random choice follows from `seed`."""
-        self.agent.reset(seed)
-        with policy_within_training_step(self.agent):
-            rollout = self.collector.collect(
-                n_episode=self.num_envs, reset_before_collect=True, gym_reset_kwargs={"seed": seed}
-            )
-            return rollout, self.update(rollout.n_collected_steps)
+    agent: Agent
+    settings: Any
+    defaults: ClassVar[Mapping[str, Any]] = {}
 
     @abstractmethod
-    def update(self, new_steps: int) -> TrainingStats:
-        """Update the agent from the collector's buffer, to which `new_steps` transitions were just added."""
+    def train_step(self, seed: int) -> Progress:
+        """Collect some episodes, then update. Every random choice follows from `seed`."""
 
     @abstractmethod
     def save(self, path: Path, command: str) -> None:
@@ -114,15 +100,57 @@ class Trainer(ABC):
         """Resume from a checkpoint that was saved after `episodes` episodes."""
 
 
-class LearnedTrainer(Trainer):
-    """Train the `learned` agent with PGPE. `settings` are changes to `PGPESettings`."""
+class CollectorTrainer(Trainer):
+    """Collect episodes from a vector environment and update the agent.
+
+    Args:
+        agent: The policy that acts.
+        algorithm: The Tianshou algorithm that updates it.
+        sampler: The environment, which is cloned for each sub-environment.
+        task_indices: One for each sub-environment. Those with the same index play the same task.
+        buffer_size: Transitions to keep in all. The buffer always holds an episode of each sub-environment.
+    """
+
+    def __init__(
+        self,
+        *,
+        agent: Agent,
+        algorithm: Algorithm,
+        sampler: TaskSampler,
+        task_indices: Sequence[int],
+        buffer_size: int = 0,
+    ) -> None:
+        self.agent, self.algorithm, self.settings = agent, algorithm, agent.settings
+        self.num_envs = len(task_indices)
+        envs = DummyVectorEnv([partial(_make_env, sampler, index) for index in task_indices])
+        size_per_env = max(buffer_size // self.num_envs, sampler.largest_task.rounds + 1)
+        buffer = VectorReplayBuffer(size_per_env * self.num_envs, self.num_envs)
+        self.collector: Collector = Collector(agent, envs, buffer)
+
+    @override
+    def train_step(self, seed: int) -> Progress:
+        self.agent.reset(seed)
+        with policy_within_training_step(self.agent):
+            rollout = self.collector.collect(
+                n_episode=self.num_envs, reset_before_collect=True, gym_reset_kwargs={"seed": seed}
+            )
+            losses = self.update(rollout.n_collected_steps).get_loss_stats_dict()
+        metrics = {"return": rollout.returns.mean(), "steps_per_second": rollout.collect_speed}
+        return Progress(rollout.n_collected_episodes, rollout.n_collected_steps, metrics | losses)
+
+    @abstractmethod
+    def update(self, new_steps: int) -> TrainingStats:
+        """Update the agent from the collector's buffer, to which `new_steps` transitions were just added."""
+
+
+class LinearTrainer(CollectorTrainer):
+    """Train the linear form of `learned` with PGPE. `settings` are changes to `PGPESettings`."""
 
     agent: PGPEPolicy
     algorithm: PGPE
 
     def __init__(self, sampler: TaskSampler, seed: int, settings: Mapping[str, Any]) -> None:
-        if sampler.settings.reward == "hybrid":
-            raise InputError("The hybrid reward says nothing of which labels help. Use accuracy or likelihood.")
+        check_reward(sampler)
         agent = PGPEPolicy(sampler.largest_task, seed, **settings)
         envs_per_task = 2 * agent.settings.pairs_per_task
         task_indices = [task for task in range(agent.settings.tasks_per_update) for _ in range(envs_per_task)]
@@ -146,14 +174,14 @@ class LearnedTrainer(Trainer):
         self.algorithm.updates = episodes // self.num_envs
 
 
-class PSPTrainer(Trainer):
+class PSPTrainer(CollectorTrainer):
     """Train `psp` with its own soft actor-critic. `settings` are changes to `PSPSettings`.
 
     The replay buffer holds the latest episodes, and is not part of a checkpoint.
     """
 
     agent: PSP
-    default_tasks: ClassVar[Mapping[str, Any]] = {"classes": "all"}
+    defaults: ClassVar[Mapping[str, Any]] = {"tasks": {"classes": "all"}}
 
     def __init__(self, sampler: TaskSampler, seed: int, settings: Mapping[str, Any]) -> None:
         task = sampler.largest_task
@@ -199,10 +227,6 @@ class PSPTrainer(Trainer):
     @override
     def load(self, path: Path, episodes: int) -> None:
         self.agent.load(path)
-
-
-TRAINERS: dict[str, type[LearnedTrainer | PSPTrainer]] = {"learned": LearnedTrainer, "psp": PSPTrainer}
-"""The trainer of each agent that `apl train` can train."""
 
 
 def _make_env(sampler: TaskSampler, index: int) -> gym.Env:

@@ -7,6 +7,7 @@ kill at any moment loses one update at most.
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import re
@@ -20,7 +21,10 @@ from rich.console import Console
 from torch.utils.tensorboard import SummaryWriter
 
 from apl_agents.base import Agent
-from apl_agents.rl.trainer import TRAINERS, Trainer, derive_seed
+from apl_agents.learned.linear import is_linear
+from apl_agents.learned.policy import CandidatePolicy, Untrained
+from apl_agents.rl.per_candidate import CandidateTrainer
+from apl_agents.rl.trainer import LinearTrainer, PSPTrainer, Trainer, derive_seed
 from apl_bench.analysis import stats
 from apl_bench.results.records import read_json, write_file, write_json, writing
 from apl_bench.runner.identity import plugin_files, plugin_sources
@@ -30,9 +34,11 @@ from apl_gym.config.overrides import deep_merge, flatten_keys, nest_keys
 from apl_gym.envs.active_prompt import ActivePromptEnv
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.utils.files import file_lock
+from apl_gym.utils.plugins import is_plugin, load_plugin
 from apl_gym.utils.progress import progress_bar
 from apl_gym.wrappers.task_sampler import FOR_TRAINING, TaskSampler
 
+TRAINABLE_AGENTS = ("learned", "psp")
 EVALUATION_TASKS = 32
 _TRAINING_STREAM, _EVALUATION_STREAM = 0, 1
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)\.safetensors")
@@ -41,7 +47,14 @@ _NOT_RECORDED = ("data", "data_root", "device")  # they may change when a run is
 _ABSENT = "not set"
 
 # The first release's folders do not say which settings were given. These are its defaults that have changed since,
-_FIRST_DEFAULTS = {"residual.prior": 0.3, "distilled.steps": 8, "distilled.learning_rate": 0.05, "ust.per_class": 10}
+_FIRST_DEFAULTS = {
+    "residual.prior": 0.3,
+    "distilled.steps": 8,
+    "distilled.learning_rate": 0.05,
+    "ust.per_class": 10,
+    "tasks.related": 0.5,
+    "reward": "likelihood",
+}
 # and these stand for what it did before there was a setting.
 _ADDED_SINCE = {
     "residual.intercept": False,
@@ -52,13 +65,15 @@ _ADDED_SINCE = {
     "wrappers": [],
     "rules": [],
 }
+# The same for any folder that does not have these.
+_BEFORE_FAMILIES = {"tasks.neighbourhood": 1.0, "balanced": False}
 
 
 class TrainingRun:
     """Everything that decides what a training run learns, with the task sampler and the trainer made from it.
 
     Args:
-        agent: A name in `TRAINERS`.
+        agent: A name in `TRAINABLE_AGENTS`, or a `CandidatePolicy` as `module:Class`.
         data: The banks, or their names or paths.
         seed: Fixes the tasks and the exploration.
         keywords: Those of `TaskSampler`, and the agent's own settings as a mapping under its name.
@@ -68,8 +83,6 @@ class TrainingRun:
     """
 
     def __init__(self, agent: str, data: Sequence[Any], seed: int, keywords: Mapping[str, Any]) -> None:
-        if agent not in TRAINERS:
-            raise unknown_name("agent to train", agent, TRAINERS)
         self.agent, self.seed = agent, seed
         self._data, self._keywords = list(data), dict(keywords)
         env = dict(keywords)
@@ -82,13 +95,14 @@ class TrainingRun:
             raise InputError("`shots` could leave a task nothing to ask. Use `initial_labels`.")
         if all(env.get(name) in (None, FOR_TRAINING.get(name)) for name in ("learner", "self_training", "training")):
             env.setdefault("views", 0)  # nothing would read them
-        self.sampler = TaskSampler(self._data, tasks={**TRAINERS[agent].default_tasks, **tasks}, **env)
-        self.trainer: Trainer = TRAINERS[agent](self.sampler, seed, agent_settings)
-        self.plugins = plugin_names(self.sampler.settings)
+        make_trainer, defaults = _trainer_for(agent, agent_settings)
+        self.sampler = TaskSampler(self._data, **deep_merge(defaults, {**env, "tasks": tasks}))
+        self.trainer = make_trainer(self.sampler, seed, agent_settings)
+        self.plugins = [*plugin_names(self.sampler.settings), *filter(is_plugin, [agent])]
 
     def settings(self) -> dict[str, Any]:
         """Return every setting by dotted name, in JSON's types. A bank is known by its content, not by its path."""
-        groups = vars(self.sampler.settings) | {"tasks": self.sampler.ranges, self.agent: self.trainer.agent.settings}
+        groups = vars(self.sampler.settings) | {"tasks": self.sampler.ranges, self.agent: self.trainer.settings}
         flat = _recorded({name: _as_mapping(value) for name, value in groups.items()})
         banks = [_training_fingerprint(source.bank) for source in self.sampler.sources]
         return json.loads(json.dumps({"agent": self.agent, "seed": self.seed, "data": banks, **flat}, default=_to_json))
@@ -284,12 +298,25 @@ def episode_area(agent: Agent, env: ActivePromptEnv | TaskSampler, seed: int) ->
     return float(stats.area(*np.transpose(curve)))
 
 
+def _trainer_for(agent: str, settings: Mapping[str, Any]) -> tuple[Callable[..., Trainer], Mapping[str, Any]]:
+    """Return what makes an agent's trainer from the sampler, the seed and its settings, and the sampler's defaults."""
+    if agent == "psp":
+        return PSPTrainer, PSPTrainer.defaults
+    if agent == "learned":
+        if settings.get("algorithm") == "linear" or is_linear(settings.get("checkpoint")):
+            return LinearTrainer, LinearTrainer.defaults
+        return functools.partial(CandidateTrainer, Untrained), CandidateTrainer.defaults
+    if not is_plugin(agent):
+        raise unknown_name("agent to train", agent, TRAINABLE_AGENTS)
+    policy_class = load_plugin(agent, "agent to train", CandidatePolicy)
+    return functools.partial(CandidateTrainer, policy_class), CandidateTrainer.defaults
+
+
 def _train_step(run: TrainingRun, done: int, folder: TrainingFolder, writer: SummaryWriter) -> int:
     """Collect, update, log and save once. Return the new number of episodes."""
-    rollout, update = run.trainer.train_step(derive_seed(run.seed, _TRAINING_STREAM, done))
-    done += rollout.n_collected_episodes
-    metrics = {"return": rollout.returns.mean(), "steps_per_second": rollout.collect_speed}
-    for name, value in (metrics | update.get_loss_stats_dict()).items():
+    progress = run.trainer.train_step(derive_seed(run.seed, _TRAINING_STREAM, done))
+    done += progress.episodes
+    for name, value in progress.metrics.items():
         writer.add_scalar(f"train/{name}", value, done)
     folder.save(done, lambda path: run.trainer.save(path, run.command(done)))
     return done

@@ -1,4 +1,4 @@
-"""The features by which the `learned` agent scores a candidate. The meaning of none depends on K, D or n.
+"""The features by which the linear form of `learned` scores a candidate. The meaning of none depends on K, D or n.
 
 `PoolFeatures` is computed once a round. `Coverage` and `LinearModel` say what each candidate would add to the query,
 and are updated after each pick.

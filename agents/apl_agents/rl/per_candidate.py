@@ -1,0 +1,196 @@
+"""The trainer of any `CandidatePolicy`."""
+
+import copy
+import dataclasses
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+from tianshou.algorithm.algorithm_base import OnPolicyAlgorithm
+from tianshou.data import ReplayBuffer
+from tianshou.utils.torch_utils import policy_within_training_step
+from typing_extensions import override
+
+from apl_agents.learned.policy import FORMAT, CandidatePolicy, load_weights
+from apl_agents.rl.algorithms import BonusSearch, HindsightLearning, QueryPPO
+from apl_agents.rl.rollouts import SingleTask, play
+from apl_agents.rl.trainer import Progress, Trainer, check_reward
+from apl_gym.config import overrides
+from apl_gym.envs.task_batch import TaskBatch, unsupported_settings
+from apl_gym.envs.tasks import DrawnTask
+from apl_gym.errors import InputError
+from apl_gym.utils.tensor_files import load_tensors, save_tensors
+from apl_gym.wrappers.task_sampler import TaskSampler
+
+_BATCH_VALUES = {"cpu": 1 << 20, "cuda": 1 << 27}  # cosines in the tasks that are played together
+
+
+@dataclass(frozen=True, kw_only=True, config=overrides.CHECKED)
+class CandidateTraining:
+    """How `apl train` trains `learned`, or your own `CandidatePolicy`. Give them as `--set AGENT.NAME=VALUE`."""
+
+    algorithm: Literal["auto", "hindsight+pgpe", "hindsight", "pgpe", "ppo"] = "auto"
+    """What learns: "hindsight" teaches the network and the belief, "pgpe" tunes the bonus, and "ppo" trains the network
+    and the bonus from rewards alone. Hindsight needs settings that the batched environment can play. "auto" is
+    "hindsight+pgpe" with those, and "ppo" with any others."""
+    tasks_per_update: PositiveInt = 32
+    """The tasks that are drawn for each update."""
+    pairs_per_task: PositiveInt = 1
+    """The pairs of episodes on each task. Under "pgpe", a pair is played with a perturbation and its opposite."""
+    exploration: PositiveFloat = 1.0
+    """The size of those perturbations, relative to each weight's own scale."""
+    learning_rate: PositiveFloat = 0.8
+    """The step size of "pgpe"."""
+    network_rate: PositiveFloat = 2e-3
+    """Adam's learning rate under "hindsight". "ppo" takes a quarter of it."""
+    batch_size: PositiveInt = 48
+    """The picks in a gradient step of "hindsight", or the queries in one of "ppo"."""
+    passes: PositiveInt = 2
+    """Passes over each update's episodes."""
+    temperature: PositiveFloat = 0.15
+    """Under "ppo", picks are drawn from the softmax of the scores over this. The trained agent takes the best."""
+
+
+class CandidateTrainer(Trainer):
+    """Play a `CandidatePolicy` on drawn tasks, and update it with the chosen algorithms.
+
+    Args:
+        policy_class: The policy to train.
+        sampler: Its tasks and settings are played in batches, or one at a time where a batch cannot honour them.
+        seed: Fixes the first weights.
+        settings: Changes to `CandidateTraining`, and to the policy's own settings.
+
+    Attributes:
+        policy: The policy that plays and is updated.
+        agent: The average of its weights so far, later updates counting more. It wanders less, and is what is saved.
+        algorithms: The Tianshou algorithms.
+
+    Raises:
+        InputError: If a setting is wrong, or hindsight is asked for where it cannot be had.
+    """
+
+    agent: CandidatePolicy
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "reward": "accuracy",
+        "tasks": {
+            "families": ("clean", "long_tail", "junk") * 2 + ("near_copies", "wrong_answers", "misleading_names"),
+            "mixed": 0.05,
+            "classes": (6, 13),
+            "neighbourhood": 1.4,
+            "pool_per_class": (20, 40),
+            "imbalance": (1, 1.5),
+            "rounds": 8,
+            "query_per_class": (0.9, 1.1),
+            "held_out_per_class": 30,
+        },
+    }
+
+    def __init__(
+        self, policy_class: type[CandidatePolicy], sampler: TaskSampler, seed: int, settings: Mapping[str, Any]
+    ) -> None:
+        check_reward(sampler)
+        if sampler.settings.evaluate_on != "val":
+            raise InputError("Training never looks at test data. Leave out `evaluate_on`.")
+        names = {field.name for field in dataclasses.fields(CandidateTraining)}
+        training = overrides.override(CandidateTraining(), {key: settings[key] for key in names & settings.keys()})
+        self._sampler, self._unsupported = sampler, unsupported_settings(sampler.settings)
+        if training.algorithm == "auto":
+            training = dataclasses.replace(training, algorithm="ppo" if self._unsupported else "hindsight+pgpe")
+        if "hindsight" in training.algorithm and self._unsupported:
+            raise InputError(f"Hindsight needs {'; '.join(self._unsupported)}. The algorithms ppo and pgpe do not.")
+        own = {key: value for key, value in settings.items() if key not in names}
+        self.training, self.policy = training, policy_class(sampler.largest_task, seed, **own)
+        self.agent, self.settings = copy.deepcopy(self.policy), vars(self.policy.settings) | vars(training)
+        self.algorithms: list[OnPolicyAlgorithm] = []
+        policy, rate = self.policy, training.network_rate
+        if "hindsight" in training.algorithm:
+            self.algorithms.append(HindsightLearning(policy=policy, learning_rate=rate))
+        if "pgpe" in training.algorithm:
+            self.algorithms.append(BonusSearch(policy=policy, learning_rate=training.learning_rate))
+        if training.algorithm == "ppo":
+            self.algorithms.append(QueryPPO(policy=policy, temperature=training.temperature, learning_rate=rate / 4))
+        self._updates = 0
+
+    @override
+    def train_step(self, seed: int) -> Progress:
+        self.policy.reset(seed)
+        start, training = time.perf_counter(), self.training
+        with torch.random.fork_rng(devices=[]), policy_within_training_step(self.policy):
+            torch.manual_seed(seed)  # for a network with dropout
+            buffer = self.collect()
+            episodes = int(buffer.done.sum())
+            metrics = {
+                "return": buffer.rew.sum() / episodes,
+                "steps_per_second": len(buffer) / (time.perf_counter() - start),
+            }
+            for algorithm in self.algorithms:
+                metrics |= algorithm.update(buffer, training.batch_size, training.passes).get_loss_stats_dict()
+        self.policy.eval()
+        self._updates += 1
+        for average, value in zip(self.agent.state_dict().values(), self.policy.state_dict().values(), strict=True):
+            if not value.isfinite().all():
+                raise InputError("Training has made a weight NaN or infinite. Lower `network_rate`.")
+            average.copy_(average.lerp(value, 5 / (self._updates + 4)) if value.is_floating_point() else value)
+        return Progress(episodes, len(buffer), metrics)
+
+    def collect(self) -> ReplayBuffer:
+        """Draw the tasks of an update, and play each of them several times."""
+        training, sampler, policy, rng = self.training, self._sampler, self.policy, self.policy.rng
+        tasks = [
+            sampler.sources[rng.integers(len(sampler.sources))].draw(rng) for _ in range(training.tasks_per_update)
+        ]
+        tasks.sort(key=lambda task: (len(task.members), len(task.rows)))  # neighbours need little padding
+        numbers = np.repeat(range(len(tasks)), 2 * training.pairs_per_task).tolist()
+        half = rng.choice([-1.0, 1.0], (len(numbers) // 2, len(policy.bonus)))
+        noise = np.stack([half, -half], axis=1).reshape(len(numbers), -1)
+        buffer = ReplayBuffer(sum(tasks[number].rounds for number in numbers))
+        ways: dict[str, Any] = {
+            "exploration": training.exploration * ("pgpe" in training.algorithm),
+            "temperature": training.temperature * (training.algorithm == "ppo"),
+        }
+        if self._unsupported:
+            seeds = rng.integers(1 << 63, size=len(tasks)).tolist()
+            for place, number in enumerate(numbers):
+                single = SingleTask(sampler, tasks[number], seeds[number], policy)
+                play(policy, single, [number], buffer, noise=noise[place : place + 1], **ways)
+            return buffer
+        has_hindsight, size = "hindsight" in training.algorithm, self._batch_size(tasks)
+        for some in (slice(start, start + size) for start in range(0, len(numbers), size)):
+            batch = TaskBatch([tasks[number] for number in numbers[some]], sampler.settings, hindsight=has_hindsight)
+            hindsight = batch.hindsight() if has_hindsight else None
+            play(policy, batch, numbers[some], buffer, noise=noise[some], hindsight=hindsight, **ways)
+        return buffer
+
+    @override
+    def save(self, path: Path, command: str) -> None:
+        tensors = self.agent.state_dict(prefix="weights.") | self.policy.state_dict(prefix="latest.")
+        for number, optimiser in enumerate(self._optimisers()):
+            for place, state in optimiser.state_dict()["state"].items():
+                tensors |= {f"optimiser.{number}.{place}.{name}": value for name, value in state.items()}
+        save_tensors(path, FORMAT, tensors, {"command": command})
+
+    @override
+    def load(self, path: Path, episodes: int) -> None:
+        tensors, _ = load_tensors(path, FORMAT)
+        load_weights(self.agent, tensors, "weights.", path)
+        load_weights(self.policy, tensors, "latest.", path)
+        for number, optimiser in enumerate(self._optimisers()):
+            states: dict[int, dict[str, torch.Tensor]] = {}
+            for key in (key for key in tensors if key.startswith(f"optimiser.{number}.")):
+                *_, place, name = key.split(".")
+                states.setdefault(int(place), {})[name] = tensors[key]
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": states})
+        self._updates = episodes // (2 * self.training.pairs_per_task * self.training.tasks_per_update)
+
+    def _optimisers(self) -> list[Any]:
+        return [optimiser for algorithm in self.algorithms for optimiser in algorithm._optimizers]
+
+    def _batch_size(self, tasks: list[DrawnTask]) -> int:
+        """Return how many episodes to play at once. On a CPU, their cosines should stay in the cache."""
+        values = np.mean([len(task.rows) ** 2 for task in tasks])
+        return max(2, int(_BATCH_VALUES[self.policy.bonus.device.type] / values) // 2 * 2)

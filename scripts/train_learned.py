@@ -1,0 +1,55 @@
+"""Train the weights that `learned` ships with: `python scripts/train_learned.py OUT EPISODES BANK...`.
+
+Beside each bank it trains on an altered copy, since tasks from a few sets of photos are too much alike. In the copy, a
+few directions hold most of the variance and the class names are vague, as they are far from CLIP's training data.
+"""
+
+import dataclasses
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+
+from apl_bench.studies.train import TrainingRun, train
+from apl_gym.bank.build import open_bank
+from apl_gym.envs.tasks import task_settings
+
+KEPT_AT = (256, 512, 1024, 2048, 4096, 6144, 8192, 12_288, 16_384)  # episodes, for the learning curve
+DIRECTIONS, REST, VAGUENESS = 12, 0.45, 0.45
+
+
+def unit(rows):
+    """Scale rows to length 1."""
+    rows = np.asarray(rows, np.float32)
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def altered(bank, rng):
+    """Shrink all but the main directions of the images, and blend each class's name with two of its neighbours'."""
+    pool, text = unit(bank.pool), unit(bank.text)
+    mean, main = pool.mean(axis=0), np.linalg.eigh(np.cov(pool.T))[1][:, -DIRECTIONS:].astype(np.float32)
+
+    def narrowed(rows):
+        centred = unit(rows) - mean
+        return unit(mean + REST * centred + (1 - REST) * centred @ main @ main.T)
+
+    nearest = np.argsort(-text @ text.T, axis=1)
+    others = np.take_along_axis(nearest, rng.integers(1, min(16, len(text)), (len(text), 2)), axis=1)
+    vague = unit((1 - VAGUENESS) * text + VAGUENESS * text[others].mean(axis=1))
+    changes = {"pool": narrowed(bank.pool), "val": narrowed(bank.val), "test": None, "test_labels": None}
+    return dataclasses.replace(bank, **changes, text=vague, name=f"{bank.name}-altered")
+
+
+def main(out, episodes, *paths):
+    """Train in the folder `out`, and keep a copy of the agent at each of `KEPT_AT`."""
+    banks, rng = [open_bank(task_settings(data=path, views=0)) for path in paths], np.random.default_rng(0)
+    run = TrainingRun("learned", banks + [altered(bank, rng) for bank in banks], 0, {"tasks": {"merged": (1, 3)}})
+    for stop in (*(each for each in KEPT_AT if each < int(episodes)), int(episodes)):
+        if not (kept := Path(out, f"after-{stop}.safetensors")).exists():
+            shutil.copy(train(run, stop, Path(out), Console(), check_every=0), kept)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
