@@ -59,8 +59,6 @@ class PSPSettings:
     episodes_per_task: PositiveInt = 1
     """In `apl train`, how many episodes play each task. With several, a reward counts by how far it exceeds the others'
     in the same round, which cancels the task's difficulty."""
-    greedy: bool = False
-    """Whether to pick the candidates with the highest mean scores, and draw none. That also freezes the agent."""
     checkpoint: Path | None = None
     """A file that `PSP.save` wrote, to start from. It gives the networks' sizes, unless keywords do."""
 

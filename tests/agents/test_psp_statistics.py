@@ -38,6 +38,8 @@ def test_the_statistics_single_out_the_rows_that_they_are_named_for(scene):
     assert set(np.argsort(found["near_label"])[-3:]) == {0, 1, 2}
     assert set(np.argsort(found["coverage"])[:4]) == {0, 1, 2, 7}
     assert found["redundancy"].argmax() == min((4, 5), key=lambda row: found["doubtful_coverage"][row])
+    assert found["herding_order"].argmax() == found["doubtful_coverage"].argmax()
+    assert np.count_nonzero(found["herding_order"]) == 20
     assert found["junk_rate"] == pytest.approx(3 / 5)
 
 
@@ -78,22 +80,19 @@ def test_it_learns_which_rows_pay_and_its_checkpoint_finds_them_in_other_data(sc
     agent.save(tmp_path / "psp.safetensors")
 
     task, state = scene(rows=200, n_classes=3, dim=20)
-    loaded = apl_agents.make("psp", task, 1, checkpoint=tmp_path / "psp.safetensors", greedy=True)
+    loaded = apl_agents.make("psp", task, 1, checkpoint=tmp_path / "psp.safetensors")
     picked, doubt = np.flatnonzero(loaded.weights(state)), columns(state)["doubt"]
     assert len(picked) == 5
     assert doubt[picked].mean() < np.quantile(doubt, 0.2)
-    assert not loaded.learns_from_reward
     with pytest.raises(InputError, match="holds networks for"):
         apl_agents.make("psp", task, 1, hidden=16).load(tmp_path / "psp.safetensors")
 
 
 def test_training_mixes_banks_and_measures_rewards_against_the_same_task():
     banks = [made_up_bank(), made_up_bank(n_classes=3, dim=24)]
-    sampler = TaskSampler(banks, rounds=2, sampling="top_k")
+    sampler = TaskSampler(banks, rounds=2)
     trainer = PSPTrainer(sampler, 0, SMALL | {"episodes_per_task": 3, "updates_per_round": 1})
     for seed in range(2):
         trainer.train_step(seed)
     rewards = np.array([part.rew[:4] for part in trainer.collector.buffer.buffers]).reshape(2, 3, 4)
     assert np.abs(rewards.sum(axis=1)).max() < 1e-9 < rewards.std(axis=1).min()
-    with pytest.raises(InputError, match="nothing would be trained"):
-        PSPTrainer(sampler, 0, SMALL | {"greedy": True})

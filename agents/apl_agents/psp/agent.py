@@ -12,7 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from apl_agents.base import Observed, as_state
-from apl_agents.heuristics.simple import selection_weights
+from apl_agents.heuristics.simple import selection_weights, top_positions
 from apl_agents.psp import checkpoint
 from apl_agents.psp.actor import Actor, ActorAgent
 from apl_agents.psp.networks import Rows
@@ -111,7 +111,7 @@ class PSP(ActorAgent):
         super().__init__(task, seed, **settings)
         if (saved := self.settings.checkpoint) is not None:
             self.settings = override(self.settings, checkpoint.network_settings(saved) | settings)
-        self.learns_from_reward = self.settings.updates_per_round > 0 and not self.settings.greedy
+        self.learns_from_reward = self.settings.updates_per_round > 0
         self.reads_junk = self.settings.state == "statistics"
         self.actor = Actor(self.task, self.settings, self.rng).to(self.task.device)
         self.replay = ReplayBuffer(self.settings)
@@ -129,14 +129,14 @@ class PSP(ActorAgent):
     def weights(self, state: State) -> np.ndarray:
         """Draw a score for each candidate (eq. 11), and return their softmax, shape `(n,)`.
 
-        With `greedy`, the candidates with the highest mean scores get a weight of 1, and the rest 0.
+        With `q_critic="top_k"` the highest scores get a weight of 1 instead, and the rest 0.
         """
         self._check_sizes(state)
-        rows = Rows.of(state, self.task.device, self.settings.state)
-        if self.settings.greedy:
-            means = self.actor(rows)[0].cpu().numpy()
-            return selection_weights(np.argsort(-means, kind="stable")[: rows.query_size], len(means))
+        settings = self.settings
+        rows = Rows.of(state, self.task.device, settings.state)
         scores = self.actor.sample(rows, self.rng).scores
+        if settings.q_critic == "top_k":
+            return selection_weights(top_positions(scores, min(rows.query_size, len(scores))), len(scores))
         return scores.cpu().double().softmax(dim=0).numpy()
 
     def observe(self, obs: Observed, action: ArrayLike, reward: float, next_obs: Observed, terminated: bool) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from apl_agents.base import as_tensor
-from apl_agents.heuristics.herding import gaussian_kernel, margin_uncertainty
+from apl_agents.heuristics.herding import gaussian_kernel, herd, margin_uncertainty
 from apl_gym.core.state import State
 from apl_gym.utils.devices import dot_rows
 
@@ -24,6 +24,7 @@ STATISTICS = (
     "coverage",
     "doubtful_coverage",
     "redundancy",
+    "herding_order",
     "near_label",
     "near_junk",
     "text_cosine",
@@ -41,13 +42,14 @@ STATISTICS = (
 WIDTH = 0.6  # of herding's kernel
 MOST_COLUMNS = 2048  # each candidate is compared with this many others at most, so the time is linear in n
 BLOCK_ROWS = 2048
+HERDED_QUERIES = 4  # `herding_order` falls to 0 over this many queries' worth of greedy picks
 
 # Replay reads a state many times, and the kernel costs more than a gradient step.
 _computed: WeakKeyDictionary[State, np.ndarray] = WeakKeyDictionary()
 
 
 def candidate_statistics(state: State, device: str) -> np.ndarray:
-    """Compute `STATISTICS` for each candidate, shape `(n, 20)`. Each has a spread of about 1."""
+    """Compute `STATISTICS` for each candidate, shape `(n, len(STATISTICS))`. Each has a spread of about 1."""
     if state not in _computed:
         columns = _compute(state, device)
         table = np.empty((len(state.indices), len(STATISTICS)), np.float32)
@@ -71,10 +73,10 @@ def _compute(state: State, device: str) -> dict[str, Tensor | float]:
     mean = sum(part.sum(dim=0) for part in (features, labelled, junk)) / (len(features) + asked)
     points = normalize(features - mean, dim=1)
     near_label, near_junk = (_nearest(points, normalize(part - mean, dim=1)) for part in (labelled, junk))
-    doubt = margin_uncertainty(probabilities)
+    covered, doubt = near_label.maximum(near_junk), margin_uncertainty(probabilities)
     class_sizes = probabilities.mean(dim=0) * n_classes
     label_counts = as_tensor(np.bincount(state.labels, minlength=n_classes) + 0.5, device)
-    return _compare_candidates(points, probabilities, doubt, near_label.maximum(near_junk)) | {
+    return _compare_candidates(points, probabilities, doubt, covered, int(state.query_size)) | {
         "doubt": 3 * doubt - 1.5,
         "log_doubt": _standardise(doubt.clamp(min=1e-3).log()),
         "entropy": _standardise(-(probabilities * probabilities.log()).sum(dim=1)),
@@ -93,7 +95,9 @@ def _compute(state: State, device: str) -> dict[str, Tensor | float]:
     }
 
 
-def _compare_candidates(points: Tensor, probabilities: Tensor, doubt: Tensor, covered: Tensor) -> dict[str, Tensor]:
+def _compare_candidates(
+    points: Tensor, probabilities: Tensor, doubt: Tensor, covered: Tensor, query_size: int
+) -> dict[str, Tensor]:
     """Compute the statistics that need the kernel between candidates."""
     some = slice(MOST_COLUMNS)  # pool ids are shuffled, so the first rows are a random sample
     parts = []
@@ -103,13 +107,18 @@ def _compare_candidates(points: Tensor, probabilities: Tensor, doubt: Tensor, co
         parts.append((total, gains.sum(dim=1), gains @ doubt[some], kernel @ probabilities[some] / total[:, None]))
     density, coverage, doubtful_coverage, of_neighbours = map(torch.cat, zip(*parts, strict=True))
 
-    # The actor scores all rows at once. This tells it which would repeat a better one, so that a query can be diverse.
+    # The actor scores all rows at once. For a diverse query, it must be told which rows repeat better ones.
     best = doubtful_coverage.argsort(descending=True)[some]
     redundancy, is_whole = [], kernel.shape == (len(points), len(points))
     for block, own in zip(points.split(BLOCK_ROWS), doubtful_coverage.split(BLOCK_ROWS), strict=True):
         with_best = kernel[:, best] if is_whole else gaussian_kernel(block, points[best], WIDTH)
         redundancy.append((with_best * (doubtful_coverage[best] > own[:, None])).amax(dim=1))
+    among = kernel if is_whole else gaussian_kernel(points[some], points[some], WIDTH)
+    order = herd(among, covered[some], doubt[some], min(HERDED_QUERIES * query_size, len(among)))
+    earliness = np.zeros(len(points), np.float32)
+    earliness[order] = np.linspace(4, 0, len(order), endpoint=False)
     return {
+        "herding_order": torch.from_numpy(earliness),
         "neighbour_agreement": _standardise((probabilities * of_neighbours).sum(dim=1)),
         "density": _standardise(density.log()),
         "coverage": _standardise(coverage.sqrt()),
