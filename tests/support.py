@@ -52,3 +52,10 @@ def play(env, seed=0, act=lambda obs: np.ones(len(obs["indices"]))):
         assert not truncated
         steps.append((obs, reward, info))
     return steps
+
+
+def distinct_agents():
+    """The built-in agents, with one of herding's variants standing for all, since they differ only in defaults."""
+    from apl_agents.registry import AGENTS
+
+    return [name for name in AGENTS if name == "herding_junk" or not name.startswith("herding_")]

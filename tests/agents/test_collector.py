@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support import distinct_agents
 from tianshou.algorithm.algorithm_base import Policy
 from tianshou.data import Batch, Collector, VectorReplayBuffer
 from tianshou.env import DummyVectorEnv
@@ -11,10 +12,9 @@ from tianshou.trainer import OffPolicyTrainerParams
 from tianshou.utils.torch_utils import policy_within_training_step
 
 import apl_agents
-from apl_agents.registry import AGENTS
 from apl_gym.errors import InputError
 
-NAMES = [name + suffix for name in [*AGENTS, "own_agent:Disagreement"] for suffix in ("", "_pcb")]
+NAMES = [name + suffix for name in [*distinct_agents(), "own_agent:Disagreement"] for suffix in ("", "_pcb")]
 
 
 @pytest.fixture

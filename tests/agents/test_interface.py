@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import made_up_bank
+from support import distinct_agents, made_up_bank
 
 import apl_agents
 from apl_agents.registry import AGENTS, check_agent_name, check_agent_settings
 from apl_gym.errors import InputError
 
-NAMES = [name + suffix for name in AGENTS for suffix in ("", "_pcb")]
+NAMES = [name + suffix for name in distinct_agents() for suffix in ("", "_pcb")]
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -50,7 +50,8 @@ def test_the_seed_reaches_every_random_choice_and_no_global_generator_is_used(ma
     env, before = make_env(rounds=4), global_states()
     first, again, other = (play(small(name, env, seed), env) for seed in (1, 1, 2))
     assert first == again
-    assert (first != other) == (name not in ("random", "entropy", "margin", "coreset", "herding", "learned"))
+    unseeded = ("random", "entropy", "margin", "coreset", "herding", "herding_junk", "learned")
+    assert (first != other) == (name not in unseeded)
     assert global_states() == before
 
 

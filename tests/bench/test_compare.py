@@ -9,10 +9,9 @@ import pytest
 import scipy.stats
 import torch
 from commands import apl, compare, forget_plugins, results
-from support import made_up_bank, made_up_env
+from support import distinct_agents, made_up_bank, made_up_env
 from typer.testing import CliRunner
 
-import apl_agents
 from apl_agents.psp.agent import PSP
 from apl_app.cli import app
 from apl_bench.experiment import Experiment
@@ -80,7 +79,7 @@ def test_a_published_name_is_the_same_run_as_its_flags(played):
 
 
 def test_every_agent_runs_and_the_heuristics_share_their_first_query():
-    names = [name + suffix for name in apl_agents.registry.AGENTS for suffix in ("", "_pcb")]
+    names = [name + suffix for name in distinct_agents() for suffix in ("", "_pcb")]
     quick = f"--set gcnal.steps=2 --set gcnal_pcb.steps=2 {SMALL_PSP} --set psp_pcb.hidden=8"
     output = compare(f"--agents {','.join(names)} --seeds 2 --self-training off {quick}")
     assert all(name in output for name in names)

@@ -3,10 +3,9 @@ import threading
 import numpy as np
 import pytest
 from labelling.colours import CLASSES, answer_batch, paint, truth
-from support import made_up_bank
+from support import distinct_agents, made_up_bank
 
 from apl_agents.heuristics.herding import Herding
-from apl_agents.registry import AGENTS
 from apl_gym.data.junk import NONE_OF_THESE
 from apl_gym.errors import InputError
 from apl_gym.learners.residual import Residual
@@ -185,7 +184,7 @@ def test_by_default_one_fit_serves_the_next_batch_and_the_review(start, monkeypa
     assert fits == [4]
 
 
-@pytest.mark.parametrize("agent", [*AGENTS, "badge_pcb"])
+@pytest.mark.parametrize("agent", [*distinct_agents(), "badge_pcb"])
 def test_any_agent_can_be_named_and_goes_on_after_a_new_class(start, agent):
     labeller = start(agent=agent, learner="residual")
     asked = answer_batch(labeller) + answer_batch(labeller)
