@@ -77,8 +77,9 @@ class Player:
         settings = as_json(method.build(task, 0, **changes).settings)  # this also checks them
         is_built_in = method.plugin is None and method.library is None
         shipped = Path(inspect.getfile(method.agent_class)).parent.glob("*.safetensors") if is_built_in else ()
-        facts = {"name": self.name, "changes": changes, "settings": settings, "version": agent_version(method)}
-        facts["weights"] = [] if changes.get("checkpoint") else sorted(map(file_digest, shipped))
+        weights = [] if changes.get("checkpoint") else sorted(map(file_digest, shipped))
+        version = agent_version(method)
+        facts = {"name": self.name, "changes": changes, "settings": settings, "version": version, "weights": weights}
         return _folder_name(self.name, settings_id(facts, {str(path): file_digest(path) for path in paths}, ()))
 
 
@@ -108,7 +109,7 @@ class Cell:
         self.env: ActivePromptEnv | TaskSampler
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # said once already, of the whole bank
             if full_size:
-                keywords = {"pool_share": POOL_SHARE} | FULL_SIZE[family] | keywords
+                keywords = {"pool_share": POOL_SHARE, **FULL_SIZE[family], **keywords}
                 self.env = ActivePromptEnv(data=bank, **keywords)
             else:
                 keywords["tasks"] = {**FAMILIES[family], **keywords.get("tasks", {})}
@@ -177,8 +178,8 @@ def families(
     for name in names:
         apl_agents.resolve(name)
     # The paper's reward is the one that needs no validation set.
-    keywords = {"learner": learner, "evaluate_on": evaluate_on, "balanced": True, "reward": "hybrid"}
-    keywords = apply_assignments(keywords | {"self_training": False}, assignments or (), names)
+    keywords: dict[str, Any] = {"learner": learner, "evaluate_on": evaluate_on, "reward": "hybrid"}
+    keywords = apply_assignments(keywords | {"balanced": True, "self_training": False}, assignments or (), names)
     groups = {name: keywords.pop(name, {}) for name in dict.fromkeys(names)}
     for name, group in (groups | {"tasks": keywords.get("tasks", {})}).items():
         if not isinstance(group, Mapping):

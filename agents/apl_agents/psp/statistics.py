@@ -76,7 +76,8 @@ def _compute(state: State, device: str) -> dict[str, Tensor | float]:
     covered, doubt = near_label.maximum(near_junk), margin_uncertainty(probabilities)
     class_sizes = probabilities.mean(dim=0) * n_classes
     label_counts = as_tensor(np.bincount(state.labels, minlength=n_classes) + 0.5, device)
-    return _compare_candidates(points, probabilities, doubt, covered, int(state.query_size)) | {
+    return {
+        **_compare_candidates(points, probabilities, doubt, covered, int(state.query_size)),
         "doubt": 3 * doubt - 1.5,
         "log_doubt": _standardise(doubt.clamp(min=1e-3).log()),
         "entropy": _standardise(-(probabilities * probabilities.log()).sum(dim=1)),
