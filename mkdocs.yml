@@ -41,6 +41,7 @@ nav:
           - reference/api/rewards.md
           - reference/api/wrappers.md
           - reference/api/agents.md
+          - reference/api/training.md
           - reference/api/labelling.md
           - reference/api/experiments.md
       - reference/file-formats.md

@@ -3,20 +3,23 @@
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, overload
 
 import gymnasium as gym
 import numpy as np
 import torch
 import typing_extensions
+from gymnasium.vector import VectorEnv
 from numpy.typing import ArrayLike
 from tianshou.algorithm.algorithm_base import Policy
 from tianshou.data import Batch
 from torch import Tensor
 
+from apl_agents.tianshou_batch import TianshouBatch
 from apl_gym.config.overrides import override
 from apl_gym.core.query import row_weights
 from apl_gym.core.state import Observation, State, Task
+from apl_gym.envs.vector import TaskVectorEnv
 from apl_gym.errors import InputError
 from apl_gym.utils.devices import ONEDNN, dot_rows, onednn_linear
 
@@ -58,6 +61,8 @@ class Agent(Policy):
     """Whether it learns from rewards. It is true by default for a class that writes `observe`."""
     learned_from_validation: bool = False
     """Whether it was trained beforehand with validation labels. Reports mark its results if so."""
+    weights_digest: str | None = None
+    """What identifies trained weights that it has loaded. A results folder plays its runs again when this changes."""
 
     # The environment is often given the same seed, and shuffles its pool with it. Sharing its stream
     # would tie an agent's draws to that shuffle.
@@ -70,7 +75,7 @@ class Agent(Policy):
         if "weights" in vars(cls) and "reads_junk" not in vars(cls):
             cls.reads_junk = False
 
-    def __init__(self, task: Task | gym.Env, seed: int | None = None, **settings: Any) -> None:
+    def __init__(self, task: Task | gym.Env | VectorEnv, seed: int | None = None, **settings: Any) -> None:
         task = task_of(task)
         action_space = gym.spaces.Box(0.0, 1.0, (task.pool_size,), np.float32)
         super().__init__(action_space, action_scaling=False, action_bound_method=None)
@@ -206,8 +211,19 @@ class Agent(Policy):
         """Skip Tianshou's warm-up of its return estimators, which takes seconds. They still compile on first use."""
 
 
-def task_of(source: Task | gym.Env) -> Task:
-    """Return an environment's `Task`, or the task itself."""
+def task_of(source: Task | gym.Env | VectorEnv) -> Task:
+    """Return an environment's `Task`, or the task itself. That of the batched environment has its padded sizes."""
+    if isinstance(source, TaskVectorEnv):
+        sizes, dim = source.sizes, max(each.bank.pool.shape[1] for each in source.sources)
+        largest = Task.from_settings(
+            source.settings,
+            pool_size=sizes.rows,
+            n_classes=sizes.classes,
+            dim=dim,
+            device=source.device,
+            reward_has_indicator=False,
+        )
+        return dataclasses.replace(largest, query_size=sizes.query, rounds=sizes.rounds)
     task: object = source
     if isinstance(source, gym.Env) and source.unwrapped.has_wrapper_attr("task"):
         task = source.unwrapped.get_wrapper_attr("task")
@@ -230,9 +246,19 @@ def as_state(obs: Observed) -> State:
 
 def states_of(observations: Any) -> np.ndarray:
     """Return the `State` objects in a Tianshou batch's `obs`, which must have come through `for_tianshou`."""
+    if is_batched(observations):
+        raise InputError(
+            "This agent reads embeddings, which the batched environment does not show. Use a CandidatePolicy, or "
+            'single environments from gym.make("APL-Tasks-v0").'
+        )
     if not isinstance(observations, np.ndarray) or observations.dtype != object:
         raise InputError("Tianshou cannot store rows that shrink. Wrap each env in `apl_agents.for_tianshou(env)`.")
     return observations
+
+
+def is_batched(observations: Any) -> bool:
+    """Say whether a Tianshou batch's `obs` came from the batched environment."""
+    return isinstance(observations, Batch) and "mask" in observations and "indices" not in observations
 
 
 class _NoDtype:
@@ -291,7 +317,11 @@ class PackedState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         return State.from_observation(observation)
 
 
-def for_tianshou(env: gym.Env) -> gym.Env:
+@overload
+def for_tianshou(env: gym.Env) -> gym.Env: ...
+@overload
+def for_tianshou(env: VectorEnv | TianshouBatch) -> TianshouBatch: ...
+def for_tianshou(env: gym.Env | VectorEnv | TianshouBatch) -> gym.Env | TianshouBatch:
     """Wrap an environment for Tianshou's `Collector` and replay buffers.
 
     The buffers refuse arrays that change in length, but store an object that cannot be indexed by reference. So each
@@ -299,11 +329,14 @@ def for_tianshou(env: gym.Env) -> gym.Env:
 
     Args:
         env: One apl-gym environment. Apply this wrapper last, and to each environment of a `DummyVectorEnv` or a
-            `SubprocVectorEnv`. `ShmemVectorEnv` cannot hold a `State`.
+            `SubprocVectorEnv`. `ShmemVectorEnv` cannot hold a `State`. Or the batched environment, which keeps its
+            observations and becomes a Tianshou vector environment.
 
     Returns:
         The wrapped environment, or `env` if it is wrapped already.
     """
+    if isinstance(env, VectorEnv | TianshouBatch):
+        return TianshouBatch(env) if isinstance(env, VectorEnv) else env
     return env if isinstance(env.observation_space, StateSpace) else PackedState(env)
 
 

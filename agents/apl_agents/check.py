@@ -77,12 +77,14 @@ def check_agent(
         raise InputError(f"check_agent takes a subclass of apl_agents.Agent, or an agent's name, not {agent!r}.")
     method = resolve(agent) if isinstance(agent, str) else Method(plugin_class(agent, "agent", Agent))
     checker = _Checker(agent if isinstance(agent, str) else agent.__name__, method, wrappers, settings)
-    checker.check_construction()
-    checker.check_ordinary_round()
-    checker.check_episodes()
-    checker.check_junk()
-    checker.check_inside_pcb()
-    checker.check_collector()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\S+ is untrained")  # a policy is best checked before it is trained
+        checker.check_construction()
+        checker.check_ordinary_round()
+        checker.check_episodes()
+        checker.check_junk()
+        checker.check_inside_pcb()
+        checker.check_collector()
     for message in checker.doubts.values():
         warnings.warn(f"{checker.name} {message}", stacklevel=2)
 

@@ -103,7 +103,9 @@ class Method:
         """The name of the installed distribution whose version identifies the agent, or None."""
         return None if self.strategy is None else "scikit-activeml"
 
-    def build(self, env: "gym.Env | Task", seed: int | None = None, /, **settings: Any) -> "Agent":
+    def build(
+        self, env: "gym.Env | gym.vector.VectorEnv | Task", seed: int | None = None, /, **settings: Any
+    ) -> "Agent":
         """Create the agent. The arguments are those of `make`."""
         from apl_agents.base import task_of
         from apl_agents.heuristics.pcb import PCB
@@ -196,7 +198,7 @@ def resolve(name: str) -> Method:
     return Method(load_plugin(inner, "agent", Agent), balanced, plugin=inner)
 
 
-def make(name: str, env: "gym.Env | Task", seed: int | None = None, **settings: Any) -> "Agent":
+def make(name: str, env: "gym.Env | gym.vector.VectorEnv | Task", seed: int | None = None, **settings: Any) -> "Agent":
     """Create an agent by name.
 
     Args:

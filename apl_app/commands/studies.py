@@ -1,6 +1,6 @@
 """The commands `apl noise` and `apl train`. Each checks its flags before it imports torch."""
 
-import shlex
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -11,7 +11,7 @@ from apl_app.commands import options
 from apl_app.commands.datasets import DataRoot, Size
 from apl_app.commands.options import Switch, given_flags, option, plain_console, split, split_or_none, split_paths
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.utils.plugins import is_plugin
+from apl_gym.utils.plugins import check_plugin_name, is_plugin
 
 TRAINABLE_AGENTS = ("learned", "psp")  # as in `apl_bench.studies.train`, which imports torch
 
@@ -104,7 +104,9 @@ def noise(
 
 
 def train(
-    agent: Annotated[str, option("The agent to train: learned or psp.", True)] = "learned",
+    agent: Annotated[
+        str, option("The agent to train: learned, psp, or module:Class for a CandidatePolicy.", True)
+    ] = "learned",
     data: Banks = "demo",
     data_root: DataRoot = None,
     episodes: Episodes = 2048,
@@ -113,13 +115,16 @@ def train(
     learner: Annotated[str | None, option("The learner inside each task: a name, or module:Class.", "residual")] = None,
     reward: Annotated[
         str | None,
-        option("The gain in validation likelihood or accuracy, or module:Class; for psp also hybrid.", "likelihood"),
+        option(
+            "The gain in validation accuracy or likelihood, or module:Class; for psp also hybrid.",
+            "accuracy; for psp likelihood",
+        ),
     ] = None,
     oracle: options.Oracle = None,
     wrappers: options.Wrappers = None,
     rules: options.Rules = None,
     self_training: Annotated[Switch | None, option("Whether each task's learner gets pseudo-labels.", "off")] = None,
-    rounds: Annotated[int | None, option("Queries in an episode.", "drawn for each task")] = None,
+    rounds: Annotated[int | None, option("Queries in an episode.", "8; for psp drawn for each task")] = None,
     query_size: Annotated[int | None, option("Labels in a query.", "drawn for each task")] = None,
     backbone: options.Backbone = None,
     device: options.Device = None,
@@ -132,7 +137,9 @@ def train(
     from apl_gym.config.names import check_keywords
     from apl_gym.config.overrides import apply_assignments
 
-    if agent not in TRAINABLE_AGENTS and not is_plugin(agent):
+    if is_plugin(agent):
+        check_plugin_name(agent, "agent")
+    elif agent not in TRAINABLE_AGENTS:
         raise unknown_name("agent to train", agent, TRAINABLE_AGENTS)
     flags = {
         "data_root": data_root,
@@ -153,7 +160,7 @@ def train(
     check_keywords(
         {name: value for name, value in keywords.items() if name not in not_of_the_env and value is not None}
     )
-    out = (out or Path("trained", agent)).expanduser()
+    out = (out or Path("trained", re.sub("[.:]", "-", agent))).expanduser()  # Windows refuses a colon
 
     from apl_bench.studies import train as training
 
@@ -164,9 +171,8 @@ def train(
     except KeyboardInterrupt:
         console.print("Stopped. The same command goes on from the last checkpoint.")
         raise typer.Exit(130) from None
-    use = ["apl", "compare", "--agents", f"{agent},herding", "--set", f"{agent}.checkpoint={file}"]
     *to_add, last = ["--data", "--learner", *(f"--{name}" for name in ("wrappers", "rules") if keywords.get(name))]
-    console.print(f"Wrote {file}. To use it, add your {', '.join(to_add)} and {last} to:\n  {shlex.join(use)}")
+    console.print(f"Wrote {file}. To use it, add your {', '.join(to_add)} and {last} to:\n  {run.comparison(file)}")
 
 
 def _share(text: str) -> float:

@@ -13,8 +13,7 @@ import numpy as np
 from apl_gym.backbones.loading import canonical_name, load_backbone
 from apl_gym.bank import memmap
 from apl_gym.config.env_settings import BankSettings
-from apl_gym.data.junk import JUNK as JUNK
-from apl_gym.data.junk import NONE_OF_THESE, means_junk
+from apl_gym.data.junk import JUNK, NONE_OF_THESE, means_junk
 from apl_gym.errors import InputError
 from apl_gym.utils.text import check_class_count, first_few, folded, readable
 

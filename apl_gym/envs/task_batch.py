@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from apl_gym.bank.bank import JUNK
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.core.batch_features import Answered
 from apl_gym.core.batch_state import UNASKED, BatchState
+from apl_gym.data.junk import JUNK
 from apl_gym.envs.batch_cosines import BatchCosines, padded
 from apl_gym.envs.tasks import DrawnTask, TaskSource, has_own_oracle, task_settings
 from apl_gym.errors import InputError

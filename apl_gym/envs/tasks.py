@@ -10,11 +10,12 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from apl_gym.bank.bank import JUNK, VIEWS, Bank
+from apl_gym.bank.bank import VIEWS, Bank
 from apl_gym.bank.build import open_bank
 from apl_gym.config.env_settings import EnvSettings, Share
 from apl_gym.config.overrides import CHECKED, override
 from apl_gym.core.rewards import make_reward, validation_rows
+from apl_gym.data.junk import JUNK
 from apl_gym.envs.families import COPY_MIX
 from apl_gym.envs.keywords import resolve_settings
 from apl_gym.errors import InputError, unknown_name

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import made_up_bank, play, unit
 
-from apl_gym.bank.bank import JUNK
+from apl_gym.data.junk import JUNK
 from apl_gym.envs.tasks import FAMILIES, task_sources
 from apl_gym.errors import InputError
 from apl_gym.wrappers import TaskSampler

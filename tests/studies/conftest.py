@@ -1,8 +1,15 @@
 import importlib
+import shlex
 import sys
 
 import pytest
 import torch
+from support import made_up_bank
+from typer.testing import CliRunner
+
+from apl_app.cli import app
+from apl_bench.studies import train as training
+from apl_gym.bank.npz import save_bank
 
 
 @pytest.fixture(autouse=True)
@@ -32,3 +39,19 @@ def write_module(tmp_path, monkeypatch):
 
     yield write
     forget()
+
+
+@pytest.fixture
+def apl(tmp_path, monkeypatch):
+    """Runs `apl` in a folder with two small banks."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(training, "EVALUATION_TASKS", 2)
+    save_bank(made_up_bank(), "a.npz")
+    save_bank(made_up_bank(n_classes=3, dim=8, seed=1), "b.npz")
+
+    def run(words, status=0):
+        result = CliRunner().invoke(app, shlex.split(words), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    return run

@@ -2,11 +2,12 @@ import json
 import subprocess
 import sys
 
-from apl_agents.rl.trainer import TRAINERS
 from apl_app.commands.studies import TRAINABLE_AGENTS
+from apl_bench.studies import train
 
 MISTAKES = {
     "train --agent lerned": "Did you mean 'learned'",
+    "train --agent absent:Policy": "no module 'absent'",
     "train --learner resdual": "Did you mean 'residual'",
     "train --reward acuracy": "Did you mean 'accuracy'",
     "train --reward absent:Reward": "no module 'absent'",
@@ -43,4 +44,4 @@ def test_a_misspelling_is_refused_before_torch_is_imported(tmp_path):
 
 
 def test_the_command_knows_every_trainer():
-    assert tuple(TRAINERS) == TRAINABLE_AGENTS
+    assert train.TRAINABLE_AGENTS == TRAINABLE_AGENTS

@@ -1,6 +1,5 @@
 import dataclasses
 import json
-import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -12,14 +11,12 @@ import safetensors.numpy
 from rich.console import Console
 from support import made_up_bank, made_up_env
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from typer.testing import CliRunner
+from tianshou.algorithm.algorithm_base import TrainingStats
 
 import apl_agents
-from apl_agents.learned.policy import NAMES, STAGES, save_weights
-from apl_agents.rl import trainer as trainers
-from apl_agents.rl.pgpe import PGPEPolicy, advantages, episode_return
-from apl_agents.rl.trainer import Trainer
-from apl_app.cli import app
+from apl_agents.learned.linear import NAMES, STAGES, save_weights
+from apl_agents.rl import per_candidate
+from apl_agents.rl.pgpe import advantages, episode_return
 from apl_bench.studies import train as training
 from apl_bench.studies.train import TrainingFolder, TrainingRun
 from apl_gym.bank.npz import save_bank
@@ -27,22 +24,8 @@ from apl_gym.errors import InputError
 
 SMALL = "--set tasks.pool_per_class=12 --rounds 2 --check-every 0"
 LEARNED = f"--data a.npz,b.npz {SMALL} --set learned.tasks_per_update=2 --set learned.pairs_per_task=1"
+LINEAR = f"{LEARNED} --set learned.algorithm=linear"
 PSP = f"--agent psp --data a.npz {SMALL} --set psp.hidden=8 --set psp.updates_per_round=1"
-
-
-@pytest.fixture
-def apl(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(training, "EVALUATION_TASKS", 2)
-    save_bank(made_up_bank(), "a.npz")
-    save_bank(made_up_bank(n_classes=3, dim=8, seed=1), "b.npz")
-
-    def run(words, status=0):
-        result = CliRunner().invoke(app, shlex.split(words), catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return result.output
-
-    return run
 
 
 def same_tensors(one, other):
@@ -61,7 +44,7 @@ def test_returns_are_areas_and_are_compared_within_a_task():
     np.testing.assert_allclose(advantages(np.array([[10, 12], [0.2, 0.1], [5, 5]])), [[-1, 1], [1, -1], [0, 0]], 1e-4)
 
 
-def test_training_mends_a_policy_that_picks_badly(tmp_path, monkeypatch):
+def test_training_mends_a_linear_policy_that_picks_badly(tmp_path, monkeypatch):
     """It starts by piling its labels on one class, where the zero-shot classifier has every name wrong."""
     monkeypatch.setattr(training, "EVALUATION_TASKS", 16)
     bank = made_up_bank(noise=0.1)
@@ -78,9 +61,9 @@ def test_training_mends_a_policy_that_picks_badly(tmp_path, monkeypatch):
 
 def test_perturbations_come_in_opposite_pairs_that_share_a_task_and_last_an_episode(monkeypatch):
     trainer = TrainingRun(
-        "learned", [made_up_bank()], 0, {"learned": {"tasks_per_update": 3, "pairs_per_task": 1}}
+        "learned", [made_up_bank()], 0, {"learned": {"algorithm": "linear", "tasks_per_update": 3, "pairs_per_task": 1}}
     ).trainer
-    monkeypatch.setattr(trainer, "update", lambda _: None)
+    monkeypatch.setattr(trainer, "update", lambda _: TrainingStats())
     trainer.train_step(1)
     steps = trainer.collector.buffer.sample(0)[0]
     starts = np.flatnonzero([state.round == 0 for state in steps.obs])
@@ -97,7 +80,7 @@ def test_perturbations_come_in_opposite_pairs_that_share_a_task_and_last_an_epis
 @pytest.mark.parametrize("where", ["while playing", "while saving"])
 def test_a_stopped_run_goes_on_to_the_weights_of_an_unbroken_one(apl, monkeypatch, where):
     apl(f"train {LEARNED} --episodes 16 --out whole")
-    owner, name = (Trainer, "train_step") if where == "while playing" else (trainers, "save_weights")
+    owner, name = (per_candidate.CandidateTrainer, "collect") if "playing" in where else (per_candidate, "save_tensors")
     real, calls = getattr(owner, name), []
 
     def stop_at_the_third(*arguments):
@@ -109,10 +92,23 @@ def test_a_stopped_run_goes_on_to_the_weights_of_an_unbroken_one(apl, monkeypatc
     monkeypatch.setattr(owner, name, stop_at_the_third)
     assert "same command" in apl(f"train {LEARNED} --episodes 16 --out broken", status=130)
     assert not same_tensors("whole", "broken")
-    assert "from episode 8" in apl(f"train {LEARNED} --episodes 16 --out broken")
+    output = apl(f"train {LEARNED} --episodes 16 --out broken")
+    assert "from episode 8" in output
+    assert "episode 16 of 16, step 32" in output
     assert same_tensors("whole", "broken")
     assert logged("broken", "train/return") == [4, 8, 12, 16]
     assert "already" in apl(f"train {LEARNED} --episodes 16 --out broken")
+
+
+def test_the_linear_form_resumes_too_and_steps_are_counted_across_a_stop(apl):
+    command = f"train {LINEAR} --set rounds=[1,4] --episodes"
+    whole = apl(f"{command} 8 --out whole --check-every 8")
+    apl(f"{command} 4 --out broken")
+    broken = apl(f"{command} 8 --out broken --check-every 8")
+    assert same_tensors("whole", "broken")
+    (check,) = (line for line in whole.splitlines() if line.startswith("episode 8, step "))
+    assert check in broken
+    assert "step 20:" not in check  # which an estimate would give
 
 
 def test_the_command_in_the_file_makes_the_same_weights_whatever_the_test_set(apl):
@@ -130,7 +126,7 @@ def test_other_settings_or_data_never_mix_into_a_folder_but_a_moved_bank_is_the_
     files = {file: file.read_bytes() for file in tmp_path.glob("trained/learned/*.*")}
     for change, message in {
         "--seed 1": "seed was 0, and is now 1",
-        "--reward accuracy": "reward was likelihood",
+        "--reward likelihood": "reward was accuracy",
         "--set tasks.imbalance=9": "tasks.imbalance was",
         "--set learned.learning_rate=2": "learned.learning_rate was",
         "--data a.npz": "data was",
@@ -174,6 +170,13 @@ def test_psp_trains_across_episodes_and_resumes_with_its_optimisers(apl):
     assert any((early[key] != late[key]).any() for key, _ in agent.actor.named_parameters("actor"))
 
 
+def test_psp_on_statistics_draws_some_of_the_classes():
+    bank = made_up_bank(n_classes=30, per_class=4, views=0)
+    for settings, counts in [({}, (30, 30)), ({"state": "statistics"}, (8, 24))]:
+        run = TrainingRun("psp", [bank], 0, {"psp": {"hidden": 8, **settings}})
+        assert run.sampler.sources[0].class_counts == counts
+
+
 @pytest.mark.parametrize("flags", [LEARNED, PSP], ids=["learned", "psp"])
 def test_the_printed_comparison_runs(apl, flags):
     printed = apl(f"train {flags} --episodes 2").splitlines()[-1].strip()
@@ -190,7 +193,11 @@ def test_the_printed_comparison_runs(apl, flags):
         ("--set evaluate_on=test", "never looks at test data"),
         ("--set val_size=0", "needs `val`"),
         ("--set tasks=3", "groups of settings"),
-        ("--set learned.learning_rat=1", "Did you mean"),
+        ("--set learned.learning_rat=1", "Did you mean 'learning_rate'"),
+        ("--set learned.checkpoint=3", "Bad setting checkpoint"),
+        ("--set learned.algorithm=hindsight --learner transductive", 'Hindsight needs learner="residual"'),
+        ("--set tasks.families=all --set noise=pair --set noise_rate=0.1", "wrong_answers has symmetric noise"),
+        ("--set initial_labels=900", "initial_labels must be below"),
         ("--data absent.npz", "no file"),
         ("--out a.npz", "Cannot write"),
     ],
@@ -277,11 +284,9 @@ def test_plugins_take_part_and_the_stored_settings_name_them(apl, tmp_path, flag
 
 @pytest.mark.usefixtures("plugins")
 def test_plugins_given_by_set_resume_a_run_begun_with_flags_and_the_agent_sees_their_keys(apl, monkeypatch):
-    seen, weights_with = set(), PGPEPolicy.weights_with
+    seen, as_batch = set(), apl_agents.CandidatePolicy.as_batch
     monkeypatch.setattr(
-        PGPEPolicy,
-        "weights_with",
-        lambda self, table, state: seen.update(state.extras) or weights_with(self, table, state),
+        apl_agents.CandidatePolicy, "as_batch", lambda self, state: seen.update(state.extras) or as_batch(self, state)
     )
     apl(f"train {LEARNED} {BY_FLAGS} --episodes 4 --out run")
     assert seen == {"mine"}
@@ -343,3 +348,20 @@ def test_a_folder_of_the_first_release_keeps_its_defaults_and_refuses_other_sett
         assert message in apl(f"{command} {change}", status=1)
     output = apl(f"{command} --rounds 2")
     assert all(words in output for words in ("residual.prior=0.3", "residual.intercept=false", "32 episodes already"))
+    assert all(words in output for words in ("learned.algorithm=linear", "tasks.related=0.5", "balanced=false"))
+
+
+def test_a_folder_of_the_second_release_goes_on_as_the_linear_form_on_the_tasks_that_it_began_with(apl, monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "released/116db7c/trained", "old")
+    began = json.loads(Path("old/training.json").read_text())["settings"]
+    command = "train --rounds 2 --set learned.tasks_per_update=2 --set learned.pairs_per_task=1 --out old --episodes"
+    assert "learned.algorithm was linear" in apl(f"{command} 8 --set learned.algorithm=ppo", status=1)
+    assert "reward was likelihood" in apl(f"{command} 8 --reward accuracy", status=1)
+    assert "balanced was False" in apl(f"{command} 8 --set balanced=true", status=1)
+    used = {}
+    monkeypatch.setattr(training, "evaluate", lambda run: used.update(run.settings()) or 0.5)
+    assert "episode 8, step 16" in apl(f"{command} 8")
+    assert began.items() <= used.items()
+    assert (used["tasks.families"], used["tasks.neighbourhood"], used["balanced"]) == (["clean"], 1, False)
+    assert "from episode 8" in apl(f"{command} 12")
+    apl_agents.make("learned", made_up_env(), checkpoint="old/agent.safetensors")

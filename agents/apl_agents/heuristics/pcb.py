@@ -59,7 +59,7 @@ class PCB(Agent):
         self.base = base
         self.learns_from_reward = base.learns_from_reward
         self.reads_junk = base.reads_junk
-        self.learned_from_validation = base.learned_from_validation
+        self.learned_from_validation, self.weights_digest = base.learned_from_validation, base.weights_digest
         self._last: Decision | None = None
 
     @classmethod

@@ -59,7 +59,7 @@ class BeliefNetwork(nn.Module):
     def forward(self, evidence: Evidence) -> Belief:
         """Return the belief after the last pass."""
         rows, n_classes = evidence.rows, evidence.classes.shape[1]
-        first_gates = rows.new_tensor(_FIRST_GATES)
+        first_gates = torch.tensor(_FIRST_GATES).to(rows)
         # The junk rate so far, which the network corrects row by row.
         usual = (evidence.of_task[:, 2, None, None] / 3 + 0.02).logit() + 3 * evidence.of_rows[:, 4:5]
         belief = Belief(evidence.softmax((first_gates[:_VOTES, None] * evidence.votes).sum(dim=2)), usual)

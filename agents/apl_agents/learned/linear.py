@@ -146,9 +146,9 @@ def surplus(counts: np.ndarray) -> np.ndarray:
     return np.log((counts + 0.5) / (counts.sum() / len(counts) + 0.5))
 
 
-def is_linear(checkpoint: os.PathLike | None) -> bool:
-    """Say whether a checkpoint is of the linear form."""
-    return checkpoint is not None and has_format(checkpoint, FORMAT)
+def is_linear(checkpoint: object) -> bool:
+    """Say whether a setting is the path of a checkpoint of the linear form."""
+    return isinstance(checkpoint, str | os.PathLike) and has_format(checkpoint, FORMAT)
 
 
 def save_weights(path: str | os.PathLike, tables: Mapping[str, np.ndarray], command: str) -> None:

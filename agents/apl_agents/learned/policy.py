@@ -1,7 +1,9 @@
 """`CandidatePolicy`, which picks its query one row at a time by a network's scores, and `learned`, which is one."""
 
+import hashlib
 import math
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,12 +11,13 @@ from typing import Any, ClassVar
 import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 from tianshou.data import Batch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 from typing_extensions import override
 
-from apl_agents.base import Agent, as_tensor
+from apl_agents.base import Agent, as_tensor, is_batched
 from apl_agents.heuristics.simple import selection_weights
 from apl_agents.learned.belief import BeliefNetwork
 from apl_agents.learned.evidence import Evidence
@@ -62,6 +65,7 @@ class CandidatePolicy(Agent):
     """A policy that scores every candidate with a network, picks the best, and repeats until the query is full.
 
     A subclass writes `make_network`, and `apl train --agent module:Class` trains it. It learns nothing while it plays.
+    Its settings are `LearnedSettings`, or a subclass of them. Without a `checkpoint` it warns that it is untrained.
 
     Attributes:
         belief: The network that guesses each row's class and whether it is junk. Many features are computed from it.
@@ -78,19 +82,25 @@ class CandidatePolicy(Agent):
     reads_junk = True
     settings: LearnedSettings
 
-    def __init__(self, task: Task | gym.Env, seed: int | None = None, **settings: Any) -> None:
+    def __init__(self, task: Task | gym.Env | VectorEnv, seed: int | None = None, **settings: Any) -> None:
         super().__init__(task, seed, **settings)
+        name = type(self).__name__
+        if not isinstance(self.settings, LearnedSettings):
+            raise InputError(f"{name}'s settings must be a subclass of apl_agents.settings.LearnedSettings.")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(self.rng.integers(1 << 63)))
             self.belief, self.network = BeliefNetwork(), self.make_network(len(FEATURES))
         if not isinstance(self.network, nn.Module):
-            raise InputError(f"{type(self).__name__}.make_network must return a torch module, not {self.network!r}.")
+            raise InputError(f"{name}.make_network must return a torch module, not {self.network!r}.")
+        if any(map(nn.parameter.is_lazy, self.network.parameters())):
+            raise InputError(f"{name}'s network has a lazy layer, which no checkpoint fits. Give the layer its sizes.")
         self.bonus = nn.Parameter(torch.zeros(len(_BONUS_TERMS)))
         layout = torch.zeros(len(_BONUS_TERMS), len(FEATURES), len(BONUS))
-        for term, (stage, name, unit) in enumerate(_BONUS_TERMS):
-            layout[term, FEATURES.index(name), list(BONUS).index(stage)] = unit
+        for term, (stage, feature, unit) in enumerate(_BONUS_TERMS):
+            layout[term, FEATURES.index(feature), list(BONUS).index(stage)] = unit
         self._layout: Tensor
         self.register_buffer("_layout", layout, persistent=False)
+        self._first_digest: str | None = _digest(self) if list(self.network.parameters()) else None
         self._start()
         self.to(self.task.device).eval()
 
@@ -125,10 +135,11 @@ class CandidatePolicy(Agent):
     def predict(self, features: Tensor, free: Tensor) -> Tensor:
         """Return what `score` does, as `(B, N)`, or raise an `InputError` if it has another shape."""
         scores = self.score(features, free)
-        if scores.shape not in (free.shape, (*free.shape, 1)):
+        if not isinstance(scores, Tensor) or scores.shape not in (free.shape, (*free.shape, 1)):
+            given = tuple(scores.shape) if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
             raise InputError(
                 f"{type(self).__name__}'s network must give one score for each candidate, but turned features of "
-                f"shape {tuple(features.shape)} into {tuple(scores.shape)}."
+                f"shape {tuple(features.shape)} into {given}."
             )
         return scores.reshape(free.shape)
 
@@ -162,6 +173,7 @@ class CandidatePolicy(Agent):
         Raises:
             InputError: If the network's scores have the wrong shape, or are not numbers.
         """
+        self._warn_if_untrained()
         evidence, size = Evidence(state), int(state.query_size.max())
         query = OpenQuery(evidence, self.belief(evidence))
         picks = state.query_size.new_full((len(state.query_size), size), -1)
@@ -195,9 +207,9 @@ class CandidatePolicy(Agent):
 
     def forward(self, batch: Batch, state: Any = None, **kwargs: Any) -> Batch:
         """Act for a Tianshou `Collector`, in single environments or in the batched one with `full_state=True`."""
-        if not isinstance(batch.obs, Batch) or "mask" not in batch.obs:
+        if not is_batched(batch.obs):
             return super().forward(batch, state, **kwargs)
-        tasks = batch_state({key: torch.as_tensor(value, device=self.task.device) for key, value in batch.obs.items()})
+        tasks = batch_state(dict(batch.obs.items()), self.task.device)
         scores = torch.zeros(len(batch.obs), tasks.row_mask.shape[1] + 1)  # padding goes to the spare column
         return Batch(act=scores.scatter_(1, self.choose(tasks).cpu() % scores.shape[1], 1)[:, :-1].numpy())
 
@@ -213,6 +225,17 @@ class CandidatePolicy(Agent):
         """
         load_weights(self, load_tensors(path, FORMAT)[0], "weights.", path)
         self.learned_from_validation = True  # training spent validation labels, perhaps those of the set that is scored
+        self.weights_digest = _digest(self)
+
+    def _warn_if_untrained(self) -> None:
+        """Say once if its weights are still the random first ones, whose results would pass for a trained policy's."""
+        first, self._first_digest = self._first_digest, None
+        if first is not None and not self.learned_from_validation and first == _digest(self):
+            warnings.warn(
+                f"{type(self).__name__} is untrained: it has no `checkpoint`, so it picks with random weights. "
+                "Give it the agent.safetensors that `apl train` wrote.",
+                stacklevel=2,
+            )
 
     def _start(self) -> None:
         """Set the weights to start from."""
@@ -236,14 +259,14 @@ class CandidatePolicy(Agent):
             answers=torch.as_tensor(np.append(np.full(len(rows), UNASKED), answers), device=device)[None],
             row_mask=torch.ones(1, len(features), dtype=torch.bool, device=device),
             class_mask=torch.ones(1, probabilities.shape[1], dtype=torch.bool, device=device),
-            query_size=torch.tensor([int(state.query_size)], device=device),
+            query_size=torch.tensor([int(state.query_size)]).to(device),
         )
 
 
 class Learned(CandidatePolicy):
     """The `learned` agent: the default network, with weights that were trained on tasks of every family.
 
-    Given a `checkpoint` of the linear form, it plays that form.
+    Given a `checkpoint` of the linear form, it plays that form. The training of a subclass starts from these weights.
     """
 
     learned_from_validation = True
@@ -261,13 +284,31 @@ class Learned(CandidatePolicy):
         return super().weights(state) if self._linear is None else self._linear.weights(state)
 
     @override
-    def _start(self) -> None:
-        if is_linear(self.settings.checkpoint):
-            self._linear, self.reads_junk = LinearPolicy(self.task, **vars(self.settings)), False
-            self._linear.rng = self.rng
+    def choose(self, state: BatchState, **options: Any) -> Tensor:
+        if self._linear is not None:
+            raise InputError("These weights are of the linear form, which cannot play the batched environment.")
+        return super().choose(state, **options)
+
+    @override
+    def load(self, path: str | os.PathLike[str]) -> None:
+        if is_linear(path):
+            self._linear = LinearPolicy(self.task, checkpoint=path, most_rows=self.settings.most_rows)
+            self._linear.rng, self.reads_junk, self.weights_digest = self.rng, False, None
         else:
-            self._linear = None
+            super().load(path)
+            self._linear, self.reads_junk = None, type(self).reads_junk
+
+    @override
+    def _start(self) -> None:
+        try:
             self.load(self.settings.checkpoint or SHIPPED)
+        except InputError as error:
+            if self.settings.checkpoint or type(self).make_network is Learned.make_network:
+                raise
+            raise InputError(
+                f"{type(self).__name__} extends Learned, whose weights do not fit another network. "
+                "Extend apl_agents.CandidatePolicy."
+            ) from error
 
 
 class Untrained(CandidatePolicy):
@@ -284,12 +325,22 @@ class Untrained(CandidatePolicy):
         super()._start()
 
 
+def _digest(module: nn.Module) -> str:
+    contents = hashlib.sha256()
+    for values in module.state_dict().values():
+        contents.update(values.cpu().double().numpy().tobytes())
+    return contents.hexdigest()[:16]
+
+
 def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], prefix: str, path: str | os.PathLike[str]) -> None:
     """Check the tensors whose names start with `prefix`, which came from `path`, and load them into a module."""
     found = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
     shapes, wanted = ({name: value.shape for name, value in each.items()} for each in (found, module.state_dict()))
     if wrong := sorted(name for name in shapes.keys() | wanted if shapes.get(name) != wanted.get(name)):
-        raise InputError(f"{path} is not a checkpoint of {type(module).__name__}'s network: {wrong[0]} differs.")
+        raise InputError(
+            f"{path} is not a checkpoint of {type(module).__name__}'s network: {wrong[0]} differs. "
+            "It needs the class and the settings that it was trained with."
+        )
     if wrong := [name for name, value in found.items() if not value.isfinite().all()]:
         raise InputError(f"{path} is damaged: {wrong[0]} holds a number that is not finite.")
     module.load_state_dict(found)

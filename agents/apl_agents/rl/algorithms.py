@@ -14,6 +14,7 @@ from tianshou.algorithm.algorithm_base import OnPolicyAlgorithm, TrainingStats
 from tianshou.algorithm.optim import AdamOptimizerFactory, TorchOptimizerFactory
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
 from apl_agents.learned.evidence import Evidence, mean_over
 from apl_agents.learned.policy import CandidatePolicy
@@ -24,6 +25,7 @@ from apl_gym.errors import InputError
 
 _BELIEF_BATCH = 8
 _BELIEF_SHARE = 1 / 3  # of the states. Those of one episode are much alike
+_MOST_KEPT = 1 << 21  # features in a query. Beyond it, activations are computed again in the backward pass
 
 Item = TypeVar("Item")
 
@@ -113,6 +115,11 @@ class QueryPPO(OnPolicyAlgorithm[CandidatePolicy]):
 
     def log_probability(self, choices: Choices) -> tuple[Tensor, Tensor]:
         """Return the log-probability of a query, in the order picked, and the mean entropy of its picks."""
+        if torch.is_grad_enabled() and choices.features.numel() > _MOST_KEPT:
+            return checkpoint(self._log_probability, choices, use_reentrant=False)
+        return self._log_probability(choices)
+
+    def _log_probability(self, choices: Choices) -> tuple[Tensor, Tensor]:
         logits = self.policy.preferences(choices.features.float(), choices.free) / self.temperature
         logs = logits.masked_fill(~choices.free, -1e9).log_softmax(dim=1)
         return logs.gather(1, choices.picks[:, None]).sum(), -(logs.exp() * logs).sum(dim=1).mean()
@@ -120,6 +127,7 @@ class QueryPPO(OnPolicyAlgorithm[CandidatePolicy]):
     def _update_with_batch(self, batch: Any, batch_size: int | None, repeat: int) -> PPOStats:
         if any(decision.choices is None for decision in batch.obs):
             raise InputError("PPO needs episodes that were played at a temperature above 0.")
+        self.policy.eval()  # as it played: dropout or a batch's statistics would change the probabilities
         episodes = split_episodes(batch)
         to_go = [returns_to_go(episode.rew) for episode in episodes]
         advantages = np.concatenate(compare_within_tasks(to_go, [episode.obs[0].task for episode in episodes]))
@@ -132,7 +140,7 @@ class QueryPPO(OnPolicyAlgorithm[CandidatePolicy]):
                 logs, entropy = map(
                     torch.stack, zip(*(self.log_probability(each.choices) for each in decisions), strict=True)
                 )
-                ratio, worth = (logs - torch.stack(old)).clamp(max=10).exp(), logs.new_tensor(advantage)
+                ratio, worth = (logs - torch.stack(old)).clamp(max=10).exp(), torch.tensor(advantage).to(logs)
                 loss = -torch.minimum(ratio * worth, ratio.clamp(1 - self.clip, 1 + self.clip) * worth).mean()
                 self.optimiser.step(loss)
                 logged.append(
@@ -169,7 +177,7 @@ class BonusSearch(OnPolicyAlgorithm[CandidatePolicy]):
         returns = [np.array([episode_return(episode.rew)]) for episode in episodes]
         advantages = np.concatenate(compare_within_tasks(returns, [episode.obs[0].task for episode in episodes]))
         gradient = advantages @ np.stack([episode.policy.noise[0] for episode in episodes]) / len(episodes)
-        self.optimiser.step(-self.policy.bonus @ self.policy.bonus.new_tensor(gradient))
+        self.optimiser.step(-self.policy.bonus @ torch.from_numpy(gradient).to(self.policy.bonus))
         return SearchStats(gradient_norm=float(np.linalg.norm(gradient)))
 
 
@@ -182,15 +190,17 @@ def returns_to_go(rewards: np.ndarray) -> np.ndarray:
 def compare_within_tasks(values: Sequence[np.ndarray], tasks: Sequence[int]) -> list[np.ndarray]:
     """Subtract from each episode's values the mean over its task's episodes, and bring all to a spread of 1.
 
+    An episode that ended before the others counts as 0 from there on.
+
     Raises:
         InputError: If a value is not finite.
     """
     if not np.isfinite(np.concatenate(values)).all():
         raise InputError("A reward is NaN or infinite, which would ruin the weights.")
-    by_task = defaultdict(list)
+    by_task, longest = defaultdict(list), max(map(len, values))
     for task, each in zip(tasks, values, strict=True):
-        by_task[task].append(each)
-    centred = [each - np.mean(by_task[task], axis=0) for task, each in zip(tasks, values, strict=True)]
+        by_task[task].append(np.pad(each, (0, longest - len(each))))
+    centred = [each - np.mean(by_task[task], axis=0)[: len(each)] for task, each in zip(tasks, values, strict=True)]
     spread = np.concatenate(centred).std() + 1e-9
     return [(each / spread).clip(-2.5, 2.5) for each in centred]
 

@@ -16,18 +16,21 @@ from tianshou.data import ReplayBuffer
 from tianshou.utils.torch_utils import policy_within_training_step
 from typing_extensions import override
 
+from apl_agents.learned.linear import is_linear
 from apl_agents.learned.policy import FORMAT, CandidatePolicy, load_weights
 from apl_agents.rl.algorithms import BonusSearch, HindsightLearning, QueryPPO
 from apl_agents.rl.rollouts import SingleTask, play
 from apl_agents.rl.trainer import Progress, Trainer, check_reward
 from apl_gym.config import overrides
+from apl_gym.core.state import Task
 from apl_gym.envs.task_batch import TaskBatch, unsupported_settings
 from apl_gym.envs.tasks import DrawnTask
-from apl_gym.errors import InputError
+from apl_gym.errors import InputError, unknown_name
 from apl_gym.utils.tensor_files import load_tensors, save_tensors
 from apl_gym.wrappers.task_sampler import TaskSampler
 
-_BATCH_VALUES = {"cpu": 1 << 20, "cuda": 1 << 27}  # cosines in the tasks that are played together
+_CPU_VALUES, _GPU_VALUES = 1 << 20, 1 << 27  # cosines in the tasks that are played together
+_UPDATE_BYTES = 4 << 30  # what the episodes of an update may keep, unless the user says how many there are
 
 
 @dataclass(frozen=True, kw_only=True, config=overrides.CHECKED)
@@ -39,7 +42,7 @@ class CandidateTraining:
     and the bonus from rewards alone. Hindsight needs settings that the batched environment can play. "auto" is
     "hindsight+pgpe" with those, and "ppo" with any others."""
     tasks_per_update: PositiveInt = 32
-    """The tasks that are drawn for each update."""
+    """The tasks that are drawn for each update. By default they are fewer if so many could take more than 4 GB."""
     pairs_per_task: PositiveInt = 1
     """The pairs of episodes on each task. Under "pgpe", a pair is played with a perturbation and its opposite."""
     exploration: PositiveFloat = 1.0
@@ -66,12 +69,13 @@ class CandidateTrainer(Trainer):
         settings: Changes to `CandidateTraining`, and to the policy's own settings.
 
     Attributes:
+        defaults: The keywords of `TaskSampler` with which `apl train` makes the sampler.
         policy: The policy that plays and is updated.
         agent: The average of its weights so far, later updates counting more. It wanders less, and is what is saved.
         algorithms: The Tianshou algorithms.
 
     Raises:
-        InputError: If a setting is wrong, or hindsight is asked for where it cannot be had.
+        InputError: If a setting or the network is wrong, or hindsight is asked for where it cannot be had.
     """
 
     agent: CandidatePolicy
@@ -91,20 +95,30 @@ class CandidateTrainer(Trainer):
     }
 
     def __init__(
-        self, policy_class: type[CandidatePolicy], sampler: TaskSampler, seed: int, settings: Mapping[str, Any]
+        self,
+        policy_class: type[CandidatePolicy],
+        sampler: TaskSampler,
+        seed: int = 0,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
         check_reward(sampler)
         if sampler.settings.evaluate_on != "val":
             raise InputError("Training never looks at test data. Leave out `evaluate_on`.")
-        names = {field.name for field in dataclasses.fields(CandidateTraining)}
-        training = overrides.override(CandidateTraining(), {key: settings[key] for key in names & settings.keys()})
+        changes, own = _split_settings(policy_class, sampler.largest_task, settings or {})
+        training = overrides.override(CandidateTraining(), changes)
         self._sampler, self._unsupported = sampler, unsupported_settings(sampler.settings)
         if training.algorithm == "auto":
             training = dataclasses.replace(training, algorithm="ppo" if self._unsupported else "hindsight+pgpe")
+            if self._unsupported:
+                self.notes = [f"It trains by PPO, which is slower, as hindsight needs {'; '.join(self._unsupported)}."]
         if "hindsight" in training.algorithm and self._unsupported:
             raise InputError(f"Hindsight needs {'; '.join(self._unsupported)}. The algorithms ppo and pgpe do not.")
-        own = {key: value for key, value in settings.items() if key not in names}
+        if "tasks_per_update" not in changes:
+            training = dataclasses.replace(training, tasks_per_update=_tasks_that_fit(training, sampler.largest_task))
         self.training, self.policy = training, policy_class(sampler.largest_task, seed, **own)
+        _check_network(self.policy, needs_weights=training.algorithm != "pgpe")
+        self.policy.learned_from_validation = True
+        self.needed_settings = {name: value for name, value in own.items() if name != "checkpoint"}
         self.agent, self.settings = copy.deepcopy(self.policy), vars(self.policy.settings) | vars(training)
         self.algorithms: list[OnPolicyAlgorithm] = []
         policy, rate = self.policy, training.network_rate
@@ -118,6 +132,7 @@ class CandidateTrainer(Trainer):
 
     @override
     def train_step(self, seed: int) -> Progress:
+        """Play the episodes of one update, and learn from them. Give each call another `seed`."""
         self.policy.reset(seed)
         start, training = time.perf_counter(), self.training
         with torch.random.fork_rng(devices=[]), policy_within_training_step(self.policy):
@@ -161,13 +176,15 @@ class CandidateTrainer(Trainer):
             return buffer
         has_hindsight, size = "hindsight" in training.algorithm, self._batch_size(tasks)
         for some in (slice(start, start + size) for start in range(0, len(numbers), size)):
-            batch = TaskBatch([tasks[number] for number in numbers[some]], sampler.settings, hindsight=has_hindsight)
+            played = [tasks[number] for number in numbers[some]]
+            batch = TaskBatch(played, sampler.settings, policy.bonus.device, hindsight=has_hindsight)
             hindsight = batch.hindsight() if has_hindsight else None
             play(policy, batch, numbers[some], buffer, noise=noise[some], hindsight=hindsight, **ways)
         return buffer
 
     @override
-    def save(self, path: Path, command: str) -> None:
+    def save(self, path: str | Path, command: str = "") -> None:
+        """Write a checkpoint, which the policy's `checkpoint` setting takes. `command` goes into its metadata."""
         tensors = self.agent.state_dict(prefix="weights.") | self.policy.state_dict(prefix="latest.")
         for number, optimiser in enumerate(self._optimisers()):
             for place, state in optimiser.state_dict()["state"].items():
@@ -193,4 +210,48 @@ class CandidateTrainer(Trainer):
     def _batch_size(self, tasks: list[DrawnTask]) -> int:
         """Return how many episodes to play at once. On a CPU, their cosines should stay in the cache."""
         values = np.mean([len(task.rows) ** 2 for task in tasks])
-        return max(2, int(_BATCH_VALUES[self.policy.bonus.device.type] / values) // 2 * 2)
+        return max(2, int((_CPU_VALUES if self.policy.bonus.is_cpu else _GPU_VALUES) / values) // 2 * 2)
+
+
+def _split_settings(
+    policy_class: type[CandidatePolicy], task: Task, settings: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split settings into those of the training and the policy's own."""
+    defaults, name = policy_class.default_settings(task), policy_class.__name__
+    of_training = {field.name for field in dataclasses.fields(CandidateTraining)}
+    own = {field.name for field in dataclasses.fields(defaults)} if dataclasses.is_dataclass(defaults) else set()
+    if shared := sorted(own & of_training):
+        raise InputError(f"{name}'s setting `{shared[0]}` has the name of a setting of the training. Rename it.")
+    for key in settings.keys() - own - of_training:
+        raise unknown_name("setting", key, own | of_training)
+    if is_linear(settings.get("checkpoint")):
+        raise InputError(f"{settings['checkpoint']} is of the linear form, which only learned.algorithm=linear trains.")
+    changes = {key: value for key, value in settings.items() if key in of_training}
+    return changes, {key: value for key, value in settings.items() if key in own}
+
+
+def _check_network(policy: CandidatePolicy, *, needs_weights: bool) -> None:
+    """Refuse a network that could not be trained, before any episode is played."""
+    name = type(policy).__name__
+    for key, _ in policy.named_parameters():
+        if key.partition(".")[0] not in ("belief", "network", "bonus"):
+            raise InputError(f"{name}'s parameter {key} would not be trained. Make it part of `make_network`'s module.")
+    if needs_weights and not any(values.requires_grad for values in policy.network.parameters()):
+        raise InputError(
+            f"{name}'s network has no parameters to train. Keep its layers in attributes or an nn.ModuleList, "
+            "or set algorithm=pgpe to tune only the bonus."
+        )
+    features = policy.bonus.new_zeros(2, 3, len(policy.FEATURES))
+    with torch.no_grad():
+        policy.predict(features, features[:, :, 0] == 0)
+
+
+def _tasks_that_fit(training: CandidateTraining, largest: Task) -> int:
+    """Return how many tasks an update can keep. PPO keeps every pick's features, and hindsight the cosines."""
+    picks = min(largest.rounds * largest.query_size, largest.pool_size)
+    if training.algorithm == "ppo":
+        row_bytes = 2 * picks * len(CandidatePolicy.FEATURES)
+    else:
+        row_bytes = 4 * (largest.pool_size + largest.rounds * largest.n_classes)
+    task_bytes = 2 * training.pairs_per_task * largest.pool_size * row_bytes
+    return min(training.tasks_per_update, max(1, _UPDATE_BYTES // task_bytes))

@@ -78,11 +78,12 @@ class SingleTask:
     def __init__(self, sampler: TaskSampler, task: DrawnTask, seed: int, policy: CandidatePolicy) -> None:
         self._env, self._policy = sampler, policy
         self._observation, _ = sampler.reset(seed=seed, options={"task": task})
+        self._is_running = True
 
     @property
     def running(self) -> Tensor:
         """Whether it has another round, shape `(1,)`."""
-        return torch.tensor([self._env.is_running])
+        return torch.tensor([self._is_running])
 
     def state(self) -> BatchState:
         """Return what an agent may see."""
@@ -92,7 +93,8 @@ class SingleTask:
         """Label the candidates `picks` `(1, Q)`, and return the reward, shape `(1,)`."""
         action = np.zeros(self._env.largest_task.pool_size, np.float32)
         action[self._observation["indices"][picks[0].cpu().numpy()]] = 1
-        self._observation, reward, *_ = self._env.step(action)
+        self._observation, reward, terminated, truncated, _ = self._env.step(action)
+        self._is_running = not (terminated or truncated)  # a wrapper may end it early
         return torch.tensor([reward], dtype=torch.float64)
 
 
@@ -119,13 +121,13 @@ def play(
         temperature: As `CandidatePolicy.choose` takes it.
         hindsight: The tasks' unpaid labels. The policy acts without them.
     """
-    perturbation = exploration * policy.bonus.new_tensor(noise)
+    perturbation = exploration * torch.from_numpy(noise).to(policy.bonus)
     episodes: list[list[tuple[Decision, float]]] = [[] for _ in numbers]
-    while any(running := tasks.running.tolist()):
+    while any(running := tasks.running.cpu().tolist()):
         state = tasks.state()
         recorder = _Recorder(state, numbers, policy.rng, hindsight, keeps_choices=temperature > 0)
         picks = policy.choose(state, perturbation=perturbation, temperature=temperature, watcher=recorder)
-        steps = zip(recorder.decisions(), tasks.step(picks).tolist(), strict=True)
+        steps = zip(recorder.decisions(), tasks.step(picks).cpu().tolist(), strict=True)
         for episode, step, is_running in zip(episodes, steps, running, strict=True):
             episode += [step] if is_running else []
     for episode, direction in zip(episodes, noise, strict=True):
@@ -164,7 +166,7 @@ class _Recorder:
         if self._keeps_choices:
             self._choices.append(Choices(features.half(), query.free, picks))
         if self._hindsight is not None and self._place in self._studied:
-            order = features.new_tensor(self._rng.random(query.free.shape)) + query.free
+            order = torch.from_numpy(self._rng.random(query.free.shape)).to(features) + query.free
             rows = order.topk(min(LESSON_ROWS, order.shape[1])).indices
             free = query.free.gather(1, rows) & (picks >= 0)[:, None]
             gains = standardised_gains(query.evidence, self._hindsight, self._state.row_mask & ~query.free, rows, free)
@@ -175,7 +177,7 @@ class _Recorder:
         """Return each task's record of the round. Call it before the step, which overwrites the state."""
         decisions = [Decision(number) for number in self._numbers]
         state = dataclasses.replace(self._state, probabilities=self._state.probabilities.clone())
-        for slot, (decision, size) in enumerate(zip(decisions, state.query_size.tolist(), strict=True)):
+        for slot, (decision, size) in enumerate(zip(decisions, state.query_size.cpu().tolist(), strict=True)):
             if self._choices and size:
                 parts = zip(*self._choices[:size], strict=True)
                 decision.choices = Choices(*(torch.stack([each[slot] for each in part]) for part in parts))

@@ -8,7 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -22,6 +23,7 @@ from typing_extensions import override
 from apl_agents.base import Agent, for_tianshou
 from apl_agents.learned.linear import load_weights, save_weights
 from apl_agents.psp.agent import PSP
+from apl_agents.psp.checkpoint import network_settings
 from apl_agents.rl.pgpe import PGPE, PGPEPolicy
 from apl_gym.errors import InputError
 from apl_gym.wrappers.task_sampler import TaskSampler
@@ -79,13 +81,15 @@ class Trainer(ABC):
 
     Attributes:
         agent: The agent as it stands, to be evaluated.
-        settings: A dataclass with the settings of the agent and of its training.
-        defaults: Keywords of `TaskSampler` that this trainer brings.
+        settings: The settings of the agent and of its training, as a dataclass or a mapping.
+        needed_settings: Those that the agent must be given again, beside its checkpoint.
+        notes: What the user should know of the choices that the trainer made.
     """
 
     agent: Agent
     settings: Any
-    defaults: ClassVar[Mapping[str, Any]] = {}
+    needed_settings: Mapping[str, Any] = MappingProxyType({})
+    notes: Sequence[str] = ()
 
     @abstractmethod
     def train_step(self, seed: int) -> Progress:
@@ -181,7 +185,13 @@ class PSPTrainer(CollectorTrainer):
     """
 
     agent: PSP
-    defaults: ClassVar[Mapping[str, Any]] = {"tasks": {"classes": "all"}}
+
+    @staticmethod
+    def defaults_for(settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return keywords of `TaskSampler` that suit PSP with these settings. Only statistics fit any K."""
+        start = settings.get("checkpoint")
+        stored = network_settings(start) if isinstance(start, str | Path) else {}
+        return {} if {**stored, **settings}.get("state") == "statistics" else {"tasks": {"classes": "all"}}
 
     def __init__(self, sampler: TaskSampler, seed: int, settings: Mapping[str, Any]) -> None:
         task = sampler.largest_task

@@ -199,7 +199,7 @@ class Planner:
             "revision": REVISION,
             "bank": fingerprint,
             "env": env_changes(keywords) | {"device": keywords["device"].partition(":")[0]},
-            "agent": [row.agent, agent_version(method)],
+            "agent": [row.agent, agent_version(method), *filter(None, [agent.weights_digest])],
             "agent_settings": changes_from(defaults, changes),
         }
         setup = Setup(

@@ -1,8 +1,8 @@
 """`apl train`: the training loop, with its logs, checkpoints and resuming.
 
-A training folder holds `training.json` (the settings), the last two checkpoints, `agent.safetensors` (a copy of the
-latest), TensorBoard's `logs/`, and `sources/` (a copy of the user's plug-ins). Every file is written atomically, so a
-kill at any moment loses one update at most.
+A training folder holds `training.json` (the settings), the last two checkpoints, `steps.json` (their environment
+steps), `agent.safetensors` (a copy of the latest), TensorBoard's `logs/`, and `sources/` (a copy of the user's
+plug-ins). Every file is written atomically, so a kill at any moment loses one update at most.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from rich.console import Console
@@ -53,7 +53,6 @@ _FIRST_DEFAULTS = {
     "distilled.learning_rate": 0.05,
     "ust.per_class": 10,
     "tasks.related": 0.5,
-    "reward": "likelihood",
 }
 # and these stand for what it did before there was a setting.
 _ADDED_SINCE = {
@@ -67,6 +66,14 @@ _ADDED_SINCE = {
 }
 # The same for any folder that does not have these.
 _BEFORE_FAMILIES = {"tasks.neighbourhood": 1.0, "balanced": False}
+_FORM = "learned.algorithm"  # a folder without it trained the linear form
+
+
+class Count(NamedTuple):
+    """How far a run has come, in episodes and in environment steps."""
+
+    episodes: int
+    steps: int
 
 
 class TrainingRun:
@@ -77,6 +84,9 @@ class TrainingRun:
         data: The banks, or their names or paths.
         seed: Fixes the tasks and the exploration.
         keywords: Those of `TaskSampler`, and the agent's own settings as a mapping under its name.
+
+    Attributes:
+        notes: The choices that were made for the user, in sentences.
 
     Raises:
         InputError: If a name or a setting is wrong, or does not suit training.
@@ -96,8 +106,9 @@ class TrainingRun:
         if all(env.get(name) in (None, FOR_TRAINING.get(name)) for name in ("learner", "self_training", "training")):
             env.setdefault("views", 0)  # nothing would read them
         make_trainer, defaults = _trainer_for(agent, agent_settings)
-        self.sampler = TaskSampler(self._data, **deep_merge(defaults, {**env, "tasks": tasks}))
+        self.sampler, notes = _sampler_for(self._data, defaults, {**env, "tasks": tasks})
         self.trainer = make_trainer(self.sampler, seed, agent_settings)
+        self.notes = [*notes, *self.trainer.notes]
         self.plugins = [*plugin_names(self.sampler.settings), *filter(is_plugin, [agent])]
 
     def settings(self) -> dict[str, Any]:
@@ -121,9 +132,12 @@ class TrainingRun:
         names = [part.name if isinstance(part, Bank) else Path(part).name for part in self._data]
         words = ["apl", "train", "--agent", self.agent, "--data", ",".join(names)]
         words += ["--episodes", str(episodes), "--seed", str(self.seed)]
-        for name, value in _recorded(self._keywords).items():
-            words += ["--set", f"{name}={_as_text(value)}"]
-        return shlex.join(words)
+        return shlex.join([*words, *_as_flags(_recorded(self._keywords))])
+
+    def comparison(self, checkpoint: Path) -> str:
+        """Return the command that compares the trained agent with herding."""
+        settings = flatten_keys({self.agent: {"checkpoint": str(checkpoint), **self.trainer.needed_settings}})
+        return shlex.join(["apl", "compare", "--agents", f"{self.agent},herding", *_as_flags(settings)])
 
 
 class TrainingFolder:
@@ -137,6 +151,7 @@ class TrainingFolder:
         self.path = path
         self.agent_file = path / "agent.safetensors"
         self._settings_file = path / "training.json"
+        self._steps_file = path / "steps.json"
         self._sources = path / "sources"
         self._lock = contextlib.ExitStack()
 
@@ -149,11 +164,11 @@ class TrainingFolder:
     def __exit__(self, *_: object) -> None:
         self._lock.close()
 
-    def claim(self, run: TrainingRun) -> dict[str, Any]:
+    def claim(self, run: TrainingRun) -> tuple[TrainingRun, dict[str, Any]]:
         """Record the run in a folder without checkpoints, or check that it is the run that made them.
 
         Returns:
-            The folder's values of the settings whose defaults have changed since. The run must go on with these.
+            The run to go on with, and the settings that it keeps from the folder, as their defaults have changed since.
 
         Raises:
             InputError: If the folder holds another run, or a plug-in has been edited. Nothing is written then.
@@ -164,7 +179,7 @@ class TrainingFolder:
                     f"{self.agent_file} has no checkpoint to go on from, and would be lost. {_USE_ANOTHER_FOLDER}"
                 )
             self._record(run)
-            return {}
+            return run, {}
         stored = read_json(self._settings_file) or {}
         settings, given, sources = stored.get("settings"), stored.get("given", []), stored.get("sources", {})
         if not (isinstance(settings, dict) and isinstance(given, list) and isinstance(sources, dict)):
@@ -172,38 +187,53 @@ class TrainingFolder:
                 f"{self._settings_file} is missing or damaged, so the checkpoints' settings are unknown. "
                 f"{_USE_ANOTHER_FOLDER}"
             )
+        kept, given_now = {}, run.given()
+        if settings.get("agent") == run.agent == "learned" and _FORM not in settings:
+            settings[_FORM] = "linear"
+            if _FORM not in given_now:  # the other defaults depend on the form, so it comes first
+                run = run.with_settings(kept := {_FORM: "linear"})
         current = run.settings()
         if "given" not in stored:
             # Any value but a former default may have been given.
             given = [name for name in settings.keys() & current if _FIRST_DEFAULTS.get(name, _ABSENT) != settings[name]]
             settings = _ADDED_SINCE | settings
-        self._check_settings(settings, current, {*given, *run.given()})
+        settings = _BEFORE_FAMILIES | settings
+        self._check_settings(settings, current, {*given, *given_now})
         self._check_sources(run, sources)
-        return {name: value for name, value in settings.items() if current.get(name, value) != value}
+        changed = {name: value for name, value in settings.items() if current.get(name, value) != value}
+        return run.with_settings(changed) if changed else run, kept | changed
 
     def checkpoints(self) -> dict[int, Path]:
         """Return the checkpoint files by their number of episodes."""
         return {int(match[1]): file for file in self.path.iterdir() if (match := _CHECKPOINT.fullmatch(file.name))}
 
-    def save(self, episodes: int, write: Callable[[Path], object]) -> None:
+    def save(self, count: Count, write: Callable[[Path], object]) -> None:
         """Add a checkpoint by calling `write` with its path, and keep only the one before it, as a spare."""
-        write(self.path / f"checkpoint-{episodes:08}.safetensors")  # named by its count, so the two cannot disagree
+        present = {str(episodes) for episodes in self.checkpoints()}
+        steps = {episodes: steps for episodes, steps in self._steps().items() if episodes in present}
+        write_json(self._steps_file, {"steps": steps | {str(count.episodes): count.steps}})
+        write(self.path / f"checkpoint-{count.episodes:08}.safetensors")  # named by its count, so the two agree
         self._update_agent_file()
         with writing(self.path):
             for _, file in sorted(self.checkpoints().items())[:-2]:
                 file.unlink()
 
-    def resume(self, trainer: Trainer) -> int:
-        """Load the latest checkpoint into the trainer, and return its number of episodes, or 0 if there is none."""
+    def resume(self, run: TrainingRun) -> Count:
+        """Load the latest checkpoint, if there is one, and return its count. Unrecorded steps are estimated."""
         if not (checkpoints := self.checkpoints()):
-            return 0
+            return Count(0, 0)
         episodes, latest = max(checkpoints.items())
         try:
-            trainer.load(latest, episodes)
+            run.trainer.load(latest, episodes)
         except InputError as error:
             raise InputError(f"{error} Delete it to go on from the checkpoint before it.") from None
         self._update_agent_file()
-        return episodes
+        return Count(episodes, self._steps().get(str(episodes), episodes * sum(run.sampler.ranges.rounds) // 2))
+
+    def _steps(self) -> dict[str, int]:
+        """Return the steps behind each checkpoint, by its episodes. They are only logged, so damage is passed over."""
+        stored = (read_json(self._steps_file) or {}).get("steps")
+        return {key: steps for key, steps in stored.items() if type(steps) is int} if isinstance(stored, dict) else {}
 
     def _update_agent_file(self) -> None:
         _, latest = max(self.checkpoints().items())
@@ -255,29 +285,32 @@ def train(run: TrainingRun, episodes: int, out: Path, console: Console, check_ev
         InputError: If the folder is in use, cannot be written, or holds another run.
     """
     with TrainingFolder(out) as folder:
-        if kept := folder.claim(run):
+        run, kept = folder.claim(run)
+        if kept:
             listed = ", ".join(f"{name}={_as_text(value)}" for name, value in kept.items())
             console.print(f"Some defaults have changed since this run began. It keeps its own: {listed}.")
-            run = run.with_settings(kept)
-        done = folder.resume(run.trainer)
-        if done >= episodes:
-            console.print(f"{out} has been trained for {done} episodes already. Raise --episodes to go on.")
+        done = folder.resume(run)
+        if done.episodes >= episodes:
+            console.print(f"{out} has been trained for {done.episodes} episodes already. Raise --episodes to go on.")
             return folder.agent_file
-        console.print(f"Going on from episode {done}." if done else f"Training {run.agent} in {out}.")
+        start = done.episodes
+        console.print(f"Going on from episode {start}." if start else f"Training {run.agent} in {out}.")
+        for note in run.notes:
+            console.print(note, markup=False)
         # Purging drops what a killed process logged after its last checkpoint.
         with (
-            SummaryWriter(out / "logs", purge_step=done + 1 if done else 0, flush_secs=10) as writer,
-            progress_bar("episodes", episodes, completed=done, console=console) as bar,
+            SummaryWriter(out / "logs", purge_step=start + 1 if start else 0, flush_secs=10) as writer,
+            progress_bar("episodes", episodes, completed=start, console=console) as bar,
         ):
-            if check_every and not done:
+            if check_every and not start:
                 _log_evaluation(run, done, writer, console)
-            while done < episodes:
-                before, done = done, _train_step(run, done, folder, writer)
-                bar.update(completed=done)
-                if check_every and (done >= episodes or done // check_every > before // check_every):
+            while (before := done.episodes) < episodes:
+                done = _train_step(run, done, folder, writer)
+                bar.update(completed=(after := done.episodes))
+                if check_every and (after >= episodes or after // check_every > before // check_every):
                     _log_evaluation(run, done, writer, console)
-                elif not console.is_terminal and 10 * done // episodes > 10 * before // episodes:
-                    console.print(f"episode {done} of {max(done, episodes)}")
+                elif not console.is_terminal and 10 * after // episodes > 10 * before // episodes:
+                    console.print(f"episode {after} of {max(after, episodes)}, step {done.steps}")
         return folder.agent_file
 
 
@@ -292,8 +325,9 @@ def episode_area(agent: Agent, env: ActivePromptEnv | TaskSampler, seed: int) ->
     agent.reset(seed)
     observation, info = env.reset(seed=seed)
     curve = [(info["labels_used"], info["accuracy"])]
-    while env.is_running:
-        observation, _, _, _, info = env.step(agent.compute_action(observation))
+    terminated = truncated = False
+    while env.is_running and not (terminated or truncated):
+        observation, _, terminated, truncated, info = env.step(agent.compute_action(observation))
         curve.append((info["labels_used"], info["accuracy"]))
     return float(stats.area(*np.transpose(curve)))
 
@@ -301,10 +335,10 @@ def episode_area(agent: Agent, env: ActivePromptEnv | TaskSampler, seed: int) ->
 def _trainer_for(agent: str, settings: Mapping[str, Any]) -> tuple[Callable[..., Trainer], Mapping[str, Any]]:
     """Return what makes an agent's trainer from the sampler, the seed and its settings, and the sampler's defaults."""
     if agent == "psp":
-        return PSPTrainer, PSPTrainer.defaults
+        return PSPTrainer, PSPTrainer.defaults_for(settings)
     if agent == "learned":
-        if settings.get("algorithm") == "linear" or is_linear(settings.get("checkpoint")):
-            return LinearTrainer, LinearTrainer.defaults
+        if settings.get("algorithm", "linear" if is_linear(settings.get("checkpoint")) else "auto") == "linear":
+            return LinearTrainer, {}
         return functools.partial(CandidateTrainer, Untrained), CandidateTrainer.defaults
     if not is_plugin(agent):
         raise unknown_name("agent to train", agent, TRAINABLE_AGENTS)
@@ -312,20 +346,52 @@ def _trainer_for(agent: str, settings: Mapping[str, Any]) -> tuple[Callable[...,
     return functools.partial(CandidateTrainer, policy_class), CandidateTrainer.defaults
 
 
-def _train_step(run: TrainingRun, done: int, folder: TrainingFolder, writer: SummaryWriter) -> int:
-    """Collect, update, log and save once. Return the new number of episodes."""
-    progress = run.trainer.train_step(derive_seed(run.seed, _TRAINING_STREAM, done))
-    done += progress.episodes
-    for name, value in progress.metrics.items():
-        writer.add_scalar(f"train/{name}", value, done)
-    folder.save(done, lambda path: run.trainer.save(path, run.command(done)))
+def _sampler_for(
+    data: Sequence[Any], defaults: Mapping[str, Any], keywords: Mapping[str, Any]
+) -> tuple[TaskSampler, list[str]]:
+    """Make the sampler, without those of the default families that the data or the keywords rule out.
+
+    Returns:
+        The sampler, and a note on each family that was left out.
+    """
+
+    def make(**tasks: Any) -> TaskSampler:
+        return TaskSampler(data, **deep_merge(deep_merge(defaults, keywords), {"tasks": tasks}))
+
+    usual = () if "families" in keywords["tasks"] else defaults.get("tasks", {}).get("families", ())
+    try:
+        return make(), []
+    except InputError:
+        if not usual:
+            raise
+    families, notes = ["clean"], []
+    sampler = make(families=families)  # this raises a fault that is no family's
+    for family in dict.fromkeys(name for name in usual if name != "clean"):
+        try:
+            sampler = make(families=[name for name in usual if name in (*families, family)])
+            families.append(family)
+        except InputError as error:
+            notes.append(f"The tasks leave out the family {family}, since with it: {error}")
+    return sampler, notes
+
+
+def _train_step(run: TrainingRun, done: Count, folder: TrainingFolder, writer: SummaryWriter) -> Count:
+    """Collect, update, log and save once. Return the new count."""
+    progress = run.trainer.train_step(derive_seed(run.seed, _TRAINING_STREAM, done.episodes))
+    done = Count(done.episodes + progress.episodes, done.steps + progress.steps)
+    for name, value in (progress.metrics | {"steps": done.steps}).items():
+        writer.add_scalar(f"train/{name}", value, done.episodes)
+    folder.save(done, lambda path: run.trainer.save(path, run.command(done.episodes)))
     return done
 
 
-def _log_evaluation(run: TrainingRun, done: int, writer: SummaryWriter, console: Console) -> None:
+def _log_evaluation(run: TrainingRun, done: Count, writer: SummaryWriter, console: Console) -> None:
     score = evaluate(run)
-    writer.add_scalar("check/area", score, done)
-    console.print(f"episode {done}: area {score:.2%} on the validation data of {EVALUATION_TASKS} fixed tasks")
+    writer.add_scalar("check/area", score, done.episodes)
+    console.print(
+        f"episode {done.episodes}, step {done.steps}: "
+        f"area {score:.2%} on the validation data of {EVALUATION_TASKS} fixed tasks"
+    )
 
 
 def _recorded(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -334,6 +400,10 @@ def _recorded(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def _as_mapping(value: Any) -> Any:
     return vars(value) if dataclasses.is_dataclass(value) and not isinstance(value, type) else value
+
+
+def _as_flags(settings: Mapping[str, Any]) -> list[str]:
+    return [word for name, value in settings.items() for word in ("--set", f"{name}={_as_text(value)}")]
 
 
 def _as_text(value: Any) -> str:
