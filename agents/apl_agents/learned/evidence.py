@@ -17,7 +17,8 @@ RULED_OUT = -1e4  # the logit of a padded class
 
 _SHARP, _WIDE = 25.0, 8.0  # turn cosines into the logits of being a neighbour
 _CLOSEST = 0.8  # nearer rows count as this near, or copies would be each other's only neighbours
-_COPY_FROM, _COPY_TO = 0.85, 0.95  # between these cosines, a row comes to count as a copy of another
+_COPY_FROM, _COPY_TO = 0.87, 0.97  # between these cosines, a row comes to count as a copy of another
+_FEW_COPIED, _MANY_COPIED = 0.2, 0.35  # between these shares of the pool, copies come to be discounted
 
 
 def mean_over(values: Tensor, mask: Tensor, dim: int = -1) -> Tensor:
@@ -43,6 +44,18 @@ def take_columns(table: Tensor, columns: Tensor) -> Tensor:
 def one_hot_columns(labels: Tensor, n_classes: int) -> Tensor:
     """Turn labels `(B, N)` into floats `(B, K, N)`. A negative label has no class."""
     return (labels[:, None] == torch.arange(n_classes, device=labels.device)[:, None]).float()
+
+
+def count_copies(state: BatchState) -> Tensor:
+    """Count the near copies of each row, itself included, shape `(B, N)`.
+
+    Where few rows have any, each counts as 1. Such rows are more often a class that really looks all the same, such as
+    open sea, which is as common in new images as in the pool.
+    """
+    likeness = (state.cosines - _COPY_FROM).div_(_COPY_TO - _COPY_FROM).clamp_(0, 1)
+    likeness.diagonal(dim1=1, dim2=2).zero_()
+    copied = mean_over(likeness.amax(dim=2).floor(), state.row_mask.float())
+    return 1 + likeness.sum(dim=2) * ((copied - _FEW_COPIED) / (_MANY_COPIED - _FEW_COPIED)).clamp(0, 1)
 
 
 class Regression(NamedTuple):
@@ -111,7 +124,7 @@ class Evidence:
 
     def __init__(self, state: BatchState) -> None:
         self.state, n_classes = state, state.class_mask.shape[1]
-        copies = (state.cosines - _COPY_FROM).div_(_COPY_TO - _COPY_FROM).clamp_(0, 1).sum(dim=2).clamp(min=1)
+        copies = count_copies(state)
         self.rows = rows = (state.row_mask / copies)[:, None]
         self.classes = classes = state.class_mask.float()[:, :, None]
         self.n_rows, self.n_classes = rows.sum(2, keepdim=True), classes.sum(1, keepdim=True)

@@ -37,16 +37,15 @@ SHIPPED = Path(__file__).with_name("shipped.safetensors")
 
 BONUS = {
     "always": {
-        **dict.fromkeys(("log_information", "log_variance", "log_variance_unknown", "log_herding"), 0.2),
-        **dict.fromkeys(("log_coverage", "log_coverage_doubt", "log_coverage_unknown", "log_coverage_few_labels"), 0.2),
-        **{"real": 0.4, "doubt": 0.2, "popularity": 0.2, "zero_shot_agreement": 0.15, "class_surplus": 0.3},
-        "slope": 0.1,
+        **dict.fromkeys(("log_information", "log_variance", "log_herding", "log_coverage"), 0.16),
+        **dict.fromkeys(("log_coverage_unknown", "log_coverage_few_labels", "popularity", "doubt"), 0.16),
+        **{"network": 0.4, "real": 0.4, "zero_shot_agreement": 0.15, "class_surplus": 0.25},
     },
-    "first_round": {"log_information": 0.4, "log_herding": 0.6, "log_coverage_unknown": 0.6, "class_in_query": 0.6},
-    "trend": {"log_information": 0.3, "log_herding": 0.4, "zero_shot_agreement": 0.2, "class_surplus": 0.4},
+    "first_round": {"network": 0.5, "log_information": 0.3, "log_herding": 0.3, "class_in_query": 0.4},
+    "trend": {"network": 0.4, "log_information": 0.2, "log_herding": 0.25, "class_surplus": 0.3},
 }
-"""The features that are added to the network's score, with the size of a change in each one's weight that matters.
-The second group counts until the first answer, and the third in proportion to the feature `shots`, less 1."""
+"""What is added to the network's score: some features, and more of that score. Each has the size of a change in its
+weight that matters. The second group counts until the first answer, and the third times the feature `shots` less 1."""
 
 _BONUS_TERMS = [(stage, name, unit) for stage, units in BONUS.items() for name, unit in units.items()]
 _SHOTS, _FIRST_ROUND = FEATURES.index("shots"), FEATURES.index("is_first_round")
@@ -95,9 +94,9 @@ class CandidatePolicy(Agent):
         if any(map(nn.parameter.is_lazy, self.network.parameters())):
             raise InputError(f"{name}'s network has a lazy layer, which no checkpoint fits. Give the layer its sizes.")
         self.bonus = nn.Parameter(torch.zeros(len(_BONUS_TERMS)))
-        layout = torch.zeros(len(_BONUS_TERMS), len(FEATURES), len(BONUS))
+        layout = torch.zeros(len(_BONUS_TERMS), len(FEATURES) + 1, len(BONUS))
         for term, (stage, feature, unit) in enumerate(_BONUS_TERMS):
-            layout[term, FEATURES.index(feature), list(BONUS).index(stage)] = unit
+            layout[term, (*FEATURES, "network").index(feature), list(BONUS).index(stage)] = unit
         self._layout: Tensor
         self.register_buffer("_layout", layout, persistent=False)
         self._first_digest: str | None = _digest(self) if list(self.network.parameters()) else None
@@ -148,7 +147,8 @@ class CandidatePolicy(Agent):
         weights = torch.tensordot(self.bonus + perturbation, self._layout, dims=1)
         trend = features[:, 0, _SHOTS].clamp(max=_LAST_SHOTS) - 1
         stages = torch.stack([torch.ones_like(trend), features[:, 0, _FIRST_ROUND], trend], dim=1)
-        return self.predict(features, free) + ((weights @ stages[:, :, None]).mT @ features.mT)[:, 0]
+        weights = (weights @ stages[:, :, None]).mT  # (B, 1, F + 1)
+        return (1 + weights[:, :, -1]) * self.predict(features, free) + (weights[:, :, :-1] @ features.mT)[:, 0]
 
     @torch.no_grad()
     def choose(
@@ -312,7 +312,7 @@ class Learned(CandidatePolicy):
 
 
 class Untrained(CandidatePolicy):
-    """What the training of `learned` starts from: herding's gain, times an untrained guess that a row is not junk."""
+    """What the training of `learned` starts from: the product of two heuristics, `herding` and `information`."""
 
     @override
     def _start(self) -> None:
@@ -320,8 +320,9 @@ class Untrained(CandidatePolicy):
         with torch.no_grad():
             for values in last.parameters():
                 values.zero_()
-            term = next(place for place, each in enumerate(_BONUS_TERMS) if each[:2] == ("always", "log_herding"))
-            self.bonus[term] = 1 / _BONUS_TERMS[term][2]
+            for term, (stage, name, unit) in enumerate(_BONUS_TERMS):
+                if stage == "always" and name in ("log_herding", "log_information"):
+                    self.bonus[term] = 0.4 / unit
         super()._start()
 
 
