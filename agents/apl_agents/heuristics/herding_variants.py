@@ -21,7 +21,7 @@ from apl_gym.utils.devices import dot_rows
 
 RIDGE = 0.5
 LABELS_SCALE = 3.0  # turns a ridge regression's outputs into logits
-COPY_COSINE = 0.85  # between centred embeddings; distinct images are seldom closer
+COPY_COSINE = 0.85  # between centred embeddings; in a very uniform class, distinct images can be closer
 JUNK_WIDTH, JUNK_SCALE, TEXT_WEIGHT = 0.6, 8.0, 0.05
 VOTERS, FULL_SUPPORT, LOGIT_SCALE = 32, 0.7, 100.0
 
