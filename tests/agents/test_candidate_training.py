@@ -186,6 +186,7 @@ def test_hindsight_cannot_be_reached_in_a_scored_episode():
         scored.hindsight()
 
 
+@pytest.mark.filterwarnings("ignore:.*to a meta parameter")  # which the stand-in claims to be
 @pytest.mark.parametrize("algorithm", ["hindsight+pgpe", "ppo"])
 def test_training_on_a_stand_in_device_gives_the_metrics_of_the_cpu(monkeypatch, tmp_path, algorithm):
     settings = {"algorithm": algorithm, "tasks_per_update": 1, "tasks": TASKS | {"classes": 2, "rounds": 1}}

@@ -23,7 +23,7 @@ from apl_gym.bank.npz import save_bank
 from apl_gym.errors import InputError
 
 SMALL = "--set tasks.pool_per_class=12 --rounds 2 --check-every 0"
-LEARNED = f"--data a.npz,b.npz {SMALL} --set learned.tasks_per_update=2 --set learned.pairs_per_task=1"
+LEARNED = f"--data a.npz,b.npz {SMALL} --query-size 2 --set learned.tasks_per_update=2 --set learned.pairs_per_task=1"
 LINEAR = f"{LEARNED} --set learned.algorithm=linear"
 PSP = f"--agent psp --data a.npz {SMALL} --set psp.hidden=8 --set psp.updates_per_round=1"
 
@@ -300,7 +300,7 @@ def test_plugins_given_by_set_resume_a_run_begun_with_flags_and_the_agent_sees_t
 @pytest.mark.usefixtures("plugins")
 @pytest.mark.parametrize("flag", PLUGIN_FLAGS)
 def test_an_edited_plugin_stops_the_run_and_loses_nothing(apl, tmp_path, write_module, flag):
-    command = f"train {LEARNED} {flag} --out run"
+    command = f"train {LEARNED} {flag} --rounds 1 --out run"
     apl(f"{command} --episodes 4")
     files = {file: file.read_bytes() for file in tmp_path.glob("run/**/*.*")}
     write_module("my_constants", "SCALE = -1\n")

@@ -178,10 +178,10 @@ class OpenQuery:
         expected = [2 * (classes * each).sum(1, keepdim=True) for each in by_class]
         popularity = torch.cat([rows @ evidence.sharp, rows @ evidence.wide], dim=1) / rows.clamp(min=1e-3)
         of_rows = [2 * self._real, 2 * self._doubt, soft_log(self._doubt), soft_log(doubt_of(classes))]
-        of_rows += [(popularity + 0.1).log(), evidence.of_rows[:, [0, 6, 9]], *expected, rows]
-        of_task = [evidence.of_task[:, [0, 1, 4, 5, 7], None], 2 * mean_over(self._real, rows)]
-        of_task += [mean_over(shares.abs(), evidence.classes, 1), mean_over(expected[0], real)]
-        of_task += [5 * evidence.concentration, mean_over(expected[3], real)]
+        of_rows += [(popularity + 0.1).log(), *(evidence.of_rows[:, sign, None] for sign in (0, 6, 9)), *expected, rows]
+        of_task = [evidence.of_task[:, sign, None, None] for sign in (0, 1, 4, 5, 7)]
+        of_task += [2 * mean_over(self._real, rows), mean_over(shares.abs(), evidence.classes, 1)]
+        of_task += [mean_over(expected[0], real), 5 * evidence.concentration, mean_over(expected[3], real)]
         return torch.cat([*of_rows, torch.cat(of_task, dim=1).expand(-1, -1, rows.shape[2])], dim=1)
 
 
