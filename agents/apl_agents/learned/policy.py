@@ -53,8 +53,8 @@ _LAST_SHOTS = 2.3  # nine labels a class, beyond which no policy has been traine
 _MOST_SCORINGS = 16  # in a round. A larger query takes several rows after each, and steers away from their like
 _CROWDING = 4.0
 _WORK = 13_000  # rows times the root of (K + 20), for which a small query takes well under a second
-_FEWEST_ROWS, _ROWS_PER_PICK = 1024, 40
-_MOST_ASKED = 2048
+_FEWEST_ROWS, _ROWS_PER_PICK = 800, 40
+_MOST_ASKED, _ASKED_PER_PICK = 1024, 16  # of more answers than the larger of these allows, it sees a random sample
 
 Watcher = Callable[[OpenQuery, Tensor, Tensor], None]
 """Is shown the open query, its features `(B, N, F)` and the picks `(B,)` that are about to be added."""
@@ -200,7 +200,10 @@ class CandidatePolicy(Agent):
         size, count = len(state.indices), int(state.query_size)
         if count >= size:
             return np.ones(size)
-        enough = max(_FEWEST_ROWS, _ROWS_PER_PICK * count, int(_WORK / (state.probabilities.shape[1] + 20) ** 0.5))
+        affordable = (
+            int(_WORK / (state.probabilities.shape[1] + 20) ** 0.5) - len(state.labels) - len(state.junk_indices)
+        )
+        enough = max(_FEWEST_ROWS, _ROWS_PER_PICK * count, affordable)
         most = max(min(self.settings.most_rows, enough), 2 * count)
         rows = np.arange(size) if size <= most else self.rng.choice(size, most, replace=False)
         return selection_weights(rows[self.choose(self._as_batch(state, rows))[0].cpu().numpy()], size)
@@ -246,8 +249,8 @@ class CandidatePolicy(Agent):
         device, answers = self.task.device, np.append(state.labels, np.full(len(state.junk_indices), JUNK))
         asked = state.asked_features
         mean = (state.features.sum(axis=0) + asked.sum(axis=0)) / (len(state.features) + len(asked))
-        if len(asked) > _MOST_ASKED:
-            kept = self.rng.choice(len(asked), _MOST_ASKED, replace=False)
+        if len(asked) > (most := max(_MOST_ASKED, _ASKED_PER_PICK * int(state.query_size))):
+            kept = self.rng.choice(len(asked), most, replace=False)
             asked, answers = asked[kept], answers[kept]
         features = as_tensor(np.concatenate([state.features[rows], asked]), device)
         points = normalize(features - as_tensor(mean, device), dim=1)
