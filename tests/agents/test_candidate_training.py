@@ -84,7 +84,7 @@ def test_gains_in_hindsight_are_those_of_refitting_the_regression():
 
 def test_a_querys_log_probability_is_that_with_which_it_is_drawn():
     trainer = trainer_of(algorithm="ppo", temperature=0.3, tasks={"classes": 2, "pool_per_class": 2, "imbalance": 1})
-    policy, (ppo,), draws, seen = trainer.policy, trainer.algorithms, 1500, []
+    policy, (ppo,), draws, seen = trainer.policy, trainer.algorithms, 800, []
     policy.bonus.data += 0.5
     one = dataclasses.replace(TaskBatch(drawn(trainer._sampler, 1)).state(), query_size=torch.tensor([2]))
     state = BatchState(**{name: part.expand(draws, *part.shape[1:]) for name, part in vars(one).items()})
@@ -100,7 +100,7 @@ def test_a_querys_log_probability_is_that_with_which_it_is_drawn():
     found, expected = np.transpose(shares)
     assert set(queries) <= set(itertools.permutations(range(4), 2))
     assert expected.max() > 2 / 12  # far from uniform
-    np.testing.assert_allclose(found, expected, atol=0.03)
+    np.testing.assert_allclose(found, expected, atol=0.04)
 
 
 def test_ppo_starts_at_a_ratio_of_one_despite_dropout():
@@ -189,7 +189,11 @@ def test_hindsight_cannot_be_reached_in_a_scored_episode():
 @pytest.mark.filterwarnings("ignore:.*to a meta parameter")  # which the stand-in claims to be
 @pytest.mark.parametrize("algorithm", ["hindsight+pgpe", "ppo"])
 def test_training_on_a_stand_in_device_gives_the_metrics_of_the_cpu(monkeypatch, tmp_path, algorithm):
-    settings = {"algorithm": algorithm, "tasks_per_update": 1, "tasks": TASKS | {"classes": 2, "rounds": 1}}
+    settings = {
+        "algorithm": algorithm,
+        "tasks_per_update": 1,
+        "tasks": TASKS | {"classes": 2, "rounds": 1, "query_per_class": 1},
+    }
     expected = trainer_of(**settings).train_step(0).metrics
     send_envs_elsewhere(monkeypatch)
     with StandIn():

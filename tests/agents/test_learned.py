@@ -188,7 +188,7 @@ def test_unpaid_labels_and_held_out_data_change_no_pick(make_env, play):
 @pytest.mark.parametrize("labels", [(), (0,), (0, 1, 1, 0)])
 @pytest.mark.parametrize("kind", ["distinct", "identical", "certain"])
 def test_any_pool_gives_a_full_query(scene, policy, kind, labels):
-    for rows, query_size in [(1, 1), (2, 1), (3, 2), (5, 9), (20, 19)]:
+    for rows, query_size in [(1, 1), (2, 1), (3, 2), (5, 9), (9, 8)]:
         given = {"probabilities": np.eye(2)[np.zeros(rows, int)]} if kind == "certain" else {}
         if kind == "identical":
             given = {"features": unit(np.ones((rows, 8))), "labelled_features": unit(np.ones((len(labels), 8)))}

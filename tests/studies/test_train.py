@@ -24,7 +24,7 @@ from apl_gym.errors import InputError
 
 SMALL = "--set tasks.pool_per_class=12 --rounds 2 --check-every 0"
 LEARNED = f"--data a.npz,b.npz {SMALL} --query-size 2 --set learned.tasks_per_update=2 --set learned.pairs_per_task=1"
-LINEAR = f"{LEARNED} --set learned.algorithm=linear"
+LINEAR = f"{LEARNED} --set learned.algorithm=linear"  # quicker, where only the folder is tested
 PSP = f"--agent psp --data a.npz {SMALL} --set psp.hidden=8 --set psp.updates_per_round=1"
 
 
@@ -139,14 +139,14 @@ def test_other_settings_or_data_never_mix_into_a_folder_but_a_moved_bank_is_the_
 
 
 def test_a_damaged_checkpoint_is_named_and_the_spare_serves(apl, tmp_path):
-    apl(f"train {LEARNED} --episodes 12 --out run")
+    apl(f"train {LINEAR} --episodes 12 --out run")
     _, latest = sorted(tmp_path.glob("run/checkpoint-*"))
     latest.write_bytes(b"damaged")
-    assert latest.name in apl(f"train {LEARNED} --episodes 12 --out run", status=1)
+    assert latest.name in apl(f"train {LINEAR} --episodes 12 --out run", status=1)
     latest.unlink()
-    assert "from episode 8" in apl(f"train {LEARNED} --episodes 12 --out run")
+    assert "from episode 8" in apl(f"train {LINEAR} --episodes 12 --out run")
     (tmp_path / "run/training.json").write_text(json.dumps([]))
-    assert "missing or damaged" in apl(f"train {LEARNED} --out run", status=1)
+    assert "missing or damaged" in apl(f"train {LINEAR} --out run", status=1)
 
 
 def test_a_folder_in_use_or_with_someone_elses_agent_is_refused(tmp_path):
@@ -288,19 +288,21 @@ def test_plugins_given_by_set_resume_a_run_begun_with_flags_and_the_agent_sees_t
     monkeypatch.setattr(
         apl_agents.CandidatePolicy, "as_batch", lambda self, state: seen.update(state.extras) or as_batch(self, state)
     )
-    apl(f"train {LEARNED} {BY_FLAGS} --episodes 4 --out run")
+    apl(f"train {LEARNED} --rounds 1 {BY_FLAGS} --episodes 4 --out run")
     assert seen == {"mine"}
     with safetensors.safe_open("run/agent.safetensors", "np") as file:
         command = file.metadata()["command"]
     assert "--set reward=mine:Reward" in command
     assert "from episode 4" in apl(f"{command.removeprefix('apl')} --episodes 8 --out run --check-every 0")
-    assert "wrappers was ['mine:Wrapper']" in apl(f"train {LEARNED} {BY_FLAGS} --wrappers '' --out run", status=1)
+    assert "wrappers was ['mine:Wrapper']" in apl(
+        f"train {LEARNED} --rounds 1 {BY_FLAGS} --wrappers '' --out run", status=1
+    )
 
 
 @pytest.mark.usefixtures("plugins")
 @pytest.mark.parametrize("flag", PLUGIN_FLAGS)
 def test_an_edited_plugin_stops_the_run_and_loses_nothing(apl, tmp_path, write_module, flag):
-    command = f"train {LEARNED} {flag} --rounds 1 --out run"
+    command = f"train {LINEAR} {flag} --rounds 1 --out run"
     apl(f"{command} --episodes 4")
     files = {file: file.read_bytes() for file in tmp_path.glob("run/**/*.*")}
     write_module("my_constants", "SCALE = -1\n")
@@ -321,7 +323,7 @@ def test_the_advice_for_an_edited_plugin_starts_a_new_run_from_the_weights(apl, 
 
 
 def test_a_run_keeps_the_defaults_that_it_began_with(apl, tmp_path):
-    command, former = f"train {LEARNED} --episodes", "--set residual.ridge=2 --set learned.exploration=0.5"
+    command, former = f"train {LINEAR} --episodes", "--set residual.ridge=2 --set learned.exploration=0.5"
     apl(f"{command} 8 {former} --out whole")
     apl(f"{command} 4 {former} --out run")
     assert "residual.ridge was 2.0, and is now 0.5" in apl(f"{command} 8 --out run", status=1)

@@ -178,15 +178,14 @@ def test_an_untrained_policy_says_so_in_a_comparison(apl, networks):
     assert "Plain is untrained" in apl(f"compare --agents nets:Plain {COMPARE}")
 
 
-@pytest.mark.parametrize("agent", ["learned", "learned_pcb"])
-def test_a_results_folder_does_not_reuse_the_runs_of_other_weights(apl, monkeypatch, agent):
+def test_a_results_folder_does_not_reuse_the_runs_of_other_weights(apl, monkeypatch):
     apl(f"{train('learned')} --episodes 4 --out run")
     for _ in range(2):
-        apl(f"compare --agents {agent} {COMPARE}")
-    assert len(list(Path("results/runs").iterdir())) == 1
-    monkeypatch.setattr(policy, "SHIPPED", Path("run/agent.safetensors"))  # as a later release might ship
-    apl(f"compare --agents {agent} {COMPARE}")
+        apl(f"compare --agents learned,learned_pcb {COMPARE}")
     assert len(list(Path("results/runs").iterdir())) == 2
+    monkeypatch.setattr(policy, "SHIPPED", Path("run/agent.safetensors"))  # as a later release might ship
+    apl(f"compare --agents learned,learned_pcb {COMPARE}")
+    assert len(list(Path("results/runs").iterdir())) == 4
 
 
 @pytest.mark.parametrize(
