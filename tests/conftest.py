@@ -25,6 +25,15 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def uncompiled_tianshou():
+    """Runs Tianshou's Numba kernels as plain Python, since each process would take ten seconds to compile them."""
+    for module in map(sys.modules.get, ("tianshou.algorithm.algorithm_base", "tianshou.data.buffer.manager")):
+        for name, value in vars(module).items() if module else ():
+            if hasattr(value, "py_func"):
+                setattr(module, name, value.py_func)
+
+
 @pytest.fixture(scope="session")
 def tiny_clip(tmp_path_factory):
     """The folder of a random open_clip model with 16 dimensions."""

@@ -31,13 +31,9 @@ class Critic(torch.nn.Linear):
         return super().forward(torch.as_tensor(obs.task))
 
 
-class Gaussian(ProbabilisticActorPolicy):
-    _compile = staticmethod(lambda: None)  # Tianshou's warm-up takes seconds
-
-
 def ppo(envs):
     torch.manual_seed(0)
-    policy = Gaussian(
+    policy = ProbabilisticActorPolicy(
         actor=Actor(len(envs.ROW_FEATURES), 1),
         dist_fn=lambda pair: torch.distributions.Independent(torch.distributions.Normal(*pair), 1),
         action_space=envs.single_action_space,

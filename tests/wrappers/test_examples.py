@@ -6,13 +6,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from numba.extending import is_jitted
 from PIL import Image
 from scipy.spatial.distance import cdist
 from scipy.stats import ttest_rel
 from support import made_up_bank, play
-from tianshou.algorithm import algorithm_base
-from tianshou.data.buffer import manager
 
 from apl_gym.bank.npz import save_bank
 from apl_gym.wrappers import Shortlist
@@ -22,11 +19,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def example(monkeypatch):
-    """Imports an example. Tianshou's Numba kernels run as plain Python, since compiling them takes ten seconds."""
-    for module in (algorithm_base, manager):
-        for name, value in vars(module).items():
-            if is_jitted(value):
-                monkeypatch.setattr(module, name, value.py_func)
+    """Imports an example."""
     monkeypatch.syspath_prepend(ROOT / "examples")
     return importlib.import_module
 
