@@ -1,8 +1,7 @@
 """What a release promised: its files open, and the names in its docs work.
 
 Release 214020c wrote the files in released/214020c, and expected.json is what it read from them. Never write them
-again. Class descriptions, PSP's checkpoint and results.csv version 1 have their fixtures beside their own tests, and
-tests/studies goes on with the training folder in released/116db7c.
+again. Class descriptions, PSP's checkpoint and results.csv version 1 have their fixtures beside their own tests.
 """
 
 import json
@@ -130,13 +129,12 @@ def test_a_labelling_project_keeps_its_answers_settings_and_open_batch(no_embedd
         assert labeller.progress().skipped == 1
 
 
-@pytest.mark.parametrize("release", ["214020c", "116db7c"])
-def test_trained_weights_open(release):
+def test_trained_weights_open():
     env = gym.make("APL-Demo-v0", learner="residual", initial_labels=10)
     obs, _ = env.reset(seed=0)
     trained, shipped = (
         apl_agents.make("learned", env, seed=0, **settings).compute_action(obs)
-        for settings in ({"checkpoint": RELEASED.parent / release / "trained/agent.safetensors"}, {})
+        for settings in ({"checkpoint": "trained/agent.safetensors"}, {})
     )
     assert (trained > 0).sum() == 10
     assert not np.array_equal(trained, shipped)

@@ -24,7 +24,7 @@ from apl_agents.settings import HerdingSettings
 from apl_bench.studies.train import episode_area
 from apl_gym.errors import InputError
 
-FIRST = Path(__file__).with_name("learned-version-1.safetensors")  # shipped with 214020c and 116db7c
+FIRST = Path(__file__).with_name("learned-version-1.safetensors")  # shipped with 214020c
 
 
 def table_of(**weights):

@@ -338,7 +338,7 @@ def test_a_run_keeps_the_defaults_that_it_began_with(apl, tmp_path):
 
 
 @pytest.mark.usefixtures("plugins")
-def test_a_folder_of_the_first_release_keeps_its_defaults_and_refuses_other_settings(apl, tmp_path):
+def test_a_released_folder_keeps_its_defaults_and_refuses_other_settings(apl, tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "released/214020c/trained", tmp_path / "old")
     command = "train --data demo --episodes 32 --out old"
     for change, message in {
@@ -353,8 +353,8 @@ def test_a_folder_of_the_first_release_keeps_its_defaults_and_refuses_other_sett
     assert all(words in output for words in ("learned.algorithm=linear", "tasks.related=0.5", "balanced=false"))
 
 
-def test_a_folder_of_the_second_release_goes_on_as_the_linear_form_on_the_tasks_that_it_began_with(apl, monkeypatch):
-    shutil.copytree(Path(__file__).parents[1] / "released/116db7c/trained", "old")
+def test_a_folder_without_an_algorithm_goes_on_as_the_linear_form_on_the_tasks_that_it_began_with(apl, monkeypatch):
+    shutil.copytree(Path(__file__).with_name("linear-folder"), "old")
     began = json.loads(Path("old/training.json").read_text())["settings"]
     command = "train --rounds 2 --set learned.tasks_per_update=2 --set learned.pairs_per_task=1 --out old --episodes"
     assert "learned.algorithm was linear" in apl(f"{command} 8 --set learned.algorithm=ppo", status=1)

@@ -46,7 +46,7 @@ _USE_ANOTHER_FOLDER = "Give this run another --out."
 _NOT_RECORDED = ("data", "data_root", "device")  # they may change when a run is resumed
 _ABSENT = "not set"
 
-# The first release's folders do not say which settings were given. These are its defaults that have changed since,
+# Release 214020c's folders do not say which settings were given. These are its defaults that have changed since,
 _FIRST_DEFAULTS = {
     "residual.prior": 0.3,
     "distilled.steps": 8,
