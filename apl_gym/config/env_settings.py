@@ -37,6 +37,15 @@ IMAGENET_CANDIDATES = 50_000
 SHORTLIST_SIZE = 64
 OFFERED_PER_LABEL = 4  # a shortlist has at least this many candidates for each label that is wanted
 
+_CHOOSE_A_FAMILY = (
+    "The keywords of the families are long_tail, junk, near_copies, noise_rate and misleading_names. "
+    "APL-Tasks-v0 and `apl train` also take tasks.families."
+)
+_INSTEAD = {
+    "wrong_answers": "The keyword of that family is noise_rate, the share of wrong answers.",
+    **dict.fromkeys(("family", "families"), _CHOOSE_A_FAMILY),
+}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
     "paper": {
@@ -56,7 +65,16 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 Precision = Literal["auto", "fp32", "bf16"]
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):  # True would pass for 1, which is no tail at all
+        raise ValueError("give the largest class's size over the smallest's, such as 20")
+    return value
+
+
 Share = Annotated[float, Field(ge=0, le=1)]
+Ratio = Annotated[float, Field(ge=1), BeforeValidator(_not_a_switch)]
 ViewCount = Annotated[int, Field(ge=0, le=100)]
 HueShift = Annotated[float, Field(ge=0, le=0.5)]
 
@@ -163,7 +181,7 @@ class EnvSettings(BankSettings):
     noise: Any = None
     noise_rate: Share | None = None
     oracle: Any = None
-    long_tail: Annotated[float, Field(ge=1)] | None = None
+    long_tail: Ratio | None = None
     junk: Annotated[float, Field(ge=0, lt=1)] | None = None
     near_copies: Annotated[float, Field(ge=0, le=0.95)] = 0.0
     misleading_names: Share = 0.0
@@ -214,6 +232,8 @@ def build_settings(
     preset = str(keywords.get("preset") or "default")
     if preset not in PRESETS:
         raise unknown_name("preset", preset, PRESETS)
+    for name in keywords.keys() & _INSTEAD:
+        raise InputError(f"Unknown setting {name!r}. {_INSTEAD[name]}")
     implied: dict[str, Any] = {}
     if isinstance(training := keywords.get("training"), str) and training.startswith("joapr"):
         implied["prompt"] = {"steps": JOAPR_STEPS}

@@ -36,6 +36,7 @@ from apl_gym.core.state import Observation, Task, observation_space
 from apl_gym.envs.families import PoolDraw, PoolFamily, confusion_among, kept_classes, with_classes
 from apl_gym.envs.keywords import NOT_GIVEN, Changes, EnvKeywords, PathLike, WrapperChoice, resolve_settings
 from apl_gym.envs.plugin_wrappers import apply_wrappers, load_wrapper
+from apl_gym.envs.step_limit import RoundsEnv
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.learners.registry import check_learner_choice, check_training, make_learner
 from apl_gym.utils.devices import choose_device
@@ -45,7 +46,7 @@ RESET_OPTIONS = ("initial_labels", "fit_cache")
 Info = dict[str, Any]
 
 
-class ActivePromptEnv(gymnasium.Env[Observation, ArrayLike]):
+class ActivePromptEnv(RoundsEnv):
     """Active prompt learning: an agent chooses which images get labelled, and a learner is trained on the answers.
 
     A step is one round: draw a query from the action, ask the oracle, make pseudo-labels, fit the learner, and compute

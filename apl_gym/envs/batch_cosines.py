@@ -12,7 +12,7 @@ from torch.nn.functional import embedding_bag
 
 from apl_gym.core.pool import MIN_NORM
 from apl_gym.envs.task_cosines import BankVectors, vectors_of, write_cosines
-from apl_gym.envs.tasks import DrawnTask, TaskSource
+from apl_gym.envs.task_source import DrawnTask, TaskSource
 from apl_gym.errors import InputError
 from apl_gym.utils.devices import dot_rows
 
@@ -57,7 +57,7 @@ class BatchCosines:
         banks = {source: each for source in sources or () if (each := vectors_of(source.bank, device)).has_table}
         has_blocks = sources is None or any(each not in banks or each.strongest("near_copies") for each in sources)
         size, most = widths["pool"], 0 if self.is_complete else most_examples
-        _check_memory(count, size, 4 * count * (has_blocks * size + most) * sum(widths.values()), device)
+        check_memory(count, size, 4 * count * (has_blocks * size + most) * sum(widths.values()), device)
 
         # One flat tensor has a block for each task and split, and then each bank's table, so one gather reads any.
         self._block_starts, end = {}, 0
@@ -218,7 +218,8 @@ def padded(arrays: Sequence[np.ndarray], width: int, padding: int) -> np.ndarray
     return table
 
 
-def _check_memory(count: int, size: int, needed: int, device: torch.device) -> None:
+def check_memory(count: int, size: int, needed: int, device: torch.device) -> None:
+    """Refuse `count` tasks of `size` images if the bytes that their cosines need are more than the device has."""
     if device.type == "cuda":
         total: float = torch.cuda.get_device_properties(device).total_memory
     else:

@@ -101,7 +101,9 @@ class PoolFamily:
         originals, partners = self._draw_copies(rows, copies_rng)
         mix = np.concatenate([np.zeros(len(rows)), copies_rng.uniform(*COPY_MIX, len(originals))])
         partners, rows = np.concatenate([rows, partners]), np.concatenate([rows, originals])
-        renaming, labels = self._draw_renaming(names_rng), self._labels[rows]
+        # The images change labels, while the list of names stays. That misleads every learner alike, whether it reads
+        # class embeddings, prompts or descriptions, and none has to be made again.
+        renaming, labels = swap_names(names_rng, self._n_classes, self._misleading), self._labels[rows]
         labels = np.where(labels == JUNK, JUNK, renaming[labels])
         return PoolDraw(rows=rows, partners=partners, mix=mix, labels=labels, renaming=renaming)
 
@@ -210,17 +212,14 @@ class PoolFamily:
         others = (originals + rng.integers(1, max(2, len(rows)), count)) % len(rows)
         return rows[originals], rows[others]
 
-    def _draw_renaming(self, rng: np.random.Generator) -> np.ndarray:
-        """Pass the names of some classes round a cycle, so that none of them keeps its own.
 
-        The images change labels, while the list of names stays. That misleads every learner alike, whether it reads
-        class embeddings, prompts or descriptions, and none has to be made again.
-        """
-        renaming = np.arange(self._n_classes)
-        if self._misleading:
-            swapped = rng.permutation(self._n_classes)[: max(2, round(self._misleading * self._n_classes))]
-            renaming[swapped] = np.roll(swapped, 1)
-        return renaming
+def swap_names(rng: np.random.Generator, n_classes: int, share: float) -> np.ndarray:
+    """Pass the names of a share of the classes round a cycle, so that none of those keeps its own. Shape `(K,)`."""
+    names = np.arange(n_classes)
+    if share:
+        swapped = rng.permutation(n_classes)[: max(2, round(share * n_classes))]
+        names[swapped] = np.roll(swapped, 1)
+    return names
 
 
 def kept_classes(settings: EnvSettings, n_classes: int, pool_labels: np.ndarray) -> np.ndarray:

@@ -13,7 +13,8 @@ from apl_gym.core.batch_features import Answered
 from apl_gym.core.batch_state import UNASKED, BatchState
 from apl_gym.data.junk import JUNK
 from apl_gym.envs.batch_cosines import BatchCosines, padded
-from apl_gym.envs.tasks import DrawnTask, TaskSource, has_own_oracle, task_settings
+from apl_gym.envs.task_source import DrawnTask, TaskSource
+from apl_gym.envs.tasks import has_own_oracle, task_settings
 from apl_gym.errors import InputError
 from apl_gym.learners import batch_residual
 from apl_gym.learners.residual import Residual, needs_gradient
@@ -169,6 +170,7 @@ class TaskBatch:
         self.cosines = cosines or sizes.make_cosines(len(tasks), settings, self.device)
         self._has_hindsight = hindsight and self.cosines.is_complete
         self.answered: Answered | None = None
+        self._has_twins = False
 
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.zeros(len(tasks), *shape, dtype=dtype, device=self.device)
@@ -313,6 +315,7 @@ class TaskBatch:
         self.answered = None
         for slot, task in zip(slots, tasks, strict=True):
             self.tasks[slot] = task
+            self._has_twins |= task.source.has_twins
 
         n_rows = self._tensor([len(task.rows) for task in tasks])
         self._size[at] = self._left[at] = n_rows
@@ -417,7 +420,8 @@ class TaskBatch:
             labels, weights = self._splits[part].labels[at], self._splits[part].weights[at]
             shifted = logits[part].sub_(logits[part].amax(dim=1, keepdim=True))
             own = shifted.gather(1, labels[:, None])[:, 0]
-            accuracy = ((own == 0) * weights).sum(dim=1)
+            # Of classes that tie, the first is the prediction. Finding it is slow, and only twins ever tie.
+            accuracy = ((shifted.argmax(dim=1) == labels if self._has_twins else own == 0) * weights).sum(dim=1)
             if part == self.settings.evaluate_on:
                 self.accuracy[at] = accuracy
             if part == "val" and self.settings.reward == "accuracy":

@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 
 from apl_gym.bank.bank import Bank
 from apl_gym.core.pool import MIN_NORM
-from apl_gym.envs.tasks import DrawnTask
+from apl_gym.envs.task_source import DrawnTask
 from apl_gym.utils.devices import dot_rows
 
 TABLE_BYTES = 256 << 20

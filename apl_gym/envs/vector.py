@@ -14,9 +14,12 @@ from torch import Tensor
 
 from apl_gym.core.batch_features import ROW_FEATURES, TASK_FEATURES, BatchFeatures
 from apl_gym.core.batch_state import UNASKED, BatchState
+from apl_gym.envs.batch_cosines import check_memory
 from apl_gym.envs.keywords import EnvKeywords
 from apl_gym.envs.task_batch import BatchSizes, Hindsight, TaskBatch, check_batch_settings
-from apl_gym.envs.tasks import FAMILIES, DrawnTask, TaskRanges, episode_seeds, task_settings, task_sources
+from apl_gym.envs.task_ranges import TaskRanges
+from apl_gym.envs.task_source import DrawnTask
+from apl_gym.envs.tasks import FAMILIES, episode_seeds, task_settings, task_sources
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.utils.devices import choose_device
 
@@ -57,6 +60,7 @@ class TaskVectorEnv(VectorEnv):
         copy: If False, an observation is not copied, and is valid only until the next call.
         hindsight: Allow `hindsight()`, for training. It is never part of an observation.
         render_mode: It must be None.
+        max_episode_steps: What `gym.make_vec` passes on from a spec. It must not cut any task short.
         **keywords: Those of `TaskSampler`, as far as `unsupported_settings` allows.
 
     Attributes:
@@ -83,6 +87,7 @@ class TaskVectorEnv(VectorEnv):
         copy: bool = True,
         hindsight: bool = False,
         render_mode: None = None,
+        max_episode_steps: int | None = None,
         **keywords: Unpack[EnvKeywords],
     ) -> None:
         if not isinstance(num_envs, int | np.integer) or num_envs < 1:
@@ -99,6 +104,11 @@ class TaskVectorEnv(VectorEnv):
         self.device = choose_device(self.settings.device)
         self.sources = task_sources(data, tasks, **{"views": 0} | dict(keywords))  # nothing would read them
         self.sizes = BatchSizes.of_sources(self.sources, self.settings)
+        if max_episode_steps is not None and 0 <= max_episode_steps < self.sizes.rounds:
+            raise InputError(f"A batch never truncates a task. Give rounds={max_episode_steps}, not max_episode_steps.")
+        if full_state and copy:  # the caller holds one observation while the next is copied
+            rows, held_out = self.sizes.rows, sum(self.sizes.held_out.values())
+            check_memory(self.num_envs, rows, 4 * self.num_envs * rows * (3 * rows + held_out), self.device)
         on_demand = None if full_state or hindsight else self.sources
         self._cosines = self.sizes.make_cosines(self.num_envs, self.settings, self.device, on_demand)
         self.full_state, self.tensors, self.copy, self._has_hindsight = full_state, tensors, copy, hindsight

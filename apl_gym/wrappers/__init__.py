@@ -2,7 +2,7 @@
 
 from apl_gym.core.rules import CandidateFeatures, Rule
 from apl_gym.envs.plugin_wrappers import load_wrapper
-from apl_gym.envs.tasks import TaskRanges
+from apl_gym.envs.task_ranges import TaskRanges
 from apl_gym.wrappers.dense_state import DenseState
 from apl_gym.wrappers.shortlist import Shortlist
 from apl_gym.wrappers.task_sampler import TaskSampler

@@ -16,16 +16,10 @@ from apl_gym.core.state import Observation, Rows, observation_space
 from apl_gym.envs.active_prompt import ActivePromptEnv, Info
 from apl_gym.envs.keywords import EnvKeywords
 from apl_gym.envs.plugin_wrappers import apply_wrappers, load_wrapper
-from apl_gym.envs.tasks import (
-    FOR_TRAINING,
-    STRENGTHS,
-    DrawnTask,
-    TaskRanges,
-    episode_seeds,
-    has_own_oracle,
-    task_settings,
-    task_sources,
-)
+from apl_gym.envs.step_limit import RoundsEnv
+from apl_gym.envs.task_ranges import STRENGTHS, TaskRanges
+from apl_gym.envs.task_source import DrawnTask
+from apl_gym.envs.tasks import FOR_TRAINING, episode_seeds, has_own_oracle, task_settings, task_sources
 from apl_gym.errors import InputError, unknown_name
 
 # These are applied once, to the whole bank, and must not be applied again to each task.
@@ -55,7 +49,7 @@ class _DrawnAnswers(Annotator):
         return self._answers[rows]
 
 
-class TaskSampler(gymnasium.Env[Observation, ArrayLike]):
+class TaskSampler(RoundsEnv):
     """An environment in which each reset picks a bank, and cuts a small random task from it.
 
     `gym.make("APL-Tasks-v0")` makes it, and `TaskVectorEnv` plays the same tasks in a batch.

@@ -14,7 +14,8 @@ from apl_gym.core.classes import Classes
 from apl_gym.core.pool import Pool
 from apl_gym.data.images import numbered_view
 from apl_gym.envs.keywords import resolve_settings
-from apl_gym.envs.tasks import TaskRanges, TaskSource
+from apl_gym.envs.task_ranges import TaskRanges
+from apl_gym.envs.task_source import TaskSource
 from apl_gym.errors import InputError
 
 WITHOUT = made_up_bank(per_class=5)

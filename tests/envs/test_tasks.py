@@ -5,6 +5,7 @@ import pytest
 from support import made_up_bank, play, unit
 
 from apl_gym.data.junk import JUNK
+from apl_gym.envs import task_source
 from apl_gym.envs.tasks import FAMILIES, task_sources
 from apl_gym.errors import InputError
 from apl_gym.wrappers import TaskSampler
@@ -111,6 +112,20 @@ def test_families_are_drawn_as_often_as_they_are_listed_and_may_be_mixed():
     assert {task.family for task in draws({"families": "all"}, 60)} == set(FAMILIES)
 
 
+def test_strengths_without_families_give_every_task_those_faults():
+    for task in draws({"junk": 0.5, "noise_rate": (0.1, 0.2)}):
+        assert (task.faults.keys(), task.faults["junk"]) == ({"junk", "wrong_answers"}, 0.5)
+    assert not any(task.faults for task in draws({"junk": 0.5, "families": "clean"}))
+
+
+def test_initial_labels_may_nearly_fill_a_pool_and_a_rare_one_that_is_too_small_is_skipped(monkeypatch):
+    assert all(len(task.rows) == 320 for task in draws(FAMILIES["near_copies"], initial_labels=319))
+    monkeypatch.setattr(task_source, "_TRIAL_DRAWS", 1)
+    ranges = {"classes": 2, "pool_per_class": (1, 12), "imbalance": 1}
+    assert min(len(task.rows) for task in draws(ranges, 60)) == 2
+    assert min(len(task.rows) for task in draws(ranges, 60, initial_labels=2)) == 4
+
+
 def test_an_env_keyword_fixes_its_fault_for_every_task():
     fixed = {"long_tail": 8, "junk": 0.25, "near_copies": 0.1, "misleading_names": 0.3}
     for task in draws({"families": "all"}, noise_rate=0.4, **fixed):
@@ -136,7 +151,7 @@ def test_every_task_lies_within_its_sources_bounds(ranges):
     for task in draws({"families": "all", "mixed": 0.4} | ranges, 150, TEN):
         source, count = task.source, len(task.members)
         assert source.class_counts[0] <= count <= source.class_counts[1]
-        assert source.smallest_pool <= len(task.rows) <= source.largest_pool
+        assert count <= len(task.rows) <= source.largest_pool
         assert len(task.held_out["val"][0]) <= source.largest_held_out("val")
         assert task.query_size <= source.largest_query
         assert set(task.labels) - {JUNK} == set(range(count))
@@ -152,6 +167,12 @@ def test_every_task_lies_within_its_sources_bounds(ranges):
         ({"families": "wrong_answers"}, {"noise": "pair", "noise_rate": 0.1}, "symmetric noise"),
         ({"merged": 2, "classes": "all"}, {}, "tasks.merged"),
         ({}, {"pool_share": 0.5}, "pool_share"),
+        ("junk", {}, "must be a dict"),
+        ({"long_tail": True}, {}, "such as 20"),
+        ({}, {"long_tail": True}, "such as 20"),
+        ({}, {"wrong_answers": 0.2}, "that family is noise_rate"),
+        ({}, {"families": "junk"}, "also take tasks.families"),
+        (FAMILIES["near_copies"], {"initial_labels": 320}, "must be below 320"),
     ],
 )
 def test_bad_ranges_are_refused(tasks, keywords, message):

@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import pickle
 
 import gymnasium as gym
@@ -122,6 +123,22 @@ def test_the_state_and_hindsight_are_those_of_the_embeddings_even_in_a_slot_that
         check(hindsight.val_weights[slot], 1 / (len(bank.text) * np.bincount(bank.val_labels)[bank.val_labels]))
         for found, features in ((hindsight.zero_shot, bank.pool), (hindsight.val_zero_shot, bank.val)):
             check(found[slot], torch.tensor(bank.logit_scale * features @ bank.text.T).softmax(dim=1).numpy())
+
+
+def test_classes_with_one_name_are_not_both_counted_as_right():
+    bank = dataclasses.replace(BANKS[1], text=BANKS[1].text[[0, 0, 0, 3, 4]])
+    keywords = {"data": bank, "tasks": TASKS | {"classes": 5}}
+    single = TaskSampler(**keywords).reset(seed=0)[1]["accuracy"]
+    assert make(1, **keywords).reset(seed=0)[1]["accuracy"][0] == pytest.approx(single, abs=1e-5)
+
+
+def test_copied_observations_count_towards_the_memory(monkeypatch):
+    sizes = make().sizes
+    just_enough = 4 * 4 * sizes.rows * (sizes.rows + sizes.held_out["val"])
+    monkeypatch.setattr(os, "sysconf", {"SC_PAGE_SIZE": 1, "SC_PHYS_PAGES": just_enough}.get, raising=False)
+    make(full_state=True, copy=False, device="cpu")
+    with pytest.raises(InputError, match="Play fewer"):
+        make(full_state=True, device="cpu")
 
 
 def likeness(row, classes, cosines):
@@ -333,6 +350,7 @@ def test_misuse_is_named_and_changes_nothing():
         ({"autoreset_mode": "next"}, "NextStep"),
         ({"render_mode": "rgb_array"}, "cannot be drawn"),
         ({"ful_state": True}, "ful_state"),
+        ({"max_episode_steps": 2}, "Give rounds=2"),
         ({"count": 0}, "num_envs"),
         ({"count": 10**10}, "Play fewer"),
     ):

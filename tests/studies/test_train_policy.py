@@ -246,7 +246,7 @@ def test_awkward_tasks_train(apl, flags, algorithm):
     [
         ("--data two.npz,a.npz", {"junk"}),
         ("--set noise=pair --set noise_rate=0.1", {"wrong_answers"}),
-        ("--set tasks.pool_per_class=20 --set initial_labels=8", {"long_tail", "near_copies"}),
+        ("--set tasks.pool_per_class=20 --set initial_labels=8", set()),
         ("--set noise_rate=0.1", set()),
     ],
 )

@@ -13,12 +13,12 @@ from apl_gym.wrappers import DenseState, Shortlist
 
 
 def bare():
-    return gym.make("APL-Custom-v0", data=made_up_bank(), learner="residual", rounds=2, max_episode_steps=3)
+    return gym.make("APL-Custom-v0", data=made_up_bank(), learner="residual", rounds=2)
 
 
 @pytest.mark.parametrize("wrapper", [FlattenObservation, TimeAwareObservation])
 def test_flattening_names_the_shortlist_and_works_on_it(wrapper):
-    for env in (bare(), DenseState(bare())):
+    for env in (bare(), bare().unwrapped, DenseState(bare()), gym.make("APL-Tasks-v0", data=made_up_bank())):
         with pytest.raises(InputError, match="Shortlist"):
             wrapper(env)
     env = wrapper(Shortlist(bare()))
@@ -28,6 +28,13 @@ def test_flattening_names_the_shortlist_and_works_on_it(wrapper):
 def test_time_can_be_added_as_a_key():
     env = TimeAwareObservation(bare(), flatten=False)
     assert [int(obs["time"][0]) for obs, _, _ in play(env) if obs in env.observation_space] == [0, 1, 2]
+
+
+def test_the_limit_in_the_spec_truncates_nothing():
+    env = gym.make(bare().spec)
+    env.reset(seed=0)
+    assert [env.step(np.ones(120))[2:4] for _ in range(2)] == [(False, False), (True, False)]
+    assert gym.make_vec(gym.make("APL-Tasks-v0", data=made_up_bank()).unwrapped.spec, 2).num_envs == 2
 
 
 def test_shared_memory_names_the_vector_env_that_works():

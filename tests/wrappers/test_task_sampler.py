@@ -10,7 +10,8 @@ from support import made_up_bank, play, unit
 
 import apl_agents
 from apl_gym.core.oracle import NoisyAnnotator
-from apl_gym.envs.tasks import TaskRanges, TaskSource
+from apl_gym.envs.task_ranges import TaskRanges
+from apl_gym.envs.task_source import TaskSource
 from apl_gym.errors import InputError
 from apl_gym.wrappers import Shortlist, TaskSampler
 
@@ -130,7 +131,7 @@ def test_one_agent_plays_every_task(name):
         ({"initial_labels": [1, 2]}, "as a count"),
         ({"oracle": NoisyAnnotator(np.eye(9), 270)}, "not as an object"),
         ({"round": 3}, "Did you mean 'rounds'"),
-        ({"initial_labels": 9}, "smallest task"),
+        ({"initial_labels": 30}, "smallest task"),
         ({"max_candidates": 5}, "largest query"),
         ({"learner": "nothing"}, "Unknown learner"),
     ],

@@ -24,7 +24,7 @@ from apl_agents.rl.trainer import Progress, Trainer, check_reward
 from apl_gym.config import overrides
 from apl_gym.core.state import Task
 from apl_gym.envs.task_batch import TaskBatch, unsupported_settings
-from apl_gym.envs.tasks import DrawnTask
+from apl_gym.envs.task_source import DrawnTask
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.utils.tensor_files import load_tensors, save_tensors
 from apl_gym.wrappers.task_sampler import TaskSampler

@@ -16,7 +16,7 @@ from apl_agents.rl.gains import standardised_gains
 from apl_gym.core.batch_state import BatchState
 from apl_gym.core.state import State
 from apl_gym.envs.task_batch import Hindsight
-from apl_gym.envs.tasks import DrawnTask
+from apl_gym.envs.task_source import DrawnTask
 from apl_gym.wrappers.task_sampler import TaskSampler
 
 LESSON_ROWS = 80
