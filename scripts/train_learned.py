@@ -12,11 +12,13 @@ from pathlib import Path
 import numpy as np
 from rich.console import Console
 
+from apl_agents.learned.policy import FORMAT
 from apl_bench.studies.train import TrainingRun, train
 from apl_gym.bank.build import open_bank
 from apl_gym.envs.tasks import task_settings
+from apl_gym.utils.tensor_files import load_tensors, save_tensors
 
-KEPT_AT = (256, 512, 1024, 2048, 4096, 6144, 8192, 12_288, 16_384)  # episodes, for the learning curve
+KEPT_AT = (512, 2048, 4096, 8192)  # episodes, for the learning curve
 DIRECTIONS, REST, VAGUENESS = 12, 0.45, 0.45
 
 
@@ -43,12 +45,15 @@ def altered(bank, rng):
 
 
 def main(out, episodes, *paths):
-    """Train in the folder `out`, and keep a copy of the agent at each of `KEPT_AT`."""
+    """Train in the folder `out`, keep the agent at each of `KEPT_AT`, and write `shipped.safetensors` there."""
     banks, rng = [open_bank(task_settings(data=path, views=0)) for path in paths], np.random.default_rng(0)
     run = TrainingRun("learned", banks + [altered(bank, rng) for bank in banks], 0, {"tasks": {"merged": (1, 3)}})
     for stop in (*(each for each in KEPT_AT if each < int(episodes)), int(episodes)):
         if not (kept := Path(out, f"after-{stop}.safetensors")).exists():
             shutil.copy(train(run, stop, Path(out), Console(), check_every=0), kept)
+    weights = {name: value for name, value in load_tensors(kept, FORMAT)[0].items() if name.startswith("weights.")}
+    command = " ".join(["python scripts/train_learned.py OUT", episodes, *paths])
+    save_tensors(Path(out, "shipped.safetensors"), FORMAT, weights, {"command": command})
 
 
 if __name__ == "__main__":
