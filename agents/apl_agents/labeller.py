@@ -46,7 +46,7 @@ class Labeller(Project):
         data: A folder of images, an embedding file (.npz), or a `Bank`. Any labels in it are ignored.
         classes: The class names: a list, a text with commas between, or a file. By default they are the stored ones,
             or else those of the embedding file or of `labels`.
-        agent: What picks each batch, as `make` takes it. By default the stored one, or else "learned". An agent that
+        agent: What picks each batch, as `make` takes it. By default the stored one, or else "herding". An agent that
             learns gets the hybrid reward, and starts afresh after a restart or a change of classes.
         agent_settings: The agent's settings, by name.
         store: The SQLite file for the answers. By default it is `apl-labels.sqlite` in the folder, or

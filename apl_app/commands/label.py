@@ -43,7 +43,7 @@ def label(
     backbone: Annotated[
         str | None, option("The model: an open_clip name:tag, a transformers id or a folder.", "SigLIP")
     ] = None,
-    agent: Annotated[str | None, option(f"The agent that picks each batch. {_REMEMBERED}", "learned")] = None,
+    agent: Annotated[str | None, option(f"The agent that picks each batch. {_REMEMBERED}", "herding")] = None,
     learner: LearnerName = None,
     query_size: Annotated[int | None, option("The number of images in a batch.", "10", min=1, max=200)] = None,
     seed: Annotated[int | None, option("The seed of every random choice.", "0", min=0)] = None,
@@ -52,8 +52,8 @@ def label(
         typer.Option(
             "--set",
             metavar="NAME=VALUE",
-            help="Another of the environment's keywords, as views=2, or a setting of the agent, as herding.width=0.5, "
-            "which also chooses that agent if it is built in. It may be repeated.",
+            help="Another of the environment's keywords, as views=2, or a setting of the agent, as herding.width=0.5. "
+            "Any other agent's needs --agent too. It may be repeated.",
         ),
     ] = None,
     store: Store = None,
@@ -144,13 +144,11 @@ def predict(
 
 def _checked_keywords(flags: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
     """Turn the flags that were given and `--set` into `Labeller`'s keywords, and check them without loading torch."""
-    from apl_agents.registry import AGENTS, check_agent_name, check_agent_settings
+    from apl_agents.registry import check_agent_name, check_agent_settings
     from apl_gym.config.names import check_keywords
     from apl_gym.config.overrides import apply_assignments
     from apl_gym.labelling.settings import DEFAULT_AGENT, DEFAULTS, refuse_simulation_keywords
 
-    groups = (assignment.partition(".")[0].strip() for assignment in assignments)
-    flags = flags | {"agent": flags["agent"] or next((group for group in groups if group in AGENTS), None)}
     agent = flags["agent"] or DEFAULT_AGENT
     given = {name: value for name, value in flags.items() if value is not None}
     keywords = apply_assignments(given, assignments, [agent])

@@ -16,7 +16,7 @@ from apl_gym.config.names import plugin_names
 from apl_gym.config.overrides import deep_merge
 from apl_gym.errors import InputError
 
-DEFAULT_AGENT = "learned"
+DEFAULT_AGENT = "herding"
 DEFAULT_BACKBONE = "google/siglip-base-patch16-224"
 DEFAULTS = {"learner": "transductive", "query_size": 10, "max_candidates": 10_000, "self_training": False}
 """The environment's keywords that have another default when a person labels."""

@@ -108,7 +108,7 @@ def test_the_agent_is_shown_what_is_none_of_the_classes_as_junk(start, monkeypat
     states, weights = [], Herding.weights
     monkeypatch.setattr(Herding, "weights", lambda agent, state: states.append(state) or weights(agent, state))
     monkeypatch.setattr(Herding, "reads_junk", reads_junk)
-    labeller = start(agent="herding")
+    labeller = start()
     batch = answer_batch(labeller)
     labeller.none_of_these(batch[0])
     labeller.skip(batch[1])

@@ -148,8 +148,8 @@ def test_a_remembered_agent_is_not_loaded(start, recwarn):
         assert type(start(agent="own_picker:Mine").agent).__name__ == "Mine"
     assert not recwarn
     forget_modules()
-    with pytest.warns(UserWarning, match="The agent is 'learned' now, not 'own_picker:Mine'.*--agent"):
-        assert start().agent_name == "learned"
+    with pytest.warns(UserWarning, match="The agent is 'herding' now, not 'own_picker:Mine'.*--agent"):
+        assert start().agent_name == "herding"
     assert "own_picker" not in sys.modules
 
 
@@ -164,7 +164,7 @@ def test_a_store_cannot_name_a_module_to_import(start):
     labeller = start(None, query_size=3)
     assert len(answer_batch(labeller)) == len(labeller.ask()) == 3
     used = labeller.settings
-    assert (labeller.agent_name, used.learner, used.reward, used.oracle) == ("learned", "transductive", "hybrid", None)
+    assert (labeller.agent_name, used.learner, used.reward, used.oracle) == ("herding", "transductive", "hybrid", None)
     assert (used.wrappers, used.rules) == ((), ())
 
 
