@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from apl_gym.core.batch_state import UNASKED, BatchState
+from apl_gym.data.junk import JUNK
 
 ROW_FEATURES = (
     "confidence",
@@ -71,7 +72,7 @@ class BatchFeatures:
     def tell(self, answered: Answered) -> None:
         """Take note of new answers."""
         slots, answers, cosines = answered
-        for nearest, counts in ((self._nearest_label, answers >= 0), (self._nearest_junk, answers == -1)):
+        for nearest, counts in ((self._nearest_label, answers >= 0), (self._nearest_junk, answers == JUNK)):
             if counts.any():
                 found = (cosines if counts.all() else cosines * counts.float()[:, :, None]).amax(dim=1)
                 nearest[slots] = torch.maximum(nearest[slots], found)

@@ -152,6 +152,12 @@ def noise_matrix(settings: EnvSettings, class_names: Sequence[str]) -> np.ndarra
 
 def first_of_each_class(labels: np.ndarray, count: int) -> np.ndarray:
     """Find the positions of each class's first `count` labels, or of all it has, ascending. Junk is no class."""
-    order = np.argsort(labels, kind="stable")
-    ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
-    return np.sort(order[(ranks < count) & (labels[order] != JUNK)])
+    return np.flatnonzero((ranks_within(labels) < count) & (labels != JUNK))
+
+
+def ranks_within(groups: np.ndarray) -> np.ndarray:
+    """Count, for each item, the earlier items of its group."""
+    order = np.argsort(groups, kind="stable")
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    return ranks

@@ -11,6 +11,7 @@ import numpy as np
 
 from apl_gym.bank.bank import Bank
 from apl_gym.config.env_settings import EnvSettings
+from apl_gym.core.oracle import first_of_each_class, ranks_within
 from apl_gym.data.junk import JUNK
 from apl_gym.errors import InputError
 
@@ -176,14 +177,14 @@ class PoolFamily:
         labels, sizes = self._labels[order], self._sizes
         is_required = np.isin(order, required)
         if self._shots:  # or a small class would lose some of its shots
-            is_required |= (_ranks_within(labels) < self._shots) & (labels != JUNK)
+            is_required[first_of_each_class(labels, self._shots)] = True
         first = np.argsort(~is_required, kind="stable")
         order, labels, is_required = order[first], labels[first], is_required[first]
         if self._tail is not None:
             groups, quotas = labels, np.append(self._deal_sizes(tail_rng), sizes.junk)
         else:
             groups, quotas = np.where(self._by_label & (labels == JUNK), JUNK, 0), np.append(sizes.classes, sizes.junk)
-        filled = (_ranks_within(groups) + 1) / np.maximum(quotas[groups], 0.5)  # up to 1 within the quota
+        filled = (ranks_within(groups) + 1) / np.maximum(quotas[groups], 0.5)  # up to 1 within the quota
         filled[is_required] = 0
         return np.sort(order[np.argsort(filled, kind="stable")[: self.n_originals]])
 
@@ -264,11 +265,3 @@ def confusion_among(matrix: np.ndarray, kept: np.ndarray) -> np.ndarray:
     """Cut a confusion matrix `(K, K)` down to the classes that stay. An answer that named another is now right."""
     part = matrix[np.ix_(kept, kept)]
     return part + np.diag(matrix[kept].sum(axis=1) - part.sum(axis=1)).clip(min=0)
-
-
-def _ranks_within(groups: np.ndarray) -> np.ndarray:
-    """Count, for each item, the earlier items of its group."""
-    order = np.argsort(groups, kind="stable")
-    ranks = np.empty_like(order)
-    ranks[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
-    return ranks

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from apl_gym.core.batch_state import UNASKED, BatchState
+from apl_gym.data.junk import JUNK
 from apl_gym.learners.residual import HALVED_AT, PRIOR_PRECISION
 
 RIDGE = 0.5  # of the policy's own regression, which stands in for whatever the learner is
@@ -128,7 +129,7 @@ class Evidence:
         self.rows = rows = (state.row_mask / copies)[:, None]
         self.classes = classes = state.class_mask.float()[:, :, None]
         self.n_rows, self.n_classes = rows.sum(2, keepdim=True), classes.sum(1, keepdim=True)
-        labels, junk = one_hot_columns(state.answers, n_classes), (state.answers == -1).float()[:, None]
+        labels, junk = one_hot_columns(state.answers, n_classes), (state.answers == JUNK).float()[:, None]
         self.answers, self.counts = torch.cat([labels, junk], dim=1), labels.sum(2, keepdim=True)
         text = state.text_cosines.mT.contiguous()
         self.zero_shot = self.softmax(TEXT_SCALE * text)

@@ -203,7 +203,7 @@ class PSPTrainer(CollectorTrainer):
                 "Use --set psp.state=statistics, one bank, or banks of one backbone with --set tasks.classes=N."
             )
         if not agent.learns_from_reward:
-            raise InputError("With psp.updates_per_round=0 or psp.greedy=true, nothing would be trained.")
+            raise InputError("With psp.updates_per_round=0, nothing would be trained.")
         state_bytes = 4 * task.pool_size * (task.dim + 3 * task.n_classes)
         buffer_size = min(agent.settings.replay_size, int(agent.settings.replay_megabytes * 1e6 / state_bytes))
         super().__init__(

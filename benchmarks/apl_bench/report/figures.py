@@ -179,22 +179,14 @@ def pseudo_labels(comparison: Comparison) -> Iterator[Plot]:
 
 def wrong_labels(comparison: Comparison) -> Iterator[Plot]:
     """Plot the share of wrong answers by round, if the oracle gave any."""
-    if any((runs["wrong_labels"] > 0).any() for runs in comparison.runs.values()):
-        measures: dict[str, Measure] = {
-            "wrong answers, %": lambda runs: 100 * runs["wrong_labels"] / runs["labels"].clip(1)
-        }
-        caption = "The share of the oracle's answers so far that are wrong."
-        yield from _plot_by_round(comparison, "wrong-labels", measures, caption)
+    caption = "The share of the oracle's answers so far that are wrong."
+    yield from _plot_share_of_labels(comparison, "wrong_labels", "wrong-labels", "wrong answers, %", caption)
 
 
 def junk_labels(comparison: Comparison) -> Iterator[Plot]:
     """Plot the share of the labels that were spent on junk by round, if any were."""
-    if any((runs["junk_labels"] > 0).any() for runs in comparison.runs.values()):
-        measures: dict[str, Measure] = {
-            "labels spent on junk, %": lambda runs: 100 * runs["junk_labels"] / runs["labels"].clip(1)
-        }
-        caption = "The share of the labels so far that were spent on images of no class."
-        yield from _plot_by_round(comparison, "junk-labels", measures, caption)
+    caption = "The share of the labels so far that were spent on images of no class."
+    yield from _plot_share_of_labels(comparison, "junk_labels", "junk-labels", "labels spent on junk, %", caption)
 
 
 def rewards(comparison: Comparison) -> Iterator[Plot]:
@@ -212,6 +204,13 @@ def losses(comparison: Comparison) -> Iterator[Plot]:
     }
     caption = "SAC's losses (eq. 6, 8 and 12), as means over a round's gradient steps."
     return _plot_by_round(comparison, "losses", measures, caption)
+
+
+def _plot_share_of_labels(comparison: Comparison, column: str, name: str, title: str, caption: str) -> Iterator[Plot]:
+    """Plot a column that counts labels as a share of all the labels, unless it is always 0."""
+    if any((runs[column] > 0).any() for runs in comparison.runs.values()):
+        measures: dict[str, Measure] = {title: lambda runs: 100 * runs[column] / runs["labels"].clip(1)}
+        yield from _plot_by_round(comparison, name, measures, caption)
 
 
 def _plot_by_round(comparison: Comparison, name: str, measures: Mapping[str, Measure], caption: str) -> Iterator[Plot]:
