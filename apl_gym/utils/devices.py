@@ -41,8 +41,7 @@ def choose_precision(precision: str, device: torch.device) -> str:
         if device.type == "cuda":
             native = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
-            abilities = torch.cpu.get_capabilities()
-            native = bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
+            native = torch.cpu._is_avx512_bf16_supported()  # as are all CPUs with AMX. Older torch has no public test
         return "bf16" if native else "fp32"
     if precision not in ("fp32", "bf16"):
         raise InputError(f"Unknown precision {precision!r}. Choose auto, fp32 or bf16.")

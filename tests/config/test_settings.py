@@ -124,9 +124,9 @@ def test_a_gpu_is_chosen_where_there_is_one(monkeypatch):
         assert choose_device().type == expected
 
 
-@pytest.mark.parametrize(("abilities", "expected"), [({"avx2": True}, "fp32"), ({"amx_bf16": True}, "bf16")])
-def test_bf16_is_chosen_only_where_the_hardware_has_it(monkeypatch, abilities, expected):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: abilities)
+@pytest.mark.parametrize(("native", "expected"), [(False, "fp32"), (True, "bf16")])
+def test_bf16_is_chosen_only_where_the_hardware_has_it(monkeypatch, native, expected):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
     assert choose_precision("auto", torch.device("cpu")) == expected
 
 

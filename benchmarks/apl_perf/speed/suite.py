@@ -75,10 +75,10 @@ def _measure(group: Group) -> tuple[list[Row], float]:
 
 def describe_hardware() -> str:
     """Return a line on the CPU, the GPU and torch's version."""
-    device, abilities = choose_device(), torch.cpu.get_capabilities()
+    device = choose_device()
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU"
     return (
-        f"{abilities.get('cpu_name') or platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, "
+        f"{platform.processor() or platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, "
         f"{torch.get_num_threads()} threads, {gpu}; precision auto is {choose_precision('auto', device)}; "
         f"torch {torch.__version__}"
     )
