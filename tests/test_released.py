@@ -18,6 +18,7 @@ from commands import apl, results
 import apl_agents
 import apl_gym
 import apl_gym.wrappers
+from apl_gym.backbones.base import Backbone
 
 RELEASED = Path(__file__).parent / "released" / "214020c"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
@@ -61,7 +62,15 @@ def refuse(*_, **__):
 
 @pytest.fixture
 def no_embedding(clip, monkeypatch):
-    monkeypatch.setattr("apl_gym.backbones.base.Backbone.encode_images", refuse)
+    """Allows only the check of two cached vectors against the model."""
+    encode, counts = Backbone.encode_images, []
+
+    def counted(self, images):
+        counts.append(len(images))
+        return encode(self, images) if sum(counts) <= 2 else refuse()
+
+    monkeypatch.setattr("apl_gym.bank.vectors._CHECKED_IMAGES", 2)
+    monkeypatch.setattr(Backbone, "encode_images", counted)
 
 
 def features():

@@ -1,15 +1,19 @@
 """The interface of a vision-language model, whichever library it comes from."""
 
+import hashlib
+import string
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
-from PIL.Image import Image
+from PIL.Image import Image, new
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from apl_gym.backbones.identity import Identity, Revision, short_digest
 from apl_gym.backbones.text_tower import TextTower, TextWeights
 from apl_gym.utils.devices import choose_dtype
 
@@ -25,6 +29,13 @@ class ModelSource(NamedTuple):
     load: Callable[[str, str, str], "Backbone"]  # takes the three fields above
 
 
+class ModelFiles(NamedTuple):
+    """The files from which a model is loaded: their state, and those that configure it, if they exist."""
+
+    revision: Revision
+    configs: Sequence[Path]
+
+
 class Backbone(ABC):
     """A frozen image encoder and text encoder.
 
@@ -33,13 +44,18 @@ class Backbone(ABC):
         dim: The width D of the embeddings.
         image_size: The side of the model's input, in pixels.
         logit_scale: The factor that turns cosines into logits.
+        revision: The state of the files from which it was loaded.
     """
 
+    library: ClassVar[str]
     dim: int
     image_size: int
 
-    def __init__(self, source: ModelSource, model: Any) -> None:
+    def __init__(self, source: ModelSource, files: ModelFiles, model: Any) -> None:
         self._source = source
+        self.revision = files.revision
+        self._configs = [hashlib.sha256(path.read_bytes()).hexdigest() for path in files.configs if path.is_file()]
+        self._weights = _tensor_digests(model)
         self.name = source.name
         self.device = torch.device(source.device)
         self.precision = source.precision
@@ -54,6 +70,10 @@ class Backbone(ABC):
     @abstractmethod
     def image_features(self, images: Tensor) -> Tensor:
         """Return the library's own image embeddings `(n, D)`, not normalised."""
+
+    @abstractmethod
+    def tokenize(self, texts: Sequence[str]) -> Tensor:
+        """Return the token ids `(n, length)` that the library's own text encoder takes."""
 
     @abstractmethod
     def text_features(self, texts: Sequence[str]) -> Tensor:
@@ -82,6 +102,19 @@ class Backbone(ABC):
         return normalize(torch.cat([self.text_features(batch) for batch in batches]), dim=-1).cpu()
 
     @cached_property
+    def identity(self) -> Identity:
+        """What tells this model from another of the same name."""
+        # A corner shows the scaling of pixels, and whether images are cropped. Flat colours resize exactly anywhere.
+        probe = new("RGB", (512, 128), (200, 90, 30))
+        probe.paste((20, 120, 240), (128, 0, 384, 128))
+        pixels = self.preprocess(probe)
+        corner = [round(100 * value) for value in pixels[..., 0, 0].flatten().tolist()]
+        return Identity(
+            f"{self.library}:{short_digest([self._weights, list(pixels.shape), corner])}",
+            short_digest([self._configs, self.tokenize(["A photo", string.ascii_letters[::3]]).tolist()]),
+        )
+
+    @cached_property
     def text_tower(self) -> TextTower:
         """The text encoder that takes context vectors, built on first use."""
         return TextTower(self.text_weights(), self.dtype)
@@ -91,3 +124,11 @@ class Backbone(ABC):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
+
+
+def _tensor_digests(model: nn.Module) -> list[str]:
+    """Digest each weight. Their names and their order are left out, since a library's versions differ in those."""
+    weights = (tensor for tensor in model.state_dict().values() if tensor.is_floating_point())
+    return sorted(
+        {hashlib.sha256(tensor.float().flatten().contiguous().numpy().data).hexdigest() for tensor in weights}
+    )

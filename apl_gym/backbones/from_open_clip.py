@@ -7,15 +7,19 @@ from typing import Any
 
 import open_clip
 import torch
-from open_clip.pretrained import download_pretrained_from_hf
+from huggingface_hub import hf_hub_download
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock, TextTransformer, Transformer
 from PIL.Image import Image
 from torch import Tensor, nn
 from typing_extensions import override
 
-from apl_gym.backbones.base import Backbone, ModelSource
+from apl_gym.backbones.base import Backbone, ModelFiles, ModelSource
+from apl_gym.backbones.identity import Revision
 from apl_gym.backbones.text_tower import Affine, BlockWeights, TextWeights, Vocabulary
 from apl_gym.errors import BackboneError, unknown_name
+
+_CONFIG, _WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
+_NO_PICKLES = f"its weights must be in {_WEIGHTS}, since other kinds are pickles"
 
 
 def load_open_clip(source: ModelSource) -> Backbone:
@@ -23,25 +27,37 @@ def load_open_clip(source: ModelSource) -> Backbone:
     name = source.name
     architecture, _, tag = name.partition(":")
     options: dict[str, Any] = {}
-    if Path(name).is_absolute():
-        architecture = f"local-dir:{name}"
-        files = [path for kind in ("safetensors", "bin", "pth") for path in Path(name).glob(f"*.{kind}")]
+    if (folder := Path(name)).is_absolute():
+        architecture, files = f"local-dir:{name}", ModelFiles(Revision.of_folder(folder), [folder / _CONFIG])
+        found = [path for kind in ("safetensors", "bin", "pth") for path in folder.glob(f"*.{kind}")]
         # open_clip takes a file of this name before any other.
-        files = [path for path in files if path.name == "open_clip_model.safetensors"] or files
+        if {path.suffix for path in found} != {".safetensors"} and folder / _WEIGHTS not in found:
+            raise BackboneError(_NO_PICKLES)
     elif architecture == "hf-hub":
-        architecture, files = name, [Path(download_pretrained_from_hf(tag))]
+        config = Path(hf_hub_download(tag, _CONFIG))
+        architecture, files = name, ModelFiles(_download_weights(f"{tag}/"), [config])
     else:
         pretrained = open_clip.get_pretrained_cfg(architecture, tag)
         if not pretrained:
             raise _unknown_model(architecture, tag)
-        files = [Path(open_clip.download_pretrained(pretrained))]
+        files = ModelFiles(_download_weights(pretrained.get("hf_hub", "")), [])
         # Without this, open_clip only warns, and runs OpenAI's weights with the wrong activation.
         options = {"pretrained": tag, "force_quick_gelu": pretrained.get("quick_gelu", False)}
-    if not files or any(path.suffix != ".safetensors" for path in files):
-        raise BackboneError("its weights must be in open_clip_model.safetensors, since other kinds are pickles")
     with torch.random.fork_rng(devices=[]):  # building the model draws from the user's generator
         model, transform = open_clip.create_model_from_pretrained(architecture, **options)
-    return OpenClipBackbone(source, model, transform, open_clip.get_tokenizer(architecture))
+    return OpenClipBackbone(source, files, model, transform, open_clip.get_tokenizer(architecture))
+
+
+def _download_weights(place: str) -> Revision:
+    """Download the safetensors file that open_clip takes for "repo/" or "repo/file".
+
+    open_clip itself hides any error in that, and goes on to download a pickle.
+    """
+    repo, _, file = place.rpartition("/")
+    if not repo or Path(file).suffix not in ("", ".safetensors", ".bin", ".pth"):
+        raise BackboneError(_NO_PICKLES)
+    file = _WEIGHTS if file in ("", "open_clip_pytorch_model.bin") else f"{Path(file).stem}.safetensors"
+    return Revision.of_download(repo, file, Path(hf_hub_download(repo, file)))
 
 
 def _unknown_model(architecture: str, tag: str) -> Exception:
@@ -53,8 +69,10 @@ def _unknown_model(architecture: str, tag: str) -> Exception:
 class OpenClipBackbone(Backbone):
     """An open_clip model, with its image transform and its tokenizer."""
 
-    def __init__(self, source: ModelSource, model: Any, transform: Any, tokenizer: Any) -> None:
-        super().__init__(source, model)
+    library = "open_clip"
+
+    def __init__(self, source: ModelSource, files: ModelFiles, model: Any, transform: Any, tokenizer: Any) -> None:
+        super().__init__(source, files, model)
         self.transform = transform
         self.tokenizer = tokenizer
         size = model.visual.image_size
@@ -70,8 +88,12 @@ class OpenClipBackbone(Backbone):
         return self.model.encode_image(images)
 
     @override
+    def tokenize(self, texts: Sequence[str]) -> Tensor:
+        return self.tokenizer(list(texts))
+
+    @override
     def text_features(self, texts: Sequence[str]) -> Tensor:
-        return self.model.encode_text(self.tokenizer(list(texts)).to(self.device))
+        return self.model.encode_text(self.tokenize(texts).to(self.device))
 
     @override
     def text_weights(self) -> TextWeights:

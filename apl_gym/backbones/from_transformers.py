@@ -2,24 +2,33 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from PIL.Image import Image
 from torch import Tensor
 from typing_extensions import override
 
-from apl_gym.backbones.base import Backbone, ModelSource
+from apl_gym.backbones.base import Backbone, ModelFiles, ModelSource
+from apl_gym.backbones.identity import Revision
 from apl_gym.backbones.text_tower import Affine, BlockWeights, TextWeights, Vocabulary
 from apl_gym.errors import BackboneError
 
+_CONFIGS = ("config.json", "preprocessor_config.json", "processor_config.json")
 _ACTIVATIONS = {"quick_gelu": "quick_gelu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
 def load_transformers(source: ModelSource) -> Backbone:
     """Load a model, from safetensors weights only and without running any code that comes with it."""
     name = source.name
+    if (folder := Path(name)).is_absolute():
+        revision = Revision.of_folder(folder)
+    else:
+        path = Path(hf_hub_download(name, _CONFIGS[0]))
+        folder, revision = path.parent, Revision.of_download(name, _CONFIGS[0], path)
     with _only_errors_logged():
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.model_type not in ("siglip", "clip"):
@@ -31,7 +40,8 @@ def load_transformers(source: ModelSource) -> Backbone:
             raise BackboneError(f"{len(missing)} of its weights are missing, such as {missing[0]}")
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    return TransformersBackbone(source, model, processor, tokenizer)
+    files = ModelFiles(revision, [folder / file for file in _CONFIGS])
+    return TransformersBackbone(source, files, model, processor, tokenizer)
 
 
 @contextmanager
@@ -48,8 +58,10 @@ def _only_errors_logged() -> Iterator[None]:
 class TransformersBackbone(Backbone):
     """A transformers model, with its image processor and its tokenizer."""
 
-    def __init__(self, source: ModelSource, model: Any, processor: Any, tokenizer: Any) -> None:
-        super().__init__(source, model)
+    library = "transformers"
+
+    def __init__(self, source: ModelSource, files: ModelFiles, model: Any, processor: Any, tokenizer: Any) -> None:
+        super().__init__(source, files, model)
         self.processor = processor
         self.tokenizer = tokenizer
         self.is_clip = model.config.model_type == "clip"
@@ -66,13 +78,17 @@ class TransformersBackbone(Backbone):
         return self.model.get_image_features(pixel_values=images).pooler_output
 
     @override
-    def text_features(self, texts: Sequence[str]) -> Tensor:
+    def tokenize(self, texts: Sequence[str]) -> Tensor:
         length = self.model.config.text_config.max_position_embeddings
         # SigLIP was trained on full-length padding, unmasked.
         batch = self.tokenizer(
             list(texts), padding="max_length", truncation=True, max_length=length, return_tensors="pt"
         )
-        return self.model.get_text_features(input_ids=batch.input_ids.to(self.device)).pooler_output
+        return batch.input_ids
+
+    @override
+    def text_features(self, texts: Sequence[str]) -> Tensor:
+        return self.model.get_text_features(input_ids=self.tokenize(texts).to(self.device)).pooler_output
 
     @override
     def cased(self, text: str) -> str:

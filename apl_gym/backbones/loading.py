@@ -6,10 +6,13 @@ Importing this module loads neither torch nor a model library.
 import functools
 import hashlib
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from apl_gym.backbones.hub import explain_failure
+from apl_gym.backbones.identity import Identity, Record, Revision, read_record, write_record
 from apl_gym.errors import BackboneError
 
 if TYPE_CHECKING:
@@ -18,10 +21,9 @@ if TYPE_CHECKING:
 DEFAULT_BACKBONE = "ViT-B-32:openai"
 
 _PAPER_NAME = re.compile(r"RN(50|101)|ViT-(B[-/]32|B[-/]16|L[-/]14)")
-_WAYS_OUT = (
-    "Check the name and the network, or give `backbone` (--backbone) another open_clip name:tag, a transformers id "
-    "such as google/siglip-base-patch16-224, or a local folder. On the demo bank or an embedding file, "
-    "`--learner residual` needs no model and no network."
+_OTHER_NAMES = (
+    "`backbone` (--backbone) takes an open_clip name:tag, a transformers id such as google/siglip-base-patch16-224, "
+    "or a local folder."
 )
 
 
@@ -37,12 +39,34 @@ def canonical_name(name: str) -> str:
 
 
 def backbone_identity(name: str) -> str:
-    """Return a text for cache keys, which changes when the weights may have. No model is loaded."""
+    """Return a backbone's name, and for a folder its files' sizes and times. No model is loaded.
+
+    This names a setting in a run's id. It does not tell which weights the name gives, as `identify` does.
+    """
     name = canonical_name(name)
     if not Path(name).is_absolute():
         return name
     files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(Path(name).glob("[!.]*.*"))]
     return f"{name}@{hashlib.sha256(repr(files).encode()).hexdigest()[:16]}"
+
+
+def identify(name: str, device: str = "auto", precision: str = "auto") -> Identity:
+    """Return the identity of the model that a name gives now. It is loaded only if its files are new or changed.
+
+    Raises:
+        BackboneError: If it has to be loaded, and cannot be.
+    """
+    name = canonical_name(name)
+    record = read_record(name)
+    if record and record.revision.is_current(name):
+        return record.identity
+    try:
+        return load_backbone(name, device, precision).identity
+    except BackboneError as error:
+        if not (record and record.revision.repo):
+            raise
+        warnings.warn(f"The cached embeddings of an earlier revision are used. {error}", stacklevel=2)
+        return record.identity
 
 
 def load_backbone(name: str, device: str = "auto", precision: str = "auto") -> "Backbone":
@@ -59,8 +83,11 @@ def load_backbone(name: str, device: str = "auto", precision: str = "auto") -> "
     """
     from apl_gym.utils.devices import choose_device, choose_precision
 
-    chosen = choose_device(device)
-    return _load(canonical_name(name), backbone_identity(name), str(chosen), choose_precision(precision, chosen))
+    name, chosen = canonical_name(name), choose_device(device)
+    files = Revision.of_folder(Path(name)) if Path(name).is_absolute() else None
+    backbone = _load(name, files, str(chosen), choose_precision(precision, chosen))
+    write_record(name, Record(backbone.identity, backbone.revision))
+    return backbone
 
 
 def _unpickle(name: str, device: str, precision: str) -> "Backbone":
@@ -69,20 +96,21 @@ def _unpickle(name: str, device: str, precision: str) -> "Backbone":
 
 
 @functools.lru_cache(maxsize=2)
-def _load(name: str, identity: str, device: str, precision: str) -> "Backbone":
-    """`identity` is only part of the cache key, so that changed weights are loaded again."""
+def _load(name: str, files: Revision | None, device: str, precision: str) -> "Backbone":
+    """`files` is only part of the cache key, so that changed weights are loaded again."""
     from apl_gym.backbones.base import ModelSource
 
     folder = Path(name)
     if folder.is_absolute() and not folder.is_dir():
-        raise BackboneError(f"Could not load the backbone {name!r}: there is no such folder. {_WAYS_OUT}")
+        raise BackboneError(f"Could not load the backbone {name!r}: there is no such folder. {_OTHER_NAMES}")
     is_open_clip = (folder / "open_clip_config.json").is_file() if folder.is_absolute() else ":" in name
     source = ModelSource(name, device, precision, _unpickle)
     try:
         return _loader(is_open_clip)(source)
     except Exception as error:  # the two libraries and the hub client share no narrower base
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        raise BackboneError(f"Could not load the backbone {name!r}: {cause}. {_WAYS_OUT}") from error
+        advice = explain_failure(error) or f"{cause}. {_OTHER_NAMES}"
+        raise BackboneError(f"Could not load the backbone {name!r}: {advice}") from error
 
 
 def _loader(is_open_clip: bool) -> "Callable[[ModelSource], Backbone]":

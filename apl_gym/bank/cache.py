@@ -46,6 +46,11 @@ class KeyValueStore:
         row = self._connection.execute("SELECT value FROM entries WHERE key = ?", (key,)).fetchone()
         return row[0] if row else b""
 
+    def place(self, key: bytes) -> int:
+        """Return a number that is higher for a key that was stored later, or 0 if it is not stored."""
+        row = self._connection.execute("SELECT rowid FROM entries WHERE key = ?", (key,)).fetchone()
+        return row[0] if row else 0
+
     def put(self, entries: Iterable[tuple[bytes, bytes]]) -> None:
         """Store (key, value) pairs in one transaction."""
         with self._connection:
@@ -116,6 +121,11 @@ def cached_bank(key: str, write: Callable[[BankWriter], Mapping[str, Any]]) -> B
             return _read_if_sound(folder) or _write(folder, write)
     except OSError as error:
         raise cache_error(error) from error
+
+
+def find_bank(key: str) -> Bank | None:
+    """Return the bank under `key`, or None if there is none."""
+    return _read_if_sound(_banks_folder() / key)
 
 
 def cached_banks() -> Iterator[tuple[Path, Bank]]:

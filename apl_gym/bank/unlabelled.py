@@ -13,10 +13,9 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from apl_gym.backbones import loading
 from apl_gym.bank.bank import Bank
-from apl_gym.bank.build import CPU_BATCH, open_embedding_cache
 from apl_gym.bank.scan import batched, check_images, digest_of, format_faults
+from apl_gym.bank.vectors import CPU_BATCH, EmbeddingCache
 from apl_gym.config.env_settings import BankSettings
 from apl_gym.data.image_folders import FolderTree
 from apl_gym.data.images import upright_rgb, view_numbers
@@ -98,7 +97,7 @@ class ImageCollection:
         paths = (Path(os.path.normpath(self.root / name)) for name in self.names.get(image, ()))
         return [path for path in paths if path.is_relative_to(self.root)]
 
-    def embed(self, backbone: str, settings: BankSettings) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def embed(self, vectors: EmbeddingCache, settings: BankSettings) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Embed the images, computing only what the cache lacks.
 
         Returns:
@@ -109,12 +108,11 @@ class ImageCollection:
         wanted = [
             (names[0], digest, augmented.values()) for names, digest in zip(self.names.values(), digests, strict=True)
         ]
-        with open_embedding_cache(backbone, settings) as vectors:
-            vectors.embed_missing(self.root or Path(), lambda: wanted)
-            arrays = {
-                name: np.concatenate(list(vectors.image_embeddings(digests, numbers)))
-                for name, numbers in {"pool": range(1), **augmented}.items()
-            }
+        vectors.embed_missing(self.root or Path(), lambda: wanted)
+        arrays = {
+            name: np.concatenate(list(vectors.image_embeddings(digests, numbers)))
+            for name, numbers in {"pool": range(1), **augmented}.items()
+        }
         return arrays.pop("pool")[:, 0], arrays
 
     def bank_rows(self) -> Sequence[int]:
@@ -123,7 +121,9 @@ class ImageCollection:
         return [places[names[0]] for names in self.names.values()]
 
 
-def embed_pictures(given: Pictures, backbone: str, settings: BankSettings) -> tuple[list[str | None], np.ndarray]:
+def embed_pictures(
+    given: Pictures, vectors: EmbeddingCache, settings: BankSettings
+) -> tuple[list[str | None], np.ndarray]:
     """Embed files, folders and PIL images.
 
     Returns:
@@ -139,11 +139,11 @@ def embed_pictures(given: Pictures, backbone: str, settings: BankSettings) -> tu
         named = {shown(path): faults[place] for path, place in places.items() if place in faults}
         raise InputError(f"{len(named):,} of the images cannot be read:{format_faults(named, 10)}")
     files = ImageCollection(Path(), {place: digest.hex() for place, digest in digests.items()})
-    from_files = files.embed(backbone, settings)[0] if places else np.zeros(0)
-    from_memory = _embed_in_memory([item for item in items if isinstance(item, Image)], backbone, settings)
+    from_files = files.embed(vectors, settings)[0] if places else np.zeros(0)
+    from_memory = _embed_in_memory([item for item in items if isinstance(item, Image)], vectors)
     row_of = {path: files.rows[files.ids[place]] for path, place in places.items()}
-    vectors = [from_files[row_of[item]] if isinstance(item, str) else next(from_memory) for item in items]
-    return [item if isinstance(item, str) else None for item in items], np.array(vectors)
+    rows = [from_files[row_of[item]] if isinstance(item, str) else next(from_memory) for item in items]
+    return [item if isinstance(item, str) else None for item in items], np.array(rows)
 
 
 def _expand_folders(given: Iterable[ImageInput]) -> list[str | Image]:
@@ -160,8 +160,8 @@ def _expand_folders(given: Iterable[ImageInput]) -> list[str | Image]:
     return items
 
 
-def _embed_in_memory(images: list[Image], backbone: str, settings: BankSettings) -> Iterator[np.ndarray]:
+def _embed_in_memory(images: list[Image], vectors: EmbeddingCache) -> Iterator[np.ndarray]:
     for batch in batched(images, CPU_BATCH):
-        model = loading.load_backbone(backbone, settings.device, settings.precision)
+        model = vectors.backbone
         pixels = torch.stack([model.preprocess(upright_rgb(image)) for image in batch])
         yield from model.encode_images(pixels).numpy().astype(np.float16)

@@ -43,6 +43,7 @@ class Classes:
         join: What stands between a name and its description, as in `PromptSettings`.
         backbone_name: The model that made the embeddings, if it is known.
         precision: The precision in which that model runs.
+        origin: The classes' part of the bank, without any image or label, by which that model is recognised.
     """
 
     names: tuple[str, ...]
@@ -54,7 +55,7 @@ class Classes:
     join: str
     backbone_name: str | None
     precision: Precision
-    _origin: Bank = field(repr=False)  # the classes' part of the bank, without any image or label
+    origin: Bank = field(repr=False)
 
     @classmethod
     def of(cls, bank: Bank, settings: EnvSettings, device: torch.device) -> Self:
@@ -69,11 +70,12 @@ class Classes:
             join=settings.prompt.join,
             backbone_name=backbone_name(bank, settings.backbone),
             precision=settings.precision,
-            _origin=Bank(
+            origin=Bank(
                 pool=np.zeros((0, bank.text.shape[1])),
                 text=bank.text,
                 class_names=bank.class_names,
                 backbone=bank.backbone,
+                weights_digest=bank.weights_digest,
                 template=bank.template,
             ),
         )
@@ -96,8 +98,9 @@ class Classes:
                 f"{self.text.shape[1]}, so another one made them."
             )
         check_origin(
-            self._origin,
+            self.origin,
             backbone.name,
+            backbone.identity.weights,
             lambda template, names: backbone.encode_text([template.replace("{}", name) for name in names]).numpy(),
         )
         return backbone

@@ -3,10 +3,11 @@
 Every fit builds a new episode from the current answers, so undo needs no special case.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,10 +15,10 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 
-from apl_gym.bank.bank import Bank, backbone_name, check_origin
-from apl_gym.bank.build import open_embedding_cache
+from apl_gym.bank.bank import Bank, backbone_name
 from apl_gym.bank.cache import key_of
 from apl_gym.bank.unlabelled import ImageCollection
+from apl_gym.bank.vectors import EmbeddingCache, open_embedding_cache
 from apl_gym.config.env_settings import REVISION, EnvSettings
 from apl_gym.config.names import plugin_names
 from apl_gym.core.classes import Classes
@@ -53,6 +54,7 @@ class Embeddings:
         self._template = settings.template or (given.template if given else None)
         self._device = choose_device(settings.device)
         self._classes: Classes | None = None
+        self._origin = given  # every later embedding must come from the model that made the first
         self._pool: Pool | None = None
 
     def classes(self, names: Sequence[str]) -> Classes:
@@ -79,7 +81,8 @@ class Embeddings:
         """A bank of the images, and its row for each of the collection's."""
         if self._given is not None:
             return self._given, np.array(self.collection.bank_rows())
-        pool, views = self.collection.embed(str(self._backbone), self._settings)
+        with self._open_cache() as vectors:
+            pool, views = self.collection.embed(vectors, self._settings)
         bank = Bank(
             pool=pool,
             pool_views=views.get("pool_views"),
@@ -89,17 +92,27 @@ class Embeddings:
         )
         return bank, np.arange(len(pool))
 
+    @contextlib.contextmanager
+    def _open_cache(self) -> Iterator[EmbeddingCache]:
+        name, empty = str(self._backbone), np.zeros((0, 0))
+        with open_embedding_cache(name, self._settings, self._origin) as vectors:
+            self._origin = self._origin or Bank(
+                pool=empty, text=empty, class_names=(), backbone=name, weights_digest=vectors.weights_digest
+            )
+            yield vectors
+
     def _text_bank(self, names: tuple[str, ...]) -> Bank:
         """Make a bank whose class embeddings are those of `names`, reusing those that came with the images."""
         given, template = self._given, self._template or DEFAULT_TEMPLATE
         if given is None:
-            with open_embedding_cache(str(self._backbone), self._settings) as vectors:
+            with self._open_cache() as vectors:
                 text, scale = vectors.of_classes(template, names), vectors.logit_scale()
             return Bank(
                 pool=text[:0],
                 text=text,
                 class_names=names,
                 backbone=self._backbone,
+                weights_digest=vectors.weights_digest,
                 template=template,
                 logit_scale=scale,
             )
@@ -117,8 +130,7 @@ class Embeddings:
                 f"{given.name} has no class embedding for {first_few([repr(name) for name in names], 3)} in "
                 f"{template!r}, and does not name the backbone that could make one. Give `backbone` (--backbone)."
             )
-        with open_embedding_cache(self._backbone, self._settings) as vectors:
-            check_origin(given, self._backbone, vectors.of_classes)
+        with self._open_cache() as vectors:
             text = vectors.of_classes(template, names)
         if text.shape[1] != (dim := given.text.shape[1]):
             raise InputError(f"{self._backbone} gives {text.shape[1]} dimensions, but {given.name} has {dim}.")
@@ -164,7 +176,8 @@ class Fitter:
     def fit(self, names: Sequence[str], answers: Sequence[Answer]) -> Fit:
         """Return an episode with these classes whose learner is fitted to these answers."""
         told = [(answer.image, answer.label) for answer in answers if answer.label != SKIPPED]
-        keys = key_of(self._settings_key, self._seed, names), key_of(self._images_key, told)
+        weights = self._embeddings.classes(names).origin.weights_digest
+        keys = key_of(self._settings_key, self._seed, names, *filter(None, [weights])), key_of(self._images_key, told)
         if self._latest is None or self._latest[0] != keys:
             fit, labelled = self._new_episode(names, answers)
             if len(labelled):

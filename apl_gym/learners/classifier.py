@@ -1,10 +1,12 @@
 """The exported classifier: a learner's head with its class names and its backbone's name, in a safetensors file."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
+from pathlib import Path
 from typing import Any, Self, cast
 
 import gymnasium
@@ -13,10 +15,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch.nn.functional import normalize
 
-from apl_gym.backbones.loading import load_backbone
-from apl_gym.bank.bank import Bank, backbone_name, check_origin, unit_rows
-from apl_gym.bank.build import open_embedding_cache
+from apl_gym.backbones.base import Backbone
+from apl_gym.bank.bank import Bank, backbone_name, unit_rows
 from apl_gym.bank.unlabelled import Pictures, embed_pictures
+from apl_gym.bank.vectors import EmbeddingCache, open_embedding_cache
 from apl_gym.config.env_settings import BankSettings
 from apl_gym.config.overrides import override
 from apl_gym.core.episode import Episode
@@ -61,7 +63,7 @@ class Classifier:
 
     def __init__(self, head: Head, origin: Bank, settings: BankSettings) -> None:
         self._head = head
-        self._origin = origin  # the class embeddings, by which the backbone is recognised
+        self._origin = origin  # a bank without images, by which the backbone is recognised
         self._settings = settings
         self._device = choose_device(settings.device)
         self.class_names = origin.class_names
@@ -92,7 +94,7 @@ class Classifier:
             head = _checked_head(source)
         else:
             head = _checked_head(source.learner) if source.is_fitted else TextHead.of(classes.zero_shot)
-        origin = _origin(classes.text.cpu().numpy(), classes.names, classes.backbone_name, classes.template)
+        origin = dataclasses.replace(classes.origin, text=classes.text.cpu().numpy(), backbone=classes.backbone_name)
         return cls(head, origin, BankSettings(device=str(source.pool.device), precision=classes.precision))
 
     def predict(self, images: Pictures) -> list[Prediction]:
@@ -108,7 +110,8 @@ class Classifier:
             InputError: If an image cannot be read, or the backbone is not the one that made the embeddings.
             BackboneError: If the backbone cannot be loaded.
         """
-        paths, features = embed_pictures(images, self._backbone_name, self._settings)
+        with _open_cache(self._origin, self._settings) as vectors:
+            paths, features = embed_pictures(images, vectors, self._settings)
         return self.predictions(paths, features) if paths else []
 
     def predictions(self, paths: Sequence[str | None], features: np.ndarray) -> list[Prediction]:
@@ -158,6 +161,7 @@ class Classifier:
         metadata = {
             "class_names": json.dumps(self.class_names),
             "backbone": self.backbone or "",
+            "weights_digest": self._origin.weights_digest or "",
             "template": self._origin.template or "",
             "precision": self._settings.precision,
             "head": self._head.kind,
@@ -200,13 +204,22 @@ class Classifier:
             )
         try:
             text, names = tensors.pop("text").numpy(), json.loads(metadata["class_names"])
-            origin = _origin(text, names, metadata["backbone"] or None, metadata["template"] or None)
+            # A file without this entry gives the default template even where the embeddings came without one.
+            is_vouched_for = "weights_digest" not in metadata and backbone and not Path(backbone).expanduser().is_dir()
+            origin = Bank(
+                pool=text[:0],
+                text=text,
+                class_names=tuple(names),
+                backbone=metadata["backbone"] or None,
+                weights_digest=metadata.get("weights_digest") or None,
+                template=None if is_vouched_for else metadata["template"] or None,
+            )
             given = {"backbone": backbone, "device": device, "precision": metadata["precision"]}
             settings = override(BankSettings(), given)
             loaded = heads[metadata["head"]].from_tensors(
                 {name.removeprefix("head."): tensor.to(chosen) for name, tensor in tensors.items()},
                 json.loads(metadata["facts"]),
-                lambda: load_backbone(_verified_backbone_name(origin, settings), device, settings.precision),
+                lambda: _own_backbone(origin, settings),
             )
             classifier = cls(loaded, origin, settings)
             probe = classifier.probabilities(text[:1])
@@ -217,10 +230,6 @@ class Classifier:
         if probe.shape != (1, len(names)) or not np.isfinite(probe).all():
             raise InputError(f"{path} is damaged: it does not give a probability for each of its classes.")
         return classifier
-
-    @cached_property
-    def _backbone_name(self) -> str:
-        return _verified_backbone_name(self._origin, self._settings)
 
 
 @torch.no_grad()
@@ -236,16 +245,14 @@ def _checked_head(learner: Learner) -> Head:
     return head
 
 
-def _origin(text: np.ndarray, names: Sequence[str], backbone: str | None, template: str | None) -> Bank:
-    """Make a bank without images, whose class embeddings identify the backbone."""
-    return Bank(pool=text[:0], text=text, class_names=tuple(names), backbone=backbone, template=template)
-
-
-def _verified_backbone_name(origin: Bank, settings: BankSettings) -> str:
-    """Return the backbone's name, after checking that it is the model that the classifier was trained on."""
+def _open_cache(origin: Bank, settings: BankSettings) -> AbstractContextManager[EmbeddingCache]:
+    """Open the backbone's cache, after checking that it is the model that the classifier was trained on."""
     name = backbone_name(origin, settings.backbone)
     if name is None:
         raise InputError("This classifier's embeddings came without a backbone's name. Give `backbone` (--backbone).")
-    with open_embedding_cache(name, settings) as vectors:
-        check_origin(origin, name, vectors.of_classes)
-    return name
+    return open_embedding_cache(name, settings, origin)
+
+
+def _own_backbone(origin: Bank, settings: BankSettings) -> Backbone:
+    with _open_cache(origin, settings) as vectors:
+        return vectors.backbone

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from apl_gym.backbones.base import Backbone
+from apl_gym.backbones.identity import may_be_converted
 from apl_gym.backbones.loading import load_backbone
 from apl_gym.backbones.text_tower import Chunk
 from apl_gym.core.classes import TextClassifier
@@ -19,7 +20,7 @@ from apl_gym.errors import AplError, InputError, unknown_name
 from apl_gym.utils.tensor_files import TensorFormat, load_tensors, save_tensors
 
 FORMAT = TensorFormat("apl-gym prompts", 1, "saved prompts")
-_LEAST_COSINE = 0.98  # allows for another precision
+_LEAST_COSINE = 0.999  # allows for another precision
 _VECTORS_AT_ONCE = 256  # whose distances to the whole vocabulary are held in memory
 
 
@@ -204,7 +205,7 @@ class Prompts:
         backbone, layout = self._layout.backbone, json.dumps(self._layout.to_metadata())
         tensors = {"context": self.context, "check": self._classifier.weights[0]}
         metadata = {"backbone": backbone.name, "precision": backbone.precision, "layout": layout}
-        save_tensors(path, FORMAT, tensors, metadata)
+        save_tensors(path, FORMAT, tensors, metadata | {"weights_digest": backbone.identity.weights})
 
     @classmethod
     def load(cls, path: str | PathLike[str], *, backbone: str | None = None, device: str = "auto") -> Self:
@@ -228,7 +229,11 @@ class Prompts:
             model = load_backbone(backbone or learned_with, device, metadata["precision"])
             layout = PromptLayout(backbone=model, **json.loads(metadata["layout"]))
             context = tensors["context"].to(model.device)
-            is_same_model = layout.reproduces(context, tensors["check"])
+            now = model.identity.weights
+            then = metadata.get("weights_digest", now)
+            is_same_model = (then == now or may_be_converted(then, now)) and layout.reproduces(
+                context, tensors["check"]
+            )
         except AplError:
             raise
         except (LookupError, TypeError, ValueError, RuntimeError) as error:

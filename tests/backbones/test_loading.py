@@ -50,8 +50,9 @@ def test_the_papers_backbones_have_quickgelu_and_openais_preprocessing(name, dim
     reference = shake(open_clip.create_model(f"{architecture}-quickgelu")).eval().requires_grad_(False)
     file = tmp_path / "open_clip_model.safetensors"
     save_file({key: tensor.contiguous() for key, tensor in reference.state_dict().items()}, file)
-    for module in (open_clip, open_clip.factory):
-        monkeypatch.setattr(module, "download_pretrained", lambda *_, **__: str(file))
+    for download in ("open_clip.factory.download_pretrained", "apl_gym.backbones.from_open_clip.hf_hub_download"):
+        monkeypatch.setattr(download, lambda *_, **__: str(file))
+    monkeypatch.setenv("APL_CACHE", str(tmp_path))
     monkeypatch.setattr(backbones, "_load", backbones._load.__wrapped__)  # keeps it out of the cache
 
     backbone = load_backbone(name, "cpu", "fp32")
@@ -79,15 +80,6 @@ def test_siglip_from_open_clip_squashes_images_and_normalises_by_a_half(tmp_path
     reference = open_clip.create_model(f"local-dir:{tmp_path}").eval().requires_grad_(False)
     expected = reference.encode_image(pixels[None], normalize=True)
     torch.testing.assert_close(backbone.encode_images(backbone.preprocess(IMAGE)[None]), expected)
-
-
-def test_a_model_that_cannot_be_fetched_is_an_error_with_the_ways_out(monkeypatch):
-    def offline(*_, **__):
-        raise OSError("no network")
-
-    monkeypatch.setattr(open_clip, "download_pretrained", offline)
-    with pytest.raises(BackboneError, match=r"'ViT-B-32:openai': no network.*local folder.*--learner residual"):
-        load_backbone(backbones.DEFAULT_BACKBONE)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 from apl_gym.backbones import loading
+from apl_gym.backbones.identity import Identity, Revision
 from apl_gym.bank.build import open_bank
 from apl_gym.config.env_settings import BankSettings
 
@@ -12,12 +15,14 @@ class CountingBackbone:
 
     logit_scale = 50.0
     image_size = 8
+    revision = Revision.of_folder(Path("no such folder"))  # which never changes
 
     def __init__(self):
         self.loads = self.images = 0
         self.before_batch = lambda: None
 
-    def load(self, *_):
+    def load(self, name, *_):
+        self.identity = Identity(f"stand-in:{name}", "")
         self.loads += 1
         return self
 
@@ -43,7 +48,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def model(monkeypatch):
     model = CountingBackbone()
-    monkeypatch.setattr(loading, "load_backbone", model.load)
+    monkeypatch.setattr(loading, "_load", model.load)
     return model
 
 

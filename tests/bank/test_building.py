@@ -15,7 +15,7 @@ from data.trees import class_folders, named_set, picture, write_images, write_li
 from PIL import Image
 
 from apl_gym.backbones.loading import load_backbone
-from apl_gym.bank import build, memmap, scan
+from apl_gym.bank import build, memmap, scan, vectors
 from apl_gym.bank.cache import BankWriter, cached_banks
 from apl_gym.bank.npz import save_bank
 from apl_gym.config.env_settings import ViewSettings
@@ -74,11 +74,11 @@ def test_a_cached_bank_opens_without_the_model_and_without_reading_images(
     images, model, opened, assert_same, monkeypatch
 ):
     monkeypatch.setattr(scan, "SETTLED_NANOSECONDS", 0)
-    first = opened(images)
+    first, model.loads = opened(images), 0
     monkeypatch.delattr(scan, "decode")
     assert_same(opened(images), first)
     assert opened(images, views=2, pool_size=4).pool_views.shape == (4, 2, 48)
-    assert (model.loads, model.images) == (1, VECTORS)
+    assert (model.loads, model.images) == (0, VECTORS)
 
 
 def test_only_a_changed_or_added_image_is_embedded_again(images, model, opened, monkeypatch):
@@ -278,17 +278,17 @@ def test_threads_at_once_agree(images, clean, opened, assert_same):
 
 @pytest.mark.parametrize("file", ["pool.npy", "bank.json"])
 def test_a_damaged_bank_is_put_together_again(images, model, opened, assert_same, cache, file):
-    first = opened(images)
+    first, model.loads = opened(images), 0
     (damaged,) = cache.glob(f"banks-v1/*/{file}")
     damaged.write_bytes(damaged.read_bytes()[:200])
     assert_same(opened(images), first)
-    assert model.loads == 1
+    assert model.loads == 0
 
 
 def test_vectors_are_not_gathered_in_memory(tmp_path, model, opened, monkeypatch):
     monkeypatch.setattr(memmap, "MAP_ABOVE_BYTES", 1 << 16)
     monkeypatch.setattr(model, "encode_images", lambda batch: batch.repeat(1, 500))
-    monkeypatch.setattr(build, "BLOCK_IMAGES", 2)
+    monkeypatch.setattr(vectors, "BLOCK_IMAGES", 2)
     folder = class_folders(tmp_path / "many", count=50)
     opened(folder, pool_size=2, val_size=0, test_size=2)
     tracemalloc.start()
@@ -323,7 +323,8 @@ def test_a_bank_whose_capitals_were_read_otherwise_is_made_again_from_the_cached
     images, model, opened, monkeypatch, template, banks
 ):
     with monkeypatch.context() as earlier:
-        earlier.setattr(build, "TEXT_PREFIX", b"text")
+        for module in (build, vectors):
+            earlier.setattr(module, "TEXT_PREFIX", b"text")
         opened(images, template=template)
     opened(images, template=template)
     assert (len(list(cached_banks())), model.images) == (banks, VECTORS)

@@ -9,6 +9,7 @@ from support import made_up_bank
 
 from apl_gym.bank.npz import load_bank, save_bank
 from apl_gym.bank.unlabelled import ImageCollection
+from apl_gym.bank.vectors import open_embedding_cache
 from apl_gym.config.env_settings import BankSettings, ViewSettings
 from apl_gym.core.classes import Classes
 from apl_gym.core.pool import Pool
@@ -60,7 +61,8 @@ def test_training_views_follow_the_recipe_with_draws_of_their_own(images, model,
 def test_images_without_labels_get_the_same_training_views(images, model, opened):
     bank = opened(images, backbone="some/model", views=0, train_views=2)
     collection = ImageCollection.of_folder(images)
-    pool, views = collection.embed("some/model", BankSettings(train_views=2))
+    with open_embedding_cache("some/model", settings := BankSettings(train_views=2)) as vectors:
+        pool, views = collection.embed(vectors, settings)
     rows = [collection.rows[collection.ids[name]] for name in bank.pool_names]
     assert list(views) == ["pool_train_views"]
     np.testing.assert_array_equal(pool[rows], bank.pool)

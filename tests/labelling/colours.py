@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from apl_gym.backbones.identity import Identity
+
 COLOURS = {"red": (220, 30, 30), "green": (30, 220, 30), "blue": (30, 30, 220), "yellow": (220, 220, 30)}
 CLASSES = ["red", "green", "blue"]
 
@@ -37,6 +39,7 @@ def answer_batch(labeller):
 class ColourBackbone:
     logit_scale = 10.0
     image_size = 8
+    identity = Identity("stand-in:colours", "")
 
     def __init__(self):
         self.images = 0

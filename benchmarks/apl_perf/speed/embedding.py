@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 
 from apl_gym.backbones.loading import load_backbone
-from apl_gym.bank.build import CPU_BATCH, GPU_BATCH, open_bank
+from apl_gym.bank.build import open_bank
+from apl_gym.bank.vectors import CPU_BATCH, GPU_BATCH
 from apl_gym.config.env_settings import DEFAULT_VIEWS, BankSettings
 from apl_gym.errors import InputError
 from apl_perf.speed.measure import Row, best_time
