@@ -14,7 +14,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field
 
 from apl_agents.labeller import Labeller
-from apl_app.page.server import error_response, guard
+from apl_app.page.server import Guard, error_response
 from apl_gym.bank.scan import digest_of, read_image_file
 from apl_gym.bank.unlabelled import ImageCollection
 from apl_gym.data.images import decode
@@ -61,21 +61,25 @@ class ClassRequest(BaseModel):
     name: str
 
 
-def make_app(labeller: Labeller, *, title: str, export_command: str) -> FastAPI:
+def make_app(labeller: Labeller, *, secret: str, title: str, export_command: str) -> FastAPI:
     """Make the web app for a labeller.
 
     Args:
         labeller: The project that the page works on.
+        secret: The secret in the page's address. Only the static files are served without it.
         title: The page's heading.
         export_command: The command that the page suggests for exporting.
 
     Returns:
         The app, for `apl_app.page.server.serve`.
     """
+    static = {file.name: file for file in (resources.files(__package__) / "static").iterdir()}
+    guard = Guard(secret, {f"/{name}" for name in ("", *static)})
     app = FastAPI(openapi_url=None)
     app.middleware("http")(guard)
-    app.include_router(_api_router(labeller, {"title": title, "export_command": export_command}), prefix="/api")
-    static = {file.name: file for file in (resources.files(__package__) / "static").iterdir()}
+    # With the challenge in the state, a tab notices a restart, and asks again for images that failed meanwhile.
+    facts = {"title": title, "export_command": export_command, "challenge": guard.challenge}
+    app.include_router(_api_router(labeller, facts), prefix="/api")
 
     @app.exception_handler(AplError)
     def on_apl_error(request: Request, error: AplError) -> Response:

@@ -1,19 +1,21 @@
-"""The labelling page's server: a socket on loopback only, and the checks that keep other web sites out.
+"""The labelling page's server: a socket on loopback only, and the checks that keep other sites and accounts out.
 
-Only the page itself may send requests: no other site, and no other name for this machine.
+Only the page itself may send requests: no other site, no other name for this machine, and no tab without the secret.
 """
 
 import contextlib
 import os
 import re
+import secrets
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 
 import uvicorn
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp
 
+from apl_app.page.address import sign
 from apl_gym.errors import InputError
 
 HOST, DEFAULT_PORT = "127.0.0.1", 8765
@@ -32,19 +34,20 @@ _SECURITY_HEADERS = {
 }
 
 
-def listen(port: int | None) -> socket.socket:
+def listen(port: int | None, last_port: int | None = None) -> socket.socket:
     """Open a listening socket on loopback.
 
     Args:
-        port: The port, or 0 for any free one. With None the default port is tried first, so that a tab that is still
-            open finds the server again after a restart.
+        port: The port, or 0 for any free one. With None, `last_port` and the default port are tried first.
+        last_port: Where a tab that is still open looks for the server.
 
     Raises:
         InputError: If the given port is in use.
     """
     if port is None:
-        with contextlib.suppress(OSError):
-            return socket.create_server((HOST, DEFAULT_PORT))
+        for usual in filter(None, (last_port, DEFAULT_PORT)):
+            with contextlib.suppress(OSError):
+                return socket.create_server((HOST, usual))
     try:
         return socket.create_server((HOST, port or 0))
     except OSError as error:
@@ -71,12 +74,37 @@ def error_response(status: int, message: str) -> JSONResponse:
     return JSONResponse({"error": message}, status)
 
 
-async def guard(request: Request, call_next: Callable[[Request], Awaitable[Response]]) -> Response:
-    """Refuse requests from other hosts and origins, and add security headers. It is the app's middleware."""
-    response = _check_request(request) or await call_next(request)
-    response.headers.update(_SECURITY_HEADERS)
-    response.headers.setdefault("Cache-Control", "no-store")
-    return response
+class Guard:
+    """The app's middleware: it refuses other hosts, origins and accounts, and adds security headers.
+
+    A tab never sends the secret, since another account can listen on the port while the server is stopped. It sends a
+    proof instead: the signature of a challenge that is new at each start, and comes with every refusal.
+
+    Args:
+        secret: The secret in the page's address.
+        public_paths: The paths that need no proof. All others do.
+    """
+
+    def __init__(self, secret: str, public_paths: Collection[str]) -> None:
+        self.challenge = secrets.token_hex(16)
+        self._proof, self._public_paths = sign(secret, self.challenge).encode(), public_paths
+
+    async def __call__(self, request: Request, call_next: Callable[[Request], Awaitable[Response]]) -> Response:
+        """Answer a request."""
+        response = _check_request(request) or self._check_proof(request) or await call_next(request)
+        response.headers.update(_SECURITY_HEADERS)
+        response.headers.setdefault("Cache-Control", "no-store")
+        return response
+
+    def _check_proof(self, request: Request) -> Response | None:
+        proof = request.headers.get("x-proof") or request.query_params.get("proof", "")  # an <img> sets no header
+        if request.scope["path"] in self._public_paths or secrets.compare_digest(proof.encode(), self._proof):
+            return None
+        message = (
+            "This tab lacks the secret for these images. Open the whole address that `apl label` printed, with the "
+            "part after #. If the tab was for other images, start `apl label` on those again."
+        )
+        return JSONResponse({"error": message, "challenge": self.challenge}, 401)
 
 
 def _check_request(request: Request) -> Response | None:

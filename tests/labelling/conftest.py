@@ -10,6 +10,7 @@ def model(tmp_path, monkeypatch):
     """Stands for every backbone but one in a folder."""
     model, load = ColourBackbone(), loading.load_backbone
     monkeypatch.setenv("APL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setattr(loading, "load_backbone", lambda name, *rest: load(name, *rest) if name[0] == "/" else model)
     return model
 

@@ -2,17 +2,20 @@
 
 import contextlib
 import csv
+import queue
 import re
 import shutil
 import subprocess
 import sys
 import threading
+import webbrowser
 
 import pytest
 from commands import apl
 from labelling.colours import CLASSES, swatch, truth
 from playwright.sync_api import expect, sync_playwright
 
+from apl_app.page.address import opened_in_browser
 from apl_app.page.api import make_app
 from apl_app.page.server import listen, make_server
 from apl_gym.data.junk import NONE_OF_THESE
@@ -62,10 +65,10 @@ def in_a_thread(web_app, socket):
 
 
 @contextlib.contextmanager
-def served(labeller):
-    web_app = make_app(labeller, title="<i>photos</i>", export_command="apl export photos")
+def served(labeller, secret="0123abcd"):
+    web_app = make_app(labeller, secret=secret, title="<i>photos</i>", export_command="apl export photos")
     with listen(0) as socket, in_a_thread(web_app, socket):
-        yield f"http://127.0.0.1:{socket.getsockname()[1]}/"
+        yield f"http://127.0.0.1:{socket.getsockname()[1]}/#{secret}"
 
 
 def asked(page):
@@ -90,8 +93,8 @@ def saved(page):
 
 def test_label_two_batches_kill_resume_and_export(page, start, photos, tiny_clip, tmp_path, monkeypatch):
     start(backbone=tiny_clip, store=tmp_path / "other.sqlite").ask()  # fills the cache: a server then starts sooner
-    words = (photos, "--classes", "red,green,blue", "--backbone", tiny_clip, "--query-size", 4, "--port")
-    with command(*words, 0) as address:
+    words = (photos, "--classes", "red,green,blue", "--backbone", tiny_clip, "--query-size", 4)
+    with command(*words, "--port", 0) as address:
         page.goto(address)
         given = answer_truly(page, 9)
         saved(page)
@@ -103,6 +106,7 @@ def test_label_two_batches_kill_resume_and_export(page, start, photos, tiny_clip
     def go_on(web_app, socket):
         with in_a_thread(web_app, socket):
             saved(page)
+            expect(page.locator("#picture")).to_be_visible()
             page.reload()
             expect(page.locator("#labelled")).to_have_text("10")
             assert asked(page) == next_image
@@ -110,7 +114,7 @@ def test_label_two_batches_kill_resume_and_export(page, start, photos, tiny_clip
             saved(page)
 
     monkeypatch.setattr("apl_app.page.server.serve", go_on)  # the same command again, now in this process
-    apl("label", *map(str, words), address.rstrip("/").rpartition(":")[2], "--no-browser")
+    apl("label", *map(str, words), "--no-browser")
 
     apl("export", str(photos), "--out", str(tmp_path / "out"))
     with (tmp_path / "out" / "labels.csv").open(encoding="utf-8-sig") as file:
@@ -187,3 +191,29 @@ def test_review_and_a_second_tab(page, start):
         page.keyboard.press("3")
         expect(page.locator(".tile.saved")).to_have_count(1)
         assert labeller.labels()[name] == "blue"
+
+
+def test_a_tab_needs_its_own_secret_and_never_sends_or_stores_it(page, start, tmp_path, monkeypatch):
+    mine, other = start(), start(store=tmp_path / "other.sqlite")
+    opened, requests = queue.Queue(), []
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(webbrowser, "open", opened.put)
+    page.context.on("request", lambda request: requests.append(request))
+    with served(mine, "my-secret") as address, served(other, "other-secret") as other_address:
+        with opened_in_browser(address):
+            page.goto(opened.get(timeout=60), wait_until="commit")
+            expect(page.locator("#picture")).to_be_visible()
+        tab = page.context.new_page()
+        for wrong in ("", "#my-secret"):
+            tab.goto("about:blank")
+            tab.goto(other_address.partition("#")[0] + wrong)
+            expect(tab.locator("#trouble")).to_contain_text("Open the whole address that `apl label` printed")
+            expect(tab.locator("#stage")).to_be_hidden()
+        tab.goto(other_address)  # only the fragment changes, so the page is not loaded again
+        given = [answer_truly(tab, 2), answer_truly(page, 1)]
+        for each in (tab, page):
+            saved(each)
+            expect(each.locator("#trouble")).to_be_hidden()
+        assert [other.labels(), mine.labels()] == given
+        sent = [(each.url.partition("#")[0], each.headers, each.post_data) for each in requests]
+        assert "-secret" not in str([sent, page.context.storage_state()])

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from apl_app.cli import app
 from apl_app.page import server
+from apl_app.page.address import sign
 from apl_app.page.api import make_app
 from apl_gym.bank.npz import save_bank
 
@@ -19,7 +20,9 @@ ORIGIN = "http://127.0.0.1:8765"
 
 
 def client_of(labeller):
-    return TestClient(make_app(labeller, title="photos", export_command="apl export photos"), base_url=ORIGIN)
+    client = TestClient(make_app(labeller, secret="s", title="photos", export_command="apl export"), base_url=ORIGIN)
+    client.headers["X-Proof"] = sign("s", client.get("/api/state").json()["challenge"])
+    return client
 
 
 @pytest.fixture
@@ -134,7 +137,7 @@ def test_a_busy_port(photos, model, monkeypatch):
         assert (result.exit_code, model.images) == (1, 0)
         assert f"Cannot listen on port {port}" in result.stderr
         monkeypatch.setattr(server, "DEFAULT_PORT", port)
-        with server.listen(None) as free:
+        with server.listen(None, port) as free:
             assert (free.family, free.getsockname()[1] != port) == (socket.AF_INET, True)
 
 

@@ -3,9 +3,9 @@
 import { drawChoices } from "./choices.js";
 import { $, fill, make, number, reveal } from "./dom.js";
 import { current, labelOf, NONE, select, session, SKIPPED } from "./session.js";
+import { proof } from "./server.js";
 
-// An embedding file's ids come from names, so without the project the browser's cache could show another's "1.jpg".
-const address = (item) => `images/${item.id}?${session.state.project}`;
+const address = (item) => `images/${item.id}?proof=${proof}`;
 let thumbnails = new Map(); // kept between drawings, so that they do not flicker
 
 /** On a narrow window the page may have scrolled away from the image that the keys answer. */
@@ -48,8 +48,8 @@ function drawTiles() {
   }[view];
   $("batch-title").textContent = title;
   $("batch-note").textContent = note;
-  const thumbnail = (item) => thumbnails.get(item.id) ?? make("img", { src: address(item), alt: "", loading: "lazy" });
-  thumbnails = new Map(items.map((item) => [item.id, thumbnail(item)]));
+  const thumbnail = (item) => thumbnails.get(address(item)) ?? make("img", { src: address(item), alt: "", loading: "lazy" });
+  thumbnails = new Map(items.map((item) => [address(item), thumbnail(item)]));
   const tiles = items.map(tile);
   fill($("tiles"), tiles);
   reveal($("tiles"), tiles[items.indexOf(current())]);
@@ -62,7 +62,7 @@ function tile(item) {
     "button",
     { className: `tile ${standing(item)}`, name: item.id, title: `${item.name}: ${text}`, tabIndex: -1,
       ariaCurrent: item.id === session.currentId, onclick: () => select(item.id) },
-    thumbnails.get(item.id),
+    thumbnails.get(address(item)),
     make("span", {}, text),
   );
 }
