@@ -19,6 +19,7 @@ from rich.text import Text
 from apl_app.commands.options import Device, Precision, SkipUnreadable, Template, option, plain_console
 from apl_gym.data.junk import JUNK, NONE_OF_THESE
 from apl_gym.errors import InputError
+from apl_gym.utils.files import keeping_earlier
 from apl_gym.utils.text import first_few
 
 if TYPE_CHECKING:
@@ -112,7 +113,8 @@ def embed(
     console = plain_console()
     console.print(f"The bank is ready: {bank.pool.shape[1]} dimensions, from {bank.backbone or 'an unknown backbone'}.")
     if out:
-        save_bank(bank, out)
+        with keeping_earlier(out.expanduser()):
+            save_bank(bank, out)
         console.print(f"Wrote {out}")
 
 
@@ -183,6 +185,9 @@ def _describe_images(images: "ScannedImages", everything: bool) -> Iterator[Rend
     sizes = {part: len(listed) for part, listed in images.parts.items()}
     yield from _overview(source.name, source.class_names, sizes, images.split)
     yield _text(f"Images: {source.root}")
+    groups = [group for part in images.parts for group in images.groups_of(part)]
+    if copies := len(groups) - len(set(groups)):
+        yield _text(f"Copies and near copies of other images: {copies:,}")
     yield _class_counts(source.class_names, {part: listed.labels for part, listed in images.parts.items()}, everything)
     for reason, names in source.skipped.items():
         yield _text(f"Skipped, {reason}: {first_few(names, len(names) if everything else _LISTED_FILES)}")

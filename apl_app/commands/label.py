@@ -5,8 +5,6 @@ import importlib.util
 import os
 import shlex
 import sys
-import threading
-import webbrowser
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,7 +12,7 @@ import typer
 
 from apl_app.commands.options import option
 from apl_gym.errors import AplError, InputError
-from apl_gym.utils.files import absolute, atomic_write
+from apl_gym.utils.files import absolute, atomic_write, keeping_earlier
 from apl_gym.utils.plugins import is_plugin
 from apl_gym.utils.text import first_few, shown, write_table
 
@@ -26,7 +24,7 @@ _NOT_FOR_SET = ("self", "data", "classes", "agent_settings", "store", "images", 
 
 Folder = Annotated[Path, typer.Argument(help="A folder of images, or an embedding file (.npz).", show_default=False)]
 Store = Annotated[Path | None, option("The SQLite file that holds the answers.", "apl-labels.sqlite in FOLDER")]
-Device = Annotated[str, option("Where the models run: auto, cpu, cuda or cuda:N.", True)]
+Device = Annotated[str, option("Where the models run: auto, cpu, cuda, cuda:N or mps.", True)]
 LearnerName = Annotated[str | None, option(f"The learner that is fitted to the answers. {_REMEMBERED}", "transductive")]
 
 
@@ -59,7 +57,9 @@ def label(
     store: Store = None,
     images: Annotated[Path | None, option("The folder of an embedding file's images.", "the file's own")] = None,
     device: Device = "auto",
-    port: Annotated[int | None, option("The port on 127.0.0.1.", "8765, or a free one", min=0, max=65535)] = None,
+    port: Annotated[
+        int | None, option("The port on 127.0.0.1.", "the last one, 8765, or a free one", min=0, max=65535)
+    ] = None,
     browser: Annotated[bool, option("Open the page in the browser.", True)] = True,
 ) -> None:
     """Label your own images in the browser. Answers and settings are kept, so the same command resumes."""
@@ -67,26 +67,32 @@ def label(
         raise AplError('`apl label` needs the [label] extra: pip install "apl-gym[label]"')
     flags = {"agent": agent, "learner": learner, "backbone": backbone, "template": template}
     keywords = _checked_keywords({**flags, "query_size": query_size, "seed": seed}, assignments or [])
+    from apl_app.page.address import AddressRecord, opened_in_browser
     from apl_app.page.server import HOST, listen, serve
 
-    with listen(port) as socket:  # first, so that a busy port shows before the long work
+    with contextlib.ExitStack() as stack:
+        # First, so that a busy port shows before the long work.
+        given_socket = None if port is None else stack.enter_context(listen(port))
         from apl_agents.labeller import Labeller
         from apl_app.page.api import make_app
 
-        with Labeller(
+        labeller = Labeller(
             folder, classes, store=store, images=images, labels=table, overwrite=overwrite, device=device, **keywords
-        ) as labeller:
-            _print_summary(labeller)
-            labeller.ask()
-            command = _export_command(folder, store, keywords.get("learner"))
-            address = f"http://{HOST}:{socket.getsockname()[1]}/"
-            app = make_app(labeller, title=shown(folder.absolute().name), export_command=command)
-            typer.echo(f"Label at {address}  (Ctrl+C stops; every answer is saved as you give it)")
-            if browser:
-                threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()
-            with contextlib.suppress(KeyboardInterrupt):
-                serve(app, socket)
-            typer.echo(f"\n{labeller.progress().labelled:,} images are labelled. To take them away: {command}")
+        )
+        stack.enter_context(labeller)
+        _print_summary(labeller)
+        labeller.ask()
+        record = AddressRecord(labeller.database.fact("id"))
+        socket = given_socket or stack.enter_context(listen(None, record.port))
+        secret = record.secret_for(port := socket.getsockname()[1])
+        address, command = f"http://{HOST}:{port}/#{secret}", _export_command(folder, store, keywords.get("learner"))
+        app = make_app(labeller, secret=secret, title=shown(folder.absolute().name), export_command=command)
+        typer.echo(f"Label at {address}  (Ctrl+C stops; every answer is saved as you give it)")
+        if browser:
+            stack.enter_context(opened_in_browser(address))
+        with contextlib.suppress(KeyboardInterrupt):
+            serve(app, socket)
+        typer.echo(f"\n{labeller.progress().labelled:,} images are labelled. To take them away: {command}")
 
 
 def export(
@@ -116,7 +122,7 @@ def export(
         f"{progress.labelled:,} of {progress.images:,} images are labelled, in {len(progress.counts):,} classes."
     )
     for file in files:
-        typer.echo(f"{'The earlier labels are now' if file.name.startswith('labels-') else 'Wrote'} {shown(str(file))}")
+        typer.echo(f"{'An earlier file is kept as' if file in files[1:-2] else 'Wrote'} {shown(str(file))}")
 
 
 def predict(
@@ -136,7 +142,9 @@ def predict(
     classifier = Classifier.load(model, backbone=backbone, device=device, head=head)
     rows = map(prediction_row, classifier.predict(images))
     if out:
-        atomic_write(absolute(out), table_content(PREDICTION_HEADER, rows))
+        content = table_content(PREDICTION_HEADER, rows)
+        with keeping_earlier(absolute(out)):
+            atomic_write(absolute(out), content)
         typer.echo(f"Wrote {out}")
     else:
         write_table(sys.stdout, PREDICTION_HEADER, rows)

@@ -1,12 +1,11 @@
-"""Import labels from a table, matching them to a project's images and classes, and write the exported tables."""
+"""Import labels from a table, matching them to a project's images and classes, and encode the exported tables."""
 
 import io
-import itertools
 import os
 import posixpath
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from apl_gym.bank.cache import key_of
@@ -16,7 +15,6 @@ from apl_gym.data.label_tables import NO_VALUE, Row, label_key, read_rows
 from apl_gym.errors import InputError
 from apl_gym.labelling.store import NO_CLASS, SKIPPED, AnswerTable, ClassTable, Database
 from apl_gym.learners.classifier import Prediction
-from apl_gym.utils.files import atomic_write
 from apl_gym.utils.text import first_few, folded, loose, readable, shown, write_table
 
 PREDICTION_HEADER = ("path", "prediction", "confidence")
@@ -130,32 +128,6 @@ def table_content(header: Iterable[str], rows: Iterable[Iterable[object]]) -> by
     text = io.StringIO()
     write_table(text, header, rows)
     return text.getvalue().encode("utf-8-sig")
-
-
-def write_labels(folder: Path, labels: Mapping[str, str]) -> list[Path]:
-    """Write labels.csv. An earlier one that differs may hold someone's edits, so it is renamed to labels-N.csv.
-
-    Returns:
-        The file's path, followed by the earlier one's new path if it was renamed.
-    """
-    file, earlier = folder / "labels.csv", []
-    content = table_content(("path", "label"), ((shown(name), label) for name, label in labels.items()))
-    try:
-        if file.is_file() and file.read_bytes() != content:
-            names = (folder / f"labels-{number}.csv" for number in itertools.count(1))
-            earlier.append(file.rename(next(name for name in names if not name.exists())))
-    except OSError as error:
-        raise InputError(f"Cannot write {file}: {error.strerror}.") from None
-    atomic_write(file, content)
-    return [file, *earlier]
-
-
-def write_predictions(folder: Path, predictions: Iterable[Prediction], labels: Mapping[str, str]) -> Path:
-    """Write predictions.csv, with each image's answer beside its prediction, and return its path."""
-    file = folder / "predictions.csv"
-    rows = ((*prediction_row(each), labels.get(each.path or "", "")) for each in predictions)
-    atomic_write(file, table_content((*PREDICTION_HEADER, "label"), rows))
-    return file
 
 
 class _ImageFinder:

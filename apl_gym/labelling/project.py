@@ -14,10 +14,10 @@ from apl_gym.data.class_lists import ClassList
 from apl_gym.envs.keywords import PathLike
 from apl_gym.errors import AplError, InputError
 from apl_gym.labelling.dataset import LabelledDataset, LabellingKeywords
+from apl_gym.labelling.export_folder import ExportFolder
 from apl_gym.labelling.fitting import Fit, Fitter, best_guesses
-from apl_gym.labelling.import_export import write_labels, write_predictions
 from apl_gym.labelling.store import Answer, Guesses, Question
-from apl_gym.learners.classifier import MODEL_NAME, Classifier, Prediction
+from apl_gym.learners.classifier import Classifier, Prediction
 from apl_gym.learners.transductive import Transductive
 from apl_gym.utils.files import absolute
 from apl_gym.utils.text import folded
@@ -108,28 +108,30 @@ class Project(LabelledDataset):
         """Write labels.csv, predictions.csv and classifier.safetensors.
 
         Args:
-            folder: Where to write them. An earlier labels.csv that differs is kept, as labels-1.csv.
+            folder: Where to write them. An earlier labels.csv that differs is kept, as labels-1.csv. So are predictions
+                and a classifier, unless this project wrote them and they are unchanged.
 
         Returns:
-            The paths of labels.csv, of the earlier one if it was moved, of the predictions, and of the classifier.
+            The paths of labels.csv, of any earlier files that were moved, of the predictions, and of the classifier.
 
         Raises:
             AplError: If a file cannot be written, the backbone cannot be loaded, or the learner has no `head` method.
                 The message names the files that were written before that.
         """
-        folder, labels = absolute(folder), self.labels()
-        files = write_labels(folder, labels)  # first, since they need no model
-        written = f"{files[0]} is written"
+        out, labels = ExportFolder(absolute(folder), self.database), self.labels()
+        out.begin(labels)  # first, since they need no model
+        written = f"{out.files[0]} is written"
+        kept = "".join(f" An earlier file is kept as {file.name}." for file in out.files[1:])
         try:
             with self._fit_lock:
                 fit = self._fit()
-                files.append(write_predictions(folder, self._predictions(fit), labels))
-                written = f"{files[0]} and {files[-1].name} are written"
+                out.write_predictions(self._predictions(fit), labels)
+                written = f"{out.files[0]} and {out.files[-1].name} are written"
                 classifier = Classifier.of(fit.episode)
         except AplError as error:
-            raise AplError(f"{written}, but no classifier could be made. {error}") from error
-        classifier.save(folder / MODEL_NAME)
-        return [*files, folder / MODEL_NAME]
+            raise AplError(f"{written}, but no classifier could be made. {error}{kept}") from error
+        out.write_classifier(classifier)
+        return out.files
 
     def _fit(self) -> Fit:
         return self._fitter.fit(*self._classes_and_answers())

@@ -49,6 +49,7 @@ CREATE TABLE snapshot (id INTEGER PRIMARY KEY, basis TEXT NOT NULL, examples TEX
 """
 _CONNECTION_SETUP = """
 PRAGMA synchronous = EXTRA;
+PRAGMA fullfsync = ON;  -- on macOS, a plain fsync leaves the data in the drive's cache
 PRAGMA temp_store = MEMORY;
 CREATE TEMP TABLE present (image TEXT PRIMARY KEY) WITHOUT ROWID;
 CREATE TEMP VIEW standing AS

@@ -1,19 +1,25 @@
-"""The cache and data folders, locks between processes, and atomic writes."""
+"""The cache and data folders, locks between processes, and writes that lose nothing."""
 
 import contextlib
+import errno
+import filecmp
+import itertools
 import os
 import uuid
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import platformdirs
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 from rich.console import Console
 
 from apl_gym.errors import AplError, InputError
 
 _SILENT_WAIT_SECONDS = 2
+_LEASE_SECONDS = 60
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as Lustre, NFS and SMB say it
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
@@ -22,8 +28,17 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 
 def cache_folder() -> Path:
-    """Return `$APL_CACHE`, or else the platform's cache folder for apl-gym."""
-    return Path(os.environ.get("APL_CACHE") or platformdirs.user_cache_dir("apl-gym")).expanduser().absolute()
+    """Return `$APL_CACHE`, or else the platform's cache folder for apl-gym, and keep other accounts out of it.
+
+    It holds the names, labels and embeddings of private images. An `$APL_CACHE` that exists keeps its permissions.
+    """
+    chosen = os.environ.get("APL_CACHE")
+    folder = Path(chosen or platformdirs.user_cache_dir("apl-gym")).expanduser().absolute()
+    with contextlib.suppress(OSError):  # it may be read-only, and a write that fails says so
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not chosen:
+            folder.chmod(0o700)
+    return folder
 
 
 def data_folder(data_root: Path | None) -> Path:
@@ -43,6 +58,9 @@ def cache_error(error: Exception) -> AplError:
 def file_lock(path: Path, *, wait: bool = True, busy: str | None = None) -> Iterator[None]:
     """Hold an inter-process file lock, which the system releases if the process dies.
 
+    Where the file system has no locks, a lease takes its place, which a thread renews. A killed process's lease is
+    free at once on the same machine, and after a minute on the others.
+
     Args:
         path: The lock file. Its folder is created if need be.
         wait: Whether to block until the lock is free.
@@ -54,7 +72,24 @@ def file_lock(path: Path, *, wait: bool = True, busy: str | None = None) -> Iter
     """
     busy = busy or f"Another process holds the lock {path}."
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path, thread_local=False)
+    lock: BaseFileLock = FileLock(path, thread_local=False, fallback_to_soft=False)  # that fallback never expires
+    try:
+        _acquire(lock, wait, busy)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        lock = SoftFileLease(f"{path}.lease", lease_duration=_LEASE_SECONDS, thread_local=False)
+        _acquire(lock, wait, busy)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _acquire(lock: BaseFileLock, wait: bool, busy: str) -> None:
+    with contextlib.suppress(Timeout):
+        lock.acquire(timeout=0)  # a try that finds a lease expired only removes it
+        return
     try:
         lock.acquire(timeout=_SILENT_WAIT_SECONDS if wait else 0)
     except Timeout:
@@ -62,10 +97,35 @@ def file_lock(path: Path, *, wait: bool = True, busy: str | None = None) -> Iter
             raise InputError(busy) from None
         Console(stderr=True).print(busy, markup=False)
         lock.acquire()
+
+
+def set_aside(*paths: Path) -> list[Path]:
+    """Rename those of the files that exist from NAME.EXT to NAME-N.EXT, with one N, and return their new paths.
+
+    Raises:
+        InputError: If a file cannot be renamed.
+    """
+    try:
+        files = [path for path in paths if path.is_file()]
+        choices = ([file.with_stem(f"{file.stem}-{number}") for file in files] for number in itertools.count(1))
+        free = next(names for names in choices if not any(map(os.path.lexists, names)))
+        return [file.rename(name) for file, name in zip(files, free, strict=True)]
+    except OSError as error:
+        raise InputError(f"Cannot write {error.filename}: {error.strerror}.") from None
+
+
+@contextlib.contextmanager
+def keeping_earlier(path: Path) -> Iterator[None]:
+    """Let a block write `path` atomically. A file that was there and differs is kept by `set_aside`, with a warning."""
+    moved = set_aside(path)
     try:
         yield
     finally:
-        lock.release()
+        for earlier in moved:
+            if not path.exists() or filecmp.cmp(earlier, path, shallow=False):
+                earlier.replace(path)
+            else:
+                warnings.warn(f"The earlier {path.name} differs, and is kept as {earlier}.", stacklevel=3)
 
 
 def atomic_write(path: Path, content: bytes) -> None:

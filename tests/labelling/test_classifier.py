@@ -89,6 +89,9 @@ def test_the_commands_agree_with_the_labeller(start, photos, tmp_path, monkeypat
     monkeypatch.chdir(photos)
     printed = list(csv.reader(io.StringIO(run("predict", tmp_path / "out", ".").stdout)))
     assert printed == [["path", "prediction", "confidence"], *before]
+    (mine := tmp_path / "mine.csv").write_text("my notes")
+    assert "is kept as" in run("predict", tmp_path / "out", ".", "--out", mine).stderr
+    assert (tmp_path / "mine-1.csv").read_text() == "my notes"
     assert "no module 'absent'" in run("predict", tmp_path / "out", ".", "--head", "absent:Mine").stderr
     assert "no answers" in run("export", tmp_path / "out").stderr
     assert not list((tmp_path / "out").glob("*.sqlite"))

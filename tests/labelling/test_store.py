@@ -151,3 +151,7 @@ def test_an_embedding_file_keeps_answers_by_name(start, tmp_path):
     assert labeller.collection.files(labeller.find("../outside.jpg")) == []
     with pytest.raises(InputError, match="each must occur once"):
         start(None, made_up_bank(pool_names=np.array(["same"] * 120)))
+
+
+def test_a_commit_is_flushed_from_the_drives_cache(start):
+    assert [start().database.value(f"PRAGMA {name}") for name in ("fullfsync", "synchronous")] == [1, 3]

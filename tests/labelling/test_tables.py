@@ -118,6 +118,25 @@ def test_an_export_keeps_an_earlier_table_of_labels_that_differs(start, tmp_path
     assert rows_of(labels) == [["path", "label"]]
 
 
+def test_an_export_keeps_all_that_its_project_cannot_write_again(start, tmp_path):
+    def contents(suffix=""):
+        return [(out / name.replace(".", f"{suffix}.")).read_bytes() for name in names]
+
+    out, names = tmp_path / "export", ["labels.csv", "predictions.csv", "classifier.safetensors"]
+    first, second = start(), start(["dark", "light"], store=tmp_path / "second.sqlite")
+    first.export(out)
+    first.tell("red-0.png", "red")
+    assert [file.name for file in first.export(out)] == [names[0], "labels-1.csv", *names[1:]]
+    firsts = contents()
+    assert len(second.export(out)) == 6
+    assert contents("-2") == firsts
+    seconds = contents()
+    first.export(out)
+    assert contents("-3") == seconds
+    (out / "predictions.csv").write_text("my notes")
+    assert [file.read_text() for file in first.export(out)[1:-2]] == ["my notes"]
+
+
 def test_junk_is_imported_as_people_type_it_and_exported_as_data(start, table, photos, tmp_path):
     rows = (
         "red-0.png,red\nblue-0.png,blue\nred-1.png,None of these\nred-1.png,(none of these)\nred-2.png,none_of_these\n"
