@@ -1,7 +1,13 @@
-"""A second device that is as strict as a GPU about mixing tensors, for machines that have none."""
+"""A second device that is as strict as a GPU, for machines that have none.
 
+It refuses mixed tensors, float64 as MPS does, and operations that would not repeat on CUDA with torch's settings then.
+"""
+
+import re
 from functools import partial
+from unittest import mock
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -9,15 +15,22 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from apl_gym.backbones import loading as backbones
 from apl_gym.core import pool as vectors
 from apl_gym.envs import active_prompt as env
+from apl_gym.utils import determinism
 from apl_gym.utils import devices as hardware
 
 ELSEWHERE = torch.device("meta")
+GPUS = [
+    pytest.param(name, marks=pytest.mark.skipif(not module.is_available(), reason=f"there is no {name} device"))
+    for name, module in (("cuda", torch.cuda), ("mps", torch.backends.mps))
+]
+_NEEDS_SETTINGS = re.compile(r"aten\.(\w*mm|convolution|scatter_add|scatter_reduce|index_add|index_put|cumsum)_?\.")
 
 
 class Remote(torch.Tensor):
     """Claims to lie on another device, and so refuses `.numpy()`, but holds real numbers."""
 
     def __new__(cls, held):
+        assert held.dtype != torch.float64, "MPS has no float64"
         tensor = cls._make_wrapper_subclass(cls, held.shape, held.stride(), dtype=held.dtype, device=ELSEWHERE)
         tensor.held = held
         return tensor
@@ -30,6 +43,15 @@ class Remote(torch.Tensor):
 class StandIn(TorchDispatchMode):
     operations = 0
 
+    def __enter__(self):
+        self._patch = mock.patch.object(determinism, "_has_cuda", lambda: True)
+        self._patch.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._patch.stop()
+        return super().__exit__(*error)
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         is_remote = any(isinstance(tensor, Remote) for tensor in tensors)
@@ -38,6 +60,8 @@ class StandIn(TorchDispatchMode):
             assert all(isinstance(tensor, Remote) or tensor.ndim == 0 for tensor in tensors), (
                 f"{function} mixes devices"
             )
+        if is_remote and _NEEDS_SETTINGS.match(str(function)):
+            assert torch.are_deterministic_algorithms_enabled(), f"{function} is outside deterministic_cuda()"
         held_args, held_kwargs = tree_map_only(Remote, lambda tensor: tensor.held, (args, kwargs or {}))
         if held_kwargs.get("device") is not None:
             is_remote, held_kwargs["device"] = held_kwargs["device"] == ELSEWHERE, torch.device("cpu")

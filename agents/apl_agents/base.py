@@ -21,6 +21,7 @@ from apl_gym.core.query import row_weights
 from apl_gym.core.state import Observation, State, Task
 from apl_gym.envs.vector import TaskVectorEnv
 from apl_gym.errors import InputError
+from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.devices import ONEDNN, dot_rows, onednn_linear
 
 Observed = State | Mapping[str, Any]
@@ -150,6 +151,7 @@ class Agent(Policy):
         """
         return {}
 
+    @deterministic_cuda()
     def compute_action(self, obs: Any, info: Any = None, state: Any = None) -> np.ndarray:
         """Choose the action for one observation.
 

@@ -22,6 +22,7 @@ from apl_gym.labelling.fitting import Fit, rows_with_label
 from apl_gym.labelling.project import Project
 from apl_gym.labelling.settings import DEFAULT_AGENT, to_json, warn_not_loaded
 from apl_gym.labelling.store import NO_CLASS, Answer, Question
+from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.plugins import is_plugin
 
 
@@ -141,6 +142,7 @@ class Labeller(Project):
         self._agent_classes = names
         self._pending: _PendingStep | None = None
 
+    @deterministic_cuda()
     def _pick_batch(self) -> None:
         """Finish the last round with its answers, and begin the next with the agent's query."""
         names, answers = self._classes_and_answers()

@@ -29,7 +29,7 @@ EvaluateOn = Annotated[str | None, option("Where accuracy is measured: test, or 
 SkipUnreadable = Annotated[
     bool | None, typer.Option("--skip-unreadable", help="Leave out missing and damaged images, instead of stopping.")
 ]
-Device = Annotated[str | None, option("auto, cpu, cuda or cuda:N.", "auto")]
+Device = Annotated[str | None, option("auto, cpu, cuda, cuda:N or mps.", "auto")]
 Precision = Annotated[str | None, option("The backbone's precision: auto, fp32 or bf16.", "auto")]
 Oracle = Annotated[str | None, option("Who answers the queries, as module:Class.", "the true labels")]
 Wrappers = Annotated[

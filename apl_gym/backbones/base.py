@@ -15,6 +15,7 @@ from torch.nn.functional import normalize
 
 from apl_gym.backbones.identity import Identity, Revision, short_digest
 from apl_gym.backbones.text_tower import TextTower, TextWeights
+from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.devices import choose_dtype
 
 _TEXT_BATCH = 64
@@ -88,6 +89,7 @@ class Backbone(ABC):
         return text
 
     @torch.no_grad()
+    @deterministic_cuda()
     def encode_images(self, images: Tensor) -> Tensor:
         """Embed a batch of preprocessed images, as unit fp32 vectors `(n, D)` on the CPU."""
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
@@ -95,6 +97,7 @@ class Backbone(ABC):
         return normalize(features.float(), dim=-1).cpu()
 
     @torch.no_grad()
+    @deterministic_cuda()
     def encode_text(self, texts: Sequence[str], *, as_written: bool = False) -> Tensor:
         """Embed texts as unit fp32 vectors `(n, D)` on the CPU. Unless `as_written`, they are first `cased`."""
         texts = texts if as_written else list(map(self.cased, texts))

@@ -291,9 +291,9 @@ class _Block:
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
-    if not query.is_cpu or query.dtype == torch.float32:
+    if query.is_cpu and query.dtype == torch.float32:
         return functional.scaled_dot_product_attention(query, key, value, visible)
-    # On a CPU in bf16, the fused kernel's backward pass would take a third of a whole step.
+    # The fused kernel's backward pass takes a third of a whole step on a CPU in bf16, and does not repeat on CUDA.
     scores = (query.contiguous() @ key.contiguous().mT).float() * query.shape[-1] ** -0.5
     if visible is not None:
         scores = scores.masked_fill(~visible, -torch.inf)

@@ -16,7 +16,7 @@ from apl_gym.core.classes import Classes
 
 MIN_NORM = 1e-2  # an embedding this near the pool's mean has no reliable direction from it
 
-_RESIDENT_BYTES = {"cpu": 512 << 20, "cuda": 4 << 30}  # larger arrays are converted a batch at a time
+_RESIDENT_BYTES = {"cpu": 512 << 20, "mps": 512 << 20, "cuda": 4 << 30}  # larger arrays are converted in batches
 _BATCH_VECTORS = {"cpu": 4096, "cuda": 65_536}
 _PIECE_VALUES = 1 << 19  # few enough to stay in the cache from being read to being scaled
 

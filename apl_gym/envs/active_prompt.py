@@ -39,6 +39,7 @@ from apl_gym.envs.plugin_wrappers import apply_wrappers, load_wrapper
 from apl_gym.envs.step_limit import RoundsEnv
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.learners.registry import check_learner_choice, check_training, make_learner
+from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.devices import choose_device
 
 RESET_OPTIONS = ("initial_labels", "fit_cache")
@@ -100,7 +101,7 @@ class ActivePromptEnv(RoundsEnv):
         val_size: The same for the validation images.
         test_size: The same for the test images.
         skip_unreadable: Leave out missing and damaged images instead of stopping. False by default.
-        device: "auto" (the default, which is CUDA where there is one), "cpu", "cuda" or "cuda:N".
+        device: "auto" (the default, which is CUDA where there is one), "cpu", "cuda", "cuda:N" or "mps".
         precision: Of the backbone: "auto" (the default, which is bf16 where the hardware has it), "fp32" or "bf16".
         learner: "coop" (the default), "residual", "transductive", "distilled", "cocoop", "upl", or your own
             `Learner` as `"module:Class"`, a class or an object.
@@ -167,6 +168,7 @@ class ActivePromptEnv(RoundsEnv):
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 1}  # type: ignore[misc]
 
+    @deterministic_cuda()
     def __init__(
         self,
         *,
@@ -279,6 +281,7 @@ class ActivePromptEnv(RoundsEnv):
         self._scores: Scores | None = None  # on the validation set, after the latest round
         self._is_running = False
 
+    @deterministic_cuda()
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, Info]:
         """Begin an episode: draw and shuffle the pool, and train the learner on any initial labels.
 
@@ -325,6 +328,7 @@ class ActivePromptEnv(RoundsEnv):
         self._is_running = self._has_next_round()
         return episode.state().to_observation(), self._info(start)
 
+    @deterministic_cuda()
     def step(self, action: ArrayLike) -> tuple[Observation, float, bool, bool, Info]:
         """Play one round, as in the paper's Figure 2.
 

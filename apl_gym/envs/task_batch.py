@@ -18,6 +18,7 @@ from apl_gym.envs.tasks import has_own_oracle, task_settings
 from apl_gym.errors import InputError
 from apl_gym.learners import batch_residual
 from apl_gym.learners.residual import Residual, needs_gradient
+from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.devices import choose_device
 
 _NO_CLASS = -1e4  # the logit of a padded class. It is finite, so that products with a mask are 0
@@ -150,6 +151,7 @@ class TaskBatch:
         InputError: If a setting cannot be honoured, or hindsight is asked for with `evaluate_on="test"`.
     """
 
+    @deterministic_cuda()
     def __init__(
         self,
         tasks: Sequence[DrawnTask],
@@ -229,6 +231,7 @@ class TaskBatch:
             query_size=self.query_size,
         )
 
+    @deterministic_cuda()
     def hindsight(self) -> Hindsight:
         """Return the training signal. It is valid until the next step.
 
@@ -250,6 +253,7 @@ class TaskBatch:
         )
 
     @torch.no_grad()
+    @deterministic_cuda()
     def step(self, picks: Tensor, active: Tensor | None = None) -> Tensor:
         """Play one round of every running task.
 
@@ -274,6 +278,7 @@ class TaskBatch:
             self._learn(slots, picks[slots])
         return self._score - before
 
+    @deterministic_cuda()
     def replace(self, slots: Sequence[int], tasks: Sequence[DrawnTask]) -> None:
         """Begin new tasks in these slots.
 

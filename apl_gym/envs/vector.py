@@ -21,7 +21,8 @@ from apl_gym.envs.task_ranges import TaskRanges
 from apl_gym.envs.task_source import DrawnTask
 from apl_gym.envs.tasks import FAMILIES, episode_seeds, task_settings, task_sources
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.utils.devices import choose_device
+from apl_gym.utils.determinism import deterministic_cuda
+from apl_gym.utils.devices import choose_device, float64_device
 
 Arrays = dict[str, Any]
 """NumPy arrays or tensors by name, each with a row for each task."""
@@ -132,6 +133,7 @@ class TaskVectorEnv(VectorEnv):
         """Return the unpaid labels of the current tasks, as a training signal. It needs `hindsight=True`."""
         return self.batch.hindsight()
 
+    @deterministic_cuda()
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Arrays, Arrays]:
@@ -174,6 +176,7 @@ class TaskVectorEnv(VectorEnv):
         self._begin(slots, tasks)
         return self._observation(), self._info()
 
+    @deterministic_cuda()
     def step(self, actions: Any) -> tuple[Arrays, Any, Any, Any, Arrays]:
         """Play one round of every task, and begin new ones as `autoreset_mode` says.
 
@@ -205,6 +208,7 @@ class TaskVectorEnv(VectorEnv):
         *results, info = self._results(rewards, ended)
         return (*results, info | final | {"final_info": final_info})  # type: ignore[return-value]
 
+    @deterministic_cuda()
     def advance(self, actions: Any, mask: Any = None) -> tuple[Arrays, Any, Any, Any, Arrays]:
         """Step without any autoreset, for libraries that do their own.
 
@@ -282,11 +286,11 @@ class TaskVectorEnv(VectorEnv):
             raise InputError(f"The action has shape {tuple(scores.shape)}. It must be {shape}: a score for each row.")
         state = self.batch.state()
         # Even a candidate that is scored −inf must rank above the rows that are not candidates.
-        scores = scores.to(self.device, torch.float64).clamp(min=torch.finfo(torch.float64).min)
-        scores.masked_fill_(~(state.candidates & active[:, None]), -torch.inf)
+        scores = scores.to(float64_device(self.device)).double().clamp(min=torch.finfo(torch.float64).min)
+        scores.masked_fill_(~(state.candidates & active[:, None]).to(scores.device), -torch.inf)
         if wrong := _slots_of(scores.amax(dim=1).isnan()):
             raise InputError(f"The action has NaN for a candidate of sub-environment {wrong[0]}.")
-        picks, wanted = scores.topk(self.sizes.query).indices, state.query_size * active
+        picks, wanted = scores.topk(self.sizes.query).indices.to(self.device), state.query_size * active
         return picks.masked_fill_(torch.arange(self.sizes.query, device=self.device) >= wanted[:, None], -1)
 
     def _results(self, rewards: Tensor, ended: Tensor) -> tuple[Arrays, Any, Any, Any, Arrays]:

@@ -31,6 +31,7 @@ from apl_gym.errors import InputError
 from apl_gym.labelling.settings import to_json
 from apl_gym.labelling.store import NO_CLASS, SKIPPED, Answer, Database, Guesses, SnapshotTable
 from apl_gym.learners.registry import make_learner
+from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.devices import choose_device
 from apl_gym.utils.plugins import module_file, source_files
 from apl_gym.utils.text import first_few, folded
@@ -173,6 +174,7 @@ class Fitter:
         self._images_key = key_of("".join(embeddings.collection.names))
         self._latest: tuple[tuple[str, str], Fit] | None = None
 
+    @deterministic_cuda()
     def fit(self, names: Sequence[str], answers: Sequence[Answer]) -> Fit:
         """Return an episode with these classes whose learner is fitted to these answers."""
         told = [(answer.image, answer.label) for answer in answers if answer.label != SKIPPED]

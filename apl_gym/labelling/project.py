@@ -19,6 +19,7 @@ from apl_gym.labelling.fitting import Fit, Fitter, best_guesses
 from apl_gym.labelling.store import Answer, Guesses, Question
 from apl_gym.learners.classifier import Classifier, Prediction
 from apl_gym.learners.transductive import Transductive
+from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.files import absolute
 from apl_gym.utils.text import folded
 
@@ -136,6 +137,7 @@ class Project(LabelledDataset):
     def _fit(self) -> Fit:
         return self._fitter.fit(*self._classes_and_answers())
 
+    @deterministic_cuda()
     def _guesses(self, fit: Fit, rows: Sequence[int]) -> list[Guesses]:
         """Guess the classes of some of the collection's rows, which need not be in the learner's pool."""
         pool = self.embeddings.pool(fit.episode.pool.classes.names, np.array(rows, np.int64))

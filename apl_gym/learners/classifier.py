@@ -25,6 +25,7 @@ from apl_gym.core.episode import Episode
 from apl_gym.core.learner import Head, Learner, LinearHead, TextHead
 from apl_gym.errors import AplError, InputError
 from apl_gym.learners.cocoop import ConditionalHead
+from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.devices import choose_device
 from apl_gym.utils.files import absolute
 from apl_gym.utils.plugins import plugin_class
@@ -70,6 +71,7 @@ class Classifier:
         self.backbone = backbone_name(origin, settings.backbone)
 
     @classmethod
+    @deterministic_cuda()
     def of(cls, source: Any) -> Self:
         """Export a classifier as it stands. Later training does not change it.
 
@@ -129,6 +131,7 @@ class Classifier:
         return [Prediction(path, *guess) for path, guess in zip(paths, best, strict=True)]
 
     @torch.no_grad()
+    @deterministic_cuda()
     def probabilities(self, features: ArrayLike) -> np.ndarray:
         """Return class probabilities for embeddings. Only a `cocoop` classifier needs the model for this.
 

@@ -1,5 +1,6 @@
 """The choice of device and precision, and the fastest matrix product that they offer."""
 
+import os
 import platform
 
 import torch
@@ -12,24 +13,31 @@ ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in 
 
 
 def choose_device(name: str = "auto") -> torch.device:
-    """Return the device of this name. "auto" is the GPU where there is one.
+    """Return the device of this name. "auto" is CUDA where there is one, and otherwise the CPU.
 
     Raises:
         InputError: If the name is unknown, or there is no such GPU.
     """
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        device = torch.device(name)
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
     except RuntimeError:
         device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise InputError(f"Unknown device {name!r}. Choose auto, cpu, cuda or cuda:N.")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"device={name!r}, but torch finds {torch.cuda.device_count()} CUDA devices. Use device='cpu'."
-        )
+    if device is None or device.type not in ("cpu", "cuda", "mps"):
+        raise InputError(f"Unknown device {name!r}. Choose auto, cpu, cuda, cuda:N or mps.")
+    if name != "auto" and device.type != "cpu":
+        count = torch.get_device_module(device).device_count()
+        if (device.index or 0) >= count:
+            raise InputError(
+                f"device={name!r}, but torch finds {count} {device.type.upper()} devices. Use device='cpu'."
+            )
+    if device.type == "cuda":  # older torch asks for this to make cuBLAS repeat, and reads it at the first product
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     return device
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Return where to compute in float64, which MPS lacks."""
+    return device if device.type == "cuda" else torch.device("cpu")
 
 
 def choose_precision(precision: str, device: torch.device) -> str:
@@ -40,8 +48,8 @@ def choose_precision(precision: str, device: torch.device) -> str:
     if precision == "auto":
         if device.type == "cuda":
             native = torch.cuda.is_bf16_supported(including_emulation=False)
-        else:
-            native = torch.cpu._is_avx512_bf16_supported()  # as are all CPUs with AMX. Older torch has no public test
+        else:  # CPUs with AMX have this too. Older torch has no public test
+            native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
         return "bf16" if native else "fp32"
     if precision not in ("fp32", "bf16"):
         raise InputError(f"Unknown precision {precision!r}. Choose auto, fp32 or bf16.")

@@ -75,7 +75,7 @@ def batch_speed(
     num_envs: Annotated[int, typer.Option(help="Tasks in the batch.", min=1)] = 256,
     threads: Annotated[int, typer.Option(help="Torch's threads.", min=1)] = 2,
     repeats: Annotated[int, typer.Option(help="Timed episodes of each task.", min=1)] = 9,
-    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    device: Annotated[str, typer.Option(help="cpu, cuda, cuda:N or mps.")] = "cpu",
 ) -> None:
     """Print the steps a second of the single and of the batched environment, on the same kind of task."""
     torch.set_num_threads(threads)

@@ -5,8 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-import torch
-from stand_in_device import ELSEWHERE, StandIn
+from stand_in_device import ELSEWHERE, GPUS, StandIn
 
 import apl_agents
 from apl_agents.registry import AGENTS
@@ -45,9 +44,10 @@ def test_on_a_stand_in_device_the_actions_are_those_on_the_cpu(scene, name, sett
     np.testing.assert_allclose(found, actions(name, task, state, tmp_path, **settings), rtol=1e-4)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("name", NAMES)
-def test_on_a_gpu_the_actions_are_those_on_the_cpu(scene, name, tmp_path):
+def test_on_a_gpu_the_actions_are_those_on_the_cpu(scene, name, gpu, tmp_path):
     task, state = scene()
-    found = actions(name, dataclasses.replace(task, device="cuda"), state, tmp_path)
+    found, again = (actions(name, dataclasses.replace(task, device=gpu), state, tmp_path) for _ in range(2))
     np.testing.assert_allclose(found, actions(name, task, state, tmp_path), rtol=1e-2)
+    assert gpu != "cuda" or np.array_equal(found, again)

@@ -1,3 +1,5 @@
+import runpy
+
 import numpy as np
 import pytest
 import torch
@@ -69,3 +71,12 @@ def test_align_agrees_with_brute_force_in_values_and_gradients(full_table_rows, 
 def test_values_that_are_not_finite_raise_instead_of_walking_off_the_table(banded, bad):
     with pytest.raises(ArithmeticError, match="learning_rate"):
         soft_dtw_path(np.array([0, bad, 1, 2]), np.zeros(3), 1.0, banded)
+
+
+def test_it_compiles_where_no_cache_can_be_written(monkeypatch):
+    def read_only(_):
+        raise PermissionError
+
+    monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", read_only)
+    module = runpy.run_path(soft_minimum.py_func.__code__.co_filename)
+    assert module["_log_of_1_to_3"](2.0) == pytest.approx(np.log(2))

@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from stand_in_device import StandIn, send_envs_elsewhere
+from stand_in_device import GPUS, StandIn, send_envs_elsewhere
 from support import made_up_bank, made_up_env, play
+
+from apl_gym.errors import InputError
+from apl_gym.utils.devices import choose_device, choose_precision
 
 DESCRIPTIONS = {f"thing {number}": ["is brown", "is lazy"][: 1 + number % 2] for number in range(4)}
 CASES = {
@@ -45,6 +48,19 @@ def test_on_a_stand_in_device_the_episode_is_the_cpus(probabilities, monkeypatch
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-def test_on_a_gpu_the_episode_is_the_cpus(probabilities):
-    np.testing.assert_allclose(probabilities("cuda"), probabilities("cpu"), atol=1e-2)
+@pytest.mark.parametrize("gpu", GPUS)
+def test_on_a_gpu_the_episode_is_the_cpus(probabilities, gpu):
+    np.testing.assert_allclose(probabilities(gpu), probabilities("cpu"), atol=1e-2)
+
+
+@pytest.mark.parametrize("gpu", GPUS[:1])
+def test_on_cuda_an_episode_repeats_to_the_last_bit(probabilities, gpu):
+    np.testing.assert_array_equal(probabilities(gpu), probabilities(gpu))
+
+
+def test_mps_is_taken_where_there_is_one(monkeypatch):
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 0)
+    with pytest.raises(InputError, match="finds 0 MPS devices"):
+        choose_device("mps")
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
+    assert (choose_device("mps").type, choose_precision("auto", torch.device("mps"))) == ("mps", "fp32")

@@ -15,7 +15,7 @@ from apl_agents.heuristics.diversity import Points, kmeans_seeds
 from apl_agents.heuristics.simple import Heuristic, fill_at_random
 from apl_agents.settings import AlfaMixSettings
 from apl_gym.core.state import State, Task
-from apl_gym.utils.devices import dot_rows
+from apl_gym.utils.devices import dot_rows, float64_device
 
 TINY = torch.finfo(torch.float32).tiny
 ROWS_PER_DIMENSION = 8  # more rows add little to the fit. Pool ids are shuffled, so the first are a fair sample
@@ -66,6 +66,8 @@ def fit_linear_map(features: Tensor, probabilities: Tensor) -> Tensor:
     The ridge grows with the share of the variance that no W explains. So a linear classifier is recovered exactly,
     and another one's curvature is not blown up by the directions in which the features hardly vary.
     """
+    device = features.device
+    features, probabilities = (values.to(float64_device(device)) for values in (features, probabilities))
     logs = probabilities.clamp_min(TINY).double().log()
     weights = torch.where(probabilities.amin(dim=1, keepdim=True) < TINY, UNDERFLOWN_WEIGHT, 1.0).double()
     inputs, outputs = (
@@ -79,7 +81,7 @@ def fit_linear_map(features: Tensor, probabilities: Tensor) -> Tensor:
         return torch.cholesky_solve(moments, torch.linalg.cholesky(gram + penalty.expand(len(gram)).diag()))
 
     unexplained = (inputs @ solve(0) - outputs).square().sum() / outputs.square().sum().clamp_min(TINY)
-    return solve(unexplained.item()).T.float()
+    return solve(unexplained.item()).T.float().to(device)
 
 
 def distance_to_flip(probabilities: Tensor, weights: Tensor) -> Tensor:

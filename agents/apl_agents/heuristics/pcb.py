@@ -14,6 +14,7 @@ from apl_agents.settings import PCBSettings
 from apl_gym.core.query import draw_query, ms_indicator
 from apl_gym.core.state import State, Task, with_junk_as_labelled
 from apl_gym.errors import InputError
+from apl_gym.utils.determinism import deterministic_cuda
 
 PUBLISHED_SHARE = 0.1  # of the pool, in a proposal
 # BADGE and Coreset take time in proportion to the pool times the proposal. A smaller share of a large pool would be
@@ -88,6 +89,7 @@ class PCB(Agent):
     def pop_metrics(self) -> dict[str, float]:
         return self.base.pop_metrics()
 
+    @deterministic_cuda()
     def forward(self, batch: Batch, state: Any = None, **kwargs: Any) -> Batch:
         """Choose a `Collector`'s actions, and store the proposals in `policy` for the inner agent's algorithm."""
         decisions = [self._decide(as_state(observed)) for observed in states_of(batch.obs)]

@@ -29,6 +29,7 @@ from apl_gym.core.state import State, Task
 from apl_gym.data.junk import JUNK
 from apl_gym.envs.vector import batch_state
 from apl_gym.errors import InputError
+from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.devices import dot_rows
 from apl_gym.utils.tensor_files import TensorFormat, load_tensors
 
@@ -208,6 +209,7 @@ class CandidatePolicy(Agent):
         rows = np.arange(size) if size <= most else self.rng.choice(size, most, replace=False)
         return selection_weights(rows[self.choose(self._as_batch(state, rows))[0].cpu().numpy()], size)
 
+    @deterministic_cuda()
     def forward(self, batch: Batch, state: Any = None, **kwargs: Any) -> Batch:
         """Act for a Tianshou `Collector`, in single environments or in the batched one with `full_state=True`."""
         if not is_batched(batch.obs):

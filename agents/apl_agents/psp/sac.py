@@ -14,6 +14,7 @@ from apl_agents.psp.actor import ActorAgent, centre_scores, log_prior
 from apl_agents.psp.alignment import VAE, align, pad_to_match, targets_by_id
 from apl_agents.psp.networks import Q_CRITICS, Rows, VCritic
 from apl_gym.errors import InputError
+from apl_gym.utils.determinism import deterministic_cuda
 
 LOSS_NAMES = ("value_loss", "q_loss", "actor_loss")
 
@@ -111,6 +112,7 @@ class VectorisedSAC(OffPolicyAlgorithm[ActorAgent], LaggedNetworkPolyakUpdateAlg
         return Losses(value_loss=losses[0], q_loss=losses[1], actor_loss=losses[2])
 
     @torch.enable_grad()
+    @deterministic_cuda()
     def step(self, state: Any, action: np.ndarray, reward: float, next_state: Any | None) -> list[float]:
         """Take one gradient step on V, Q and the actor, and update the target V (Algorithm 1, lines 7 to 10).
 

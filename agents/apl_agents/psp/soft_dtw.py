@@ -6,6 +6,8 @@ two antidiagonals are kept, and a byte for each cell that names its least predec
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numba
 import numpy as np
@@ -14,7 +16,13 @@ from apl_gym.errors import DivergenceError
 
 BOTH, FIRST, SECOND = range(3)  # which sequences a step of the path advances
 
-compiled = numba.njit(cache=True, error_model="numpy", fastmath={"contract"})
+
+def compiled(function: Callable[..., Any]) -> Any:
+    """Compile a function at its first call. Numba's cache saves each process two seconds, where it can be written."""
+    try:
+        return numba.njit(cache=True, error_model="numpy", fastmath={"contract"})(function)
+    except RuntimeError:  # the install and the user's cache folder are both read-only
+        return numba.njit(error_model="numpy", fastmath={"contract"})(function)
 
 
 def soft_dtw_path(first: np.ndarray, second: np.ndarray, smoothing: float, banded: bool) -> np.ndarray:

@@ -26,6 +26,7 @@ from apl_gym.core.state import Task
 from apl_gym.envs.task_batch import TaskBatch, unsupported_settings
 from apl_gym.envs.task_source import DrawnTask
 from apl_gym.errors import InputError, unknown_name
+from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.tensor_files import load_tensors, save_tensors
 from apl_gym.wrappers.task_sampler import TaskSampler
 
@@ -131,6 +132,7 @@ class CandidateTrainer(Trainer):
         self._updates = 0
 
     @override
+    @deterministic_cuda()
     def train_step(self, seed: int) -> Progress:
         """Play the episodes of one update, and learn from them. Give each call another `seed`."""
         self.policy.reset(seed)

@@ -26,6 +26,7 @@ from apl_agents.psp.agent import PSP
 from apl_agents.psp.checkpoint import network_settings
 from apl_agents.rl.pgpe import PGPE, PGPEPolicy
 from apl_gym.errors import InputError
+from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.wrappers.task_sampler import TaskSampler
 
 PSP_TASKS = 2  # in each update
@@ -132,6 +133,7 @@ class CollectorTrainer(Trainer):
         self.collector: Collector = Collector(agent, envs, buffer)
 
     @override
+    @deterministic_cuda()
     def train_step(self, seed: int) -> Progress:
         self.agent.reset(seed)
         with policy_within_training_step(self.agent):

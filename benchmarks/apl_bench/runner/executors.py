@@ -34,8 +34,10 @@ from typing_extensions import override
 
 from apl_agents.registry import make
 from apl_bench.results.records import Record, StorageError, fits_folder, setup_folder
+from apl_bench.runner.code import OtherCodeError, check_code
 from apl_bench.runner.env_cache import EnvCache
 from apl_bench.runner.folder import CLASSIFIER_FILE, PROMPTS_FILE, SavedFits
+from apl_bench.runner.gpus import take_own_gpu
 from apl_bench.runner.identity import Setup, replace_paths, versions
 from apl_bench.runner.planning import Plan, local_hardware
 from apl_bench.runner.rollout import rollout, unwrap
@@ -43,6 +45,7 @@ from apl_gym.bank.bank import Bank
 from apl_gym.envs.active_prompt import ActivePromptEnv
 from apl_gym.errors import AplError
 from apl_gym.learners.classifier import Classifier
+from apl_gym.utils.determinism import deterministic_cuda
 
 _SECONDS_BETWEEN_PROGRESS_CHECKS = 0.25
 
@@ -79,7 +82,7 @@ class Job:
 
     def failed(self, error: str) -> JobResult:
         """Return the result of a run that could not even report its failure."""
-        return JobResult(Record(setup=self.setup.id, seed=self.seed, error=error))
+        return JobResult(Record(setup=self.setup.id, seed=self.seed, error=error, test_copies=self.setup.test_copies))
 
 
 OnRound = Callable[[Job, int], None]
@@ -87,17 +90,20 @@ OnRound = Callable[[Job, int], None]
 JobResults = Generator[JobResult, None, None]
 
 
+@deterministic_cuda()
 def play_job(job: Job, envs: EnvCache, on_round: OnRound | None = None) -> JobResult:
     """Play one run. Any fault in it gives a failed record.
 
     Raises:
         StorageError: If the results folder cannot be written.
+        OtherCodeError: If this process has other code than the run was planned with.
     """
     setup, start = job.setup, time.perf_counter()
     rounds: list[dict[str, Any]] = []
     model: dict[str, bytes] = {}
     failure: dict[str, Any] = {}
     try:
+        check_code(setup.code, setup, envs.checked)
         with reproducibly(setup.threads, job.seed), _collecting_garbage():
             for measures in _play_rounds(job, envs):
                 rounds.append(measures)
@@ -105,7 +111,7 @@ def play_job(job: Job, envs: EnvCache, on_round: OnRound | None = None) -> JobRe
                     on_round(job, measures["round"])
             if job.keep_model:
                 model = _export_model(unwrap(envs.env(setup.bank, setup.env)))
-    except StorageError:
+    except (StorageError, OtherCodeError):
         raise
     except AplError as error:
         failure = {"error": str(error) or type(error).__name__}
@@ -119,6 +125,7 @@ def play_job(job: Job, envs: EnvCache, on_round: OnRound | None = None) -> JobRe
         seconds=round(time.perf_counter() - start, 4),
         machine=_describe_machine(setup),
         versions=versions(),
+        test_copies=setup.test_copies,
         **failure,
     )
     return JobResult(record, model)
@@ -168,6 +175,7 @@ class ProcessExecutor(Executor):
     """Plays jobs in `count` processes.
 
     Each process is a pool of its own. A death breaks a whole pool, and must fail only the run that was being played.
+    The system may also kill a process for the memory that another has taken, so that run is first tried again alone.
     """
 
     def __init__(self, count: int) -> None:
@@ -183,37 +191,62 @@ class ProcessExecutor(Executor):
             yield from super().play(jobs, plan, on_round)
             return
         needs_main = any(name.startswith("__main__:") for job in jobs for name in job.setup.plugins)
-        waiting = deque(jobs)
         with contextlib.ExitStack() as stack:
             lifeline, _ = map(stack.enter_context, multiprocessing.Pipe(duplex=False))
-            workers = [_Worker(number, lifeline, needs_main) for number in range(min(self._count, len(jobs)))]
+            workers = [_Worker(lifeline, needs_main) for _ in range(min(self._count, len(jobs)))]
             for worker in workers:
                 stack.callback(worker.stop)
-            running = {worker.submit(waiting.popleft()): worker for worker in workers}
-            while running:
-                done = wait(running, _SECONDS_BETWEEN_PROGRESS_CHECKS, FIRST_COMPLETED).done
-                for worker in running.values():
-                    worker.report_rounds(on_round)
-                for future in done:
-                    worker = running.pop(future)
-                    if (result := worker.result(future)) is None:
-                        running[worker.submit(worker.job, plan.envs.banks[worker.job.setup.bank])] = worker
-                        continue
-                    if waiting:
-                        running[worker.submit(waiting.popleft())] = worker
+            interrupted = []
+            for job, result in _play_on(workers, jobs, plan, on_round):
+                if isinstance(result, JobResult):
                     yield result
+                else:
+                    interrupted.append(job)
+            *others, last = sorted(workers, key=lambda worker: not worker.has_died)
+            for worker in others:
+                worker.stop()
+            for job, result in _play_on([last], interrupted, plan, on_round):
+                yield result if isinstance(result, JobResult) else job.failed(_describe_death(result))
+
+
+def _play_on(
+    workers: Sequence["_Worker"], jobs: Sequence[Job], plan: Plan, on_round: OnRound
+) -> Iterator[tuple[Job, JobResult | loky.BrokenProcessPool]]:
+    """Yield each job as soon as it is done, with its result or its process's death."""
+    waiting = deque(jobs)
+    running = {worker.submit(waiting.popleft()): worker for worker in workers[: len(jobs)]}
+    while running:
+        done = wait(running, _SECONDS_BETWEEN_PROGRESS_CHECKS, FIRST_COMPLETED).done
+        for worker in running.values():
+            worker.report_rounds(on_round)
+        for future in done:
+            worker = running.pop(future)
+            job, result = worker.job, worker.result(future)
+            if result is None:
+                running[worker.submit(job, plan.envs.banks[job.setup.bank])] = worker
+                continue
+            if waiting:
+                running[worker.submit(waiting.popleft())] = worker
+            yield job, result
+
+
+def _describe_death(error: loky.BrokenProcessPool) -> str:
+    code = re.search(r"\((-?\d+)\)}", str(error))  # loky gives it only as text, such as "{SIGKILL(-9)}"
+    return f"Its process died{f' with code {code[1]}' if code else ''}, also when alone, perhaps for lack of memory."
 
 
 class _Worker:
     """One process, which is started again after a death.
 
     Args:
-        number: Its place among the workers, which chooses its GPU.
         lifeline: A pipe that closes when the main process dies.
         needs_main: Whether it must import the main script, because a plug-in is defined there.
+
+    Attributes:
+        has_died: Whether its latest job ended in a death.
     """
 
-    def __init__(self, number: int, lifeline: Connection, needs_main: bool) -> None:
+    def __init__(self, lifeline: Connection, needs_main: bool) -> None:
         self._rounds_in, self._rounds_out = multiprocessing.Pipe(duplex=False)
         self._new_pool = functools.partial(
             loky.ProcessPoolExecutor,
@@ -224,28 +257,25 @@ class _Worker:
             # Jobs with several threads each share the cores, where a thread that spins would starve the others.
             env={"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")},
         )
-        self._number, self._pool = number, self._new_pool()
+        self._pool, self.has_died = self._new_pool(), False
 
     def submit(self, job: Job, bank: Bank | None = None) -> Future[JobResult | None]:
-        self.job, call = job, (_play_in_worker, job, bank, self._number)
+        self.job = job
         try:
-            return self._pool.submit(*call)
+            return self._pool.submit(_play_in_worker, job, bank)
         except loky.BrokenProcessPool:
             self._pool.shutdown(kill_workers=True)
             self._pool = self._new_pool()
-            return self._pool.submit(*call)
+            return self._pool.submit(_play_in_worker, job, bank)
 
     def report_rounds(self, on_round: OnRound) -> None:
         while self._rounds_in.poll():
             on_round(self.job, self._rounds_in.recv())
 
-    def result(self, future: Future[JobResult | None]) -> JobResult | None:
-        try:
-            return future.result()
-        except loky.BrokenProcessPool as error:
-            code = re.search(r"\((-?\d+)\)}", str(error))  # loky gives it only as text, such as "{SIGKILL(-9)}"
-            how = f" with code {code[1]}" if code else ""
-            return self.job.failed(f"Its process died{how}, perhaps for lack of memory.")
+    def result(self, future: Future[JobResult | None]) -> JobResult | loky.BrokenProcessPool | None:
+        error = future.exception()
+        self.has_died = isinstance(error, loky.BrokenProcessPool)
+        return error if isinstance(error, loky.BrokenProcessPool) else future.result()
 
     def stop(self) -> None:
         self._pool.shutdown(kill_workers=True)
@@ -266,14 +296,13 @@ def _start_worker(lifeline: Connection, rounds: Connection) -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
-def _play_in_worker(job: Job, bank: Bank | None, number: int) -> JobResult | None:
+def _play_in_worker(job: Job, bank: Bank | None) -> JobResult | None:
     """Play a job, or return None to ask for its bank. Only the process knows what it has: loky may replace one."""
     if bank is not None:
         _worker_envs.banks[job.setup.bank] = bank
     if job.setup.bank not in _worker_envs.banks:
         return None
-    if job.setup.env["device"] == "cuda":
-        torch.cuda.set_device(number % torch.cuda.device_count())
+    take_own_gpu(job.setup.env["device"])
     return play_job(job, _worker_envs, lambda _, finished: _worker_rounds.send(finished))
 
 

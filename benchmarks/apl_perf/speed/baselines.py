@@ -53,7 +53,7 @@ class PlainCoOp:
         self.optimiser.step()
 
 
-@numba.njit(cache=True, fastmath={"contract"})
+@numba.njit(fastmath={"contract"})
 def plain_soft_dtw_path(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Find the Soft-DTW path cell by cell (eq. 19–21, with a smoothing of 1), shape `(steps, 2)`."""
     n, m = len(first), len(second)

@@ -1,6 +1,5 @@
 """A row of the speed table, and the timers behind it."""
 
-import resource
 import sys
 import time
 from collections.abc import Callable
@@ -61,6 +60,12 @@ def interleaved_times(*works: Callable[[], object], repeats: int = 3) -> list[fl
 
 def peak_memory() -> float:
     """Return this process's largest resident size so far, in GB."""
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset / 1e9
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
 
 
