@@ -44,7 +44,7 @@ class StandIn(TorchDispatchMode):
     operations = 0
 
     def __enter__(self):
-        self._patch = mock.patch.object(determinism, "_has_cuda", lambda: True)
+        self._patch = mock.patch.object(determinism, "_has_cuda", return_value=True)
         self._patch.start()
         return super().__enter__()
 

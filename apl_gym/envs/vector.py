@@ -76,6 +76,7 @@ class TaskVectorEnv(VectorEnv):
 
     ROW_FEATURES, TASK_FEATURES = ROW_FEATURES, TASK_FEATURES
 
+    @deterministic_cuda()
     def __init__(
         self,
         num_envs: int = 1,

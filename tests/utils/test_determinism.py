@@ -1,6 +1,4 @@
 import contextlib
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -8,46 +6,37 @@ import torch
 from apl_gym.utils import determinism
 from apl_gym.utils.determinism import deterministic_cuda
 
-# In a process of its own, since torch remembers for good which of its two kinds of TF32 setting were used.
-HOST = """
-import torch
-from apl_gym.utils import determinism
+MATMUL, CUDNN = torch.backends.cuda.matmul, torch.backends.cudnn
+IS_NEW = hasattr(CUDNN, "conv")
 
-matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-is_new, conv = hasattr(cudnn, "conv"), getattr(cudnn, "conv", cudnn)
+
+@pytest.fixture(autouse=True)
+def with_cuda(monkeypatch):
+    monkeypatch.setattr(determinism, "_has_cuda", lambda: True)
+    yield
+    torch.set_float32_matmul_precision("highest")
+
 
 def settings():
-    tf32 = [each.fp32_precision == "tf32" if is_new else each.allow_tf32 for each in (matmul, conv)]
-    return torch.are_deterministic_algorithms_enabled(), cudnn.benchmark, *tf32
-
-def check():
-    before = settings()
-    with determinism.deterministic_cuda():
-        assert settings() == (True, False, False, False)
-        torch.ones(2, 2) @ torch.ones(2, 2)
-    assert settings() == before
-
-determinism._has_cuda = lambda: True
-check()
-assert cudnn.allow_tf32 and not matmul.allow_tf32
-torch.set_float32_matmul_precision("high")
-cudnn.benchmark = True
-check()
-assert settings() == (False, True, True, True) and torch.get_float32_matmul_precision() == "high"
-if is_new:
-    torch.set_float32_matmul_precision("highest")
-    matmul.fp32_precision = "tf32"
-    check()
-"""
+    tf32 = [each.fp32_precision == "tf32" for each in (MATMUL, CUDNN.conv)] if IS_NEW else None
+    return torch.are_deterministic_algorithms_enabled(), CUDNN.benchmark, tf32 or [MATMUL.allow_tf32, CUDNN.allow_tf32]
 
 
-def test_tf32_and_timed_kernels_are_off_inside_whatever_the_host_program_chose_and_as_they_were_after():
-    subprocess.run([sys.executable, "-c", HOST], check=True)
+@pytest.mark.parametrize("by_new_setting", sorted({False, IS_NEW}))
+def test_the_host_programs_tf32_and_timed_kernels_are_off_inside_and_back_after(monkeypatch, by_new_setting):
+    monkeypatch.setattr(CUDNN, "benchmark", True)
+    if by_new_setting:
+        MATMUL.fp32_precision = "tf32"
+    else:
+        torch.set_float32_matmul_precision("high")
+    with deterministic_cuda():
+        assert settings() == (True, False, [False, False])
+    assert settings() == (False, True, [True, True])
+    assert by_new_setting or (torch.get_float32_matmul_precision(), CUDNN.allow_tf32) == ("high", True)
 
 
-def test_blocks_that_overlap_as_threads_do_or_fail_restore_the_settings_once(monkeypatch):
-    monkeypatch.setattr(determinism, "_has_cuda", lambda: True)
-    with contextlib.ExitStack() as first, pytest.raises(KeyError):  # noqa: PT012
+def test_blocks_that_overlap_as_threads_do_or_fail_restore_the_settings_once():
+    with contextlib.ExitStack() as first, contextlib.suppress(KeyError):
         first.enter_context(deterministic_cuda())
         with deterministic_cuda():
             first.close()

@@ -155,6 +155,7 @@ class CandidateTrainer(Trainer):
             average.copy_(average.lerp(value, 5 / (self._updates + 4)) if value.is_floating_point() else value)
         return Progress(episodes, len(buffer), metrics)
 
+    @deterministic_cuda()
     def collect(self) -> ReplayBuffer:
         """Draw the tasks of an update, and play each of them several times."""
         training, sampler, policy, rng = self.training, self._sampler, self.policy, self.policy.rng
@@ -232,6 +233,7 @@ def _split_settings(
     return changes, {key: value for key, value in settings.items() if key in own}
 
 
+@deterministic_cuda()
 def _check_network(policy: CandidatePolicy, *, needs_weights: bool) -> None:
     """Refuse a network that could not be trained, before any episode is played."""
     name = type(policy).__name__
