@@ -45,6 +45,7 @@ nav:
           - reference/api/labelling.md
           - reference/api/experiments.md
       - reference/file-formats.md
+      - reference/platforms.md
       - reference/architecture.md
       - reference/glossary.md
   - Results: results.md
