@@ -19,6 +19,8 @@ import apl_agents
 import apl_gym
 import apl_gym.wrappers
 from apl_gym.backbones.base import Backbone
+from apl_gym.bank.cache import cached_banks
+from apl_gym.bank.npz import load_bank
 
 RELEASED = Path(__file__).parent / "released" / "214020c"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
@@ -98,25 +100,23 @@ def test_the_documented_members_are_where_they_were():
     assert sampler.task.pool_size <= sampler.largest_task.pool_size
 
 
-def test_a_cached_bank_opens_without_a_model(monkeypatch):
-    monkeypatch.setattr("apl_gym.backbones.loading.load_backbone", refuse)
-    shutil.rmtree("cache/vectors-v1")
-    assert_photos_give_the_embedding_file()
+def test_a_cached_bank_still_opens():
+    ((_, cached),), stored = cached_banks(), load_bank("embeddings.npz")
+    assert (cached.class_names, cached.split, cached.test_copies) == (("blue", "red"), "seeded", 0)
+    for name, array in stored.arrays.items():
+        np.testing.assert_array_equal(cached.arrays[name], array)
 
 
-def test_cached_images_are_not_embedded_again(no_embedding):
-    shutil.rmtree("cache/banks-v1")
-    assert_photos_give_the_embedding_file()
+def test_a_folder_gets_the_new_split_from_its_cached_vectors(no_embedding):
+    new = gym.make("APL-Custom-v0", data="photos", learner="residual", views=0, precision="fp32").unwrapped.bank
+    old = load_bank("embeddings.npz")
+    assert (new.class_names, new.split) == (old.class_names, "by content")
+    assert set(new.pool_names) != set(old.pool_names)
+    assert labelled_vectors(new) == labelled_vectors(old)
 
 
-def assert_photos_give_the_embedding_file():
-    cached, stored = (
-        gym.make("APL-Custom-v0", data=data, learner="residual", views=1, precision="fp32").unwrapped.bank
-        for data in ("photos", "embeddings.npz")
-    )
-    assert cached.class_names == stored.class_names == ("blue", "red")
-    for part in ("pool", "pool_views", "pool_labels", "val", "test", "test_labels", "text"):
-        np.testing.assert_allclose(getattr(cached, part), getattr(stored, part), atol=1e-3)
+def labelled_vectors(bank):
+    return sorted((bank.labels[part][row], *x) for part, some in bank.embeddings.items() for row, x in enumerate(some))
 
 
 @pytest.mark.parametrize("name", ["classifier-coop", "classifier-residual"])

@@ -1,6 +1,7 @@
 """`Bank`, a data set as embeddings, with the checks that every bank passes and the ways to take a part of one."""
 
 import dataclasses
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from apl_gym.backbones.identity import may_be_converted
 from apl_gym.backbones.loading import canonical_name, load_backbone
 from apl_gym.bank import memmap
 from apl_gym.config.env_settings import BankSettings
@@ -26,8 +28,8 @@ TRAINING_PARTS = {"pool": "pool", "val": "validation set"}
 
 _MIN_USUAL_SCALE = 6  # the logarithms of CLIP's and SigLIP's scales are below 5
 _BLOCK_ROWS = 4096
-_PROBED_CLASSES = 4
-_MIN_COSINE = 0.9  # one model agrees with itself to 0.99 in any precision, and two models hardly at all
+_PROBED_CLASSES = 8
+_MIN_COSINE = 0.999  # one model agrees with itself in any precision, and a fine-tuned one does not
 
 ClassEncoder = Callable[[str, Sequence[str]], np.ndarray]
 """Gives the unit embeddings, shape `(K, D)`, of a template filled with each class name."""
@@ -58,10 +60,13 @@ class Bank:
         test: Embeddings of the test images, shape `(n_test, D)`.
         test_labels: Their labels, shape `(n_test,)`.
         backbone: The name of the model that made the embeddings, which prompt learners load.
+        weights_digest: A digest of that model's weights, by which another model of the same name is refused.
         template: The prompt behind `text`, with one "{}" for the class name.
         logit_scale: The factor from cosine similarities to logits.
         name: The data set's name in results.
         split: Where the split comes from, for the results.
+        copy_groups: The near copies that were found among the images, where a test image is one of them. A row holds
+            the digest of an image's embedding and the number of its group, so it outlasts any choice of rows.
         notes: What was noticed in the data, and the user should know.
     """
 
@@ -81,6 +86,8 @@ class Bank:
     logit_scale: float = 100.0
     name: str = "custom"
     split: str = "given"
+    weights_digest: str | None = None
+    copy_groups: np.ndarray | None = None
     notes: tuple[str, ...] = ()
 
     @property
@@ -97,6 +104,17 @@ class Bank:
     def arrays(self) -> dict[str, np.ndarray]:
         """Every array that the bank has, by the name of its field."""
         return _present({name: vars(self)[name] for name in (*VECTORS, *LABELS, "pool_names")})
+
+    @property
+    def test_copies(self) -> int:
+        """How many test images have a copy in the pool or the validation set. It reads every embedding.
+
+        Equal embeddings count, and so do the near copies in `copy_groups`.
+        """
+        if self.test is None:
+            return 0
+        others = (block for part in TRAINING_PARTS for block in _unit_blocks(self.arrays.get(part, ()), part))
+        return len(find_duplicate_rows(_unit_blocks(self.test, "test"), others, self.copy_groups))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Gymnasium deep-copies an env's keywords; a bank is never changed, so copies can share it.
@@ -127,8 +145,7 @@ def check_bank(bank: Bank) -> Bank:
         arrays: dict[str, Any] = {name: np.asanyarray(value) for name, value in bank.arrays.items()}
 
         def blocks(name: str) -> Iterator[np.ndarray]:
-            for start in range(0, len(arrays[name]), _BLOCK_ROWS):
-                yield unit_rows(arrays[name][start : start + _BLOCK_ROWS], name, start)
+            return _unit_blocks(arrays[name], name)
 
         check_shapes({name: array.shape for name, array in arrays.items()} | {"class_names": (len(bank.class_names),)})
         labels = {name: array for name, array in arrays.items() if name in LABELS}
@@ -143,7 +160,8 @@ def check_bank(bank: Bank) -> Bank:
     except (ValueError, TypeError) as error:
         raise InputError(f"Cannot use the bank {bank.name!r}. {error}") from None
     names = tuple(map(readable, bank.class_names))
-    notes = (*bank.notes, *suspicious_values(names, bank.logit_scale), *duplicate_notes(arrays, blocks))
+    duplicates = duplicate_notes(arrays, blocks, bank.copy_groups)
+    notes = (*bank.notes, *suspicious_values(names, bank.logit_scale), *duplicates)
     checked = dataclasses.replace(bank, **arrays, class_names=names, notes=tuple(dict.fromkeys(notes)))
     return without_held_out_junk(checked)
 
@@ -255,21 +273,32 @@ def suspicious_values(class_names: Sequence[str], logit_scale: float) -> list[st
     return notes
 
 
-def find_duplicate_rows(blocks: Iterable[np.ndarray], others: Iterable[np.ndarray]) -> list[int]:
-    """Return the indices of the embeddings in `blocks` that also occur in `others`.
+def row_digests(blocks: Iterable[np.ndarray]) -> Iterator[int]:
+    """Yield a 64-bit digest of each embedding in these blocks of rows."""
+    return (int.from_bytes(hashlib.sha256(row.tobytes()).digest()[:8]) for block in blocks for row in block)
+
+
+def find_duplicate_rows(
+    blocks: Iterable[np.ndarray], others: Iterable[np.ndarray], copy_groups: np.ndarray | None
+) -> list[int]:
+    """Return the indices of the embeddings in `blocks` that also occur in `others`, or have a near copy there.
 
     Both come as blocks of rows, so that neither is ever whole in memory.
     """
-    known = {hash(vector.tobytes()) for block in others for vector in block}
-    return [row for row, vector in enumerate(v for block in blocks for v in block) if hash(vector.tobytes()) in known]
+    groups = {} if copy_groups is None else dict(copy_groups.tolist())
+    known = {groups.get(digest, digest) for digest in row_digests(others)}
+    return [row for row, digest in enumerate(row_digests(blocks)) if groups.get(digest, digest) in known]
 
 
-def duplicate_notes(parts: Collection[str], blocks: Callable[[str], Iterable[np.ndarray]]) -> list[str]:
-    """Return a note for each part that shares embeddings with the test set. `blocks` yields a part's rows."""
+def duplicate_notes(
+    parts: Collection[str], blocks: Callable[[str], Iterable[np.ndarray]], copy_groups: np.ndarray | None
+) -> list[str]:
+    """Return a note for each part that shares images with the test set. `blocks` yields a part's rows."""
     return [
-        f"These rows of the {place} are in the test set too, which flatters accuracy: {first_few(duplicates)}."
+        f"These rows of the {place} are in the test set too, which flatters accuracy: {first_few(rows)}."
         for part, place in TRAINING_PARTS.items()
-        if part in parts and "test" in parts and (duplicates := find_duplicate_rows(blocks(part), blocks("test")))
+        if part in parts and "test" in parts
+        if (rows := find_duplicate_rows(blocks(part), blocks("test"), copy_groups))
     ]
 
 
@@ -307,12 +336,16 @@ def backbone_name(bank: Bank, asked: str | None) -> str | None:
     return asked or bank.backbone
 
 
-def check_origin(bank: Bank, name: str, encode: ClassEncoder) -> None:
-    """Raise an `InputError` unless a backbone gives the bank's own class embeddings.
+def check_origin(bank: Bank, name: str, weights_digest: str | None, encode: ClassEncoder) -> None:
+    """Raise an `InputError` unless a backbone is the model that made a bank.
 
-    Only folders are tested, since a folder's name does not say what it holds.
+    Their digests decide. Where those cannot be compared, the backbone must give the bank's own class embeddings.
     """
-    if bank.backbone is None or bank.template is None or not _any_folder(name, bank.backbone):
+    if bank.weights_digest and weights_digest and not may_be_converted(bank.weights_digest, weights_digest):
+        if bank.weights_digest != weights_digest:
+            raise _wrong_backbone(bank, name)
+        return
+    if bank.backbone is None or bank.template is None:
         return
     own = np.asarray(bank.text[:_PROBED_CLASSES], np.float32)
     names = bank.class_names[:_PROBED_CLASSES]
@@ -323,6 +356,11 @@ def check_origin(bank: Bank, name: str, encode: ClassEncoder) -> None:
     has_capitals = any(text != text.lower() for text in texts)
     if not (has_capitals and _embeddings_agree(load_backbone(name).encode_text(texts, as_written=True).numpy(), own)):
         raise _wrong_backbone(bank, name)
+
+
+def _unit_blocks(vectors: Any, name: str) -> Iterator[np.ndarray]:
+    for start in range(0, len(vectors), _BLOCK_ROWS):
+        yield unit_rows(np.asarray(vectors[start : start + _BLOCK_ROWS]), name, start)
 
 
 def _present(arrays: Mapping[str, np.ndarray | None]) -> dict[str, np.ndarray]:
@@ -382,7 +420,8 @@ def _first_views(views: np.ndarray | None, count: int | None) -> np.ndarray | No
 
 
 def _embeddings_agree(given: np.ndarray, own: np.ndarray) -> bool:
-    return given.shape == own.shape and ((given * own).sum(axis=1) / np.linalg.norm(own, axis=1)).mean() >= _MIN_COSINE
+    """One class is enough, since another may have been spelt otherwise, and other weights would move them all."""
+    return given.shape == own.shape and ((given * own).sum(axis=1) / np.linalg.norm(own, axis=1)).max() >= _MIN_COSINE
 
 
 def _any_folder(*names: str) -> bool:
@@ -390,7 +429,9 @@ def _any_folder(*names: str) -> bool:
 
 
 def _wrong_backbone(bank: Bank, name: str) -> InputError:
+    other_prompts = f" If 'text' does not come from {bank.template!r}, leave out 'template'."
     return InputError(
         f"These embeddings were made with {bank.backbone!r}, and {name!r} is not that model as it was then. "
-        "Give `backbone` that model, or embed the images again with `apl embed`."
+        "Give `backbone` a folder with that model, or run on the images, which are then embedded again."
+        + (other_prompts if bank.template and not bank.weights_digest and len(bank.pool) else "")
     )

@@ -51,7 +51,8 @@ _DAMAGE_ERRORS = (
 )
 
 _LISTS = (*LABELS, "class_names", "pool_names")
-_KNOWN_NAMES = (*VECTORS, *_LISTS, "backbone", "template", "split", "logit_scale", "first_label", "version")
+_TEXTS = ("backbone", "weights_digest", "template", "split")
+_KNOWN_NAMES = (*VECTORS, *_LISTS, *_TEXTS, "copy_groups", "logit_scale", "first_label", "version")
 
 
 def save_bank(bank: Bank, path: str | os.PathLike[str]) -> None:
@@ -168,16 +169,18 @@ def _load(archive: NpzReader) -> Bank:
         raise InputError(f"It has format version {version:g}, and this apl-gym reads version {VERSION}.")
     shapes = _read_shapes(archive)
     check_shapes(shapes)
-    fields = _read_fields(archive)
+    fields, groups = _read_fields(archive), _read_copy_groups(archive)
     vectors = [name for name in VECTORS if name in shapes]
     largest = max(archive.members[name].file_size for name in vectors)
 
     def unpack(writer: BankWriter) -> dict[str, Any]:
         for name, array in _read_lists(archive, shapes, fields["class_names"]).items():
             writer.add(name, array)
+        if groups is not None:
+            writer.add("copy_groups", groups)
         for name in vectors:
             writer.add_blocks(name, shapes[name][0], _unit_blocks(archive, name))
-        return fields | {"name": "embedding file", "notes": _notes(archive, shapes)}
+        return fields | {"name": "embedding file", "notes": _notes(archive, shapes, groups)}
 
     if largest > memmap.MAP_ABOVE_BYTES:
         try:
@@ -188,7 +191,7 @@ def _load(archive: NpzReader) -> Bank:
                 raise
     fields |= {name: np.concatenate(list(_unit_blocks(archive, name))) for name in vectors}
     fields |= _read_lists(archive, shapes, fields["class_names"])
-    return Bank(**fields, notes=_notes(archive, shapes))
+    return Bank(**fields, copy_groups=groups, notes=_notes(archive, shapes, groups))
 
 
 def _read_shapes(archive: NpzReader) -> dict[str, tuple[int, ...]]:
@@ -205,7 +208,7 @@ def _read_fields(archive: NpzReader) -> dict[str, Any]:
     fields: dict[str, Any] = {"class_names": tuple(as_strings(archive.read("class_names")).ravel().tolist())}
     if not all(name.strip() for name in fields["class_names"]):
         raise InputError("One of 'class_names' is empty.")
-    for name in ("backbone", "template", "split"):
+    for name in _TEXTS:
         if name in archive.members and (text := as_strings(_read_scalar(archive, name)).item()):
             fields[name] = text
     try:
@@ -230,7 +233,15 @@ def _read_lists(
     return lists
 
 
-def _notes(archive: NpzReader, shapes: dict[str, tuple[int, ...]]) -> tuple[str, ...]:
+def _read_copy_groups(archive: NpzReader) -> np.ndarray | None:
+    if "copy_groups" not in archive.members:
+        return None
+    if (groups := archive.read("copy_groups")).shape[1:] != (2,) or groups.dtype != np.uint64:
+        raise InputError("'copy_groups' is not as `apl embed` writes it. Leave it out.")
+    return groups
+
+
+def _notes(archive: NpzReader, shapes: dict[str, tuple[int, ...]], groups: np.ndarray | None) -> tuple[str, ...]:
     absent = [name for name in _KNOWN_NAMES if name not in archive.members]
     notes = [
         f"The file's {name!r} is not used. Should it be called {meant!r}?"
@@ -238,7 +249,7 @@ def _notes(archive: NpzReader, shapes: dict[str, tuple[int, ...]]) -> tuple[str,
         if name not in _KNOWN_NAMES
         for meant in difflib.get_close_matches(name.lower(), absent, n=1, cutoff=0.8)
     ]
-    return (*notes, *duplicate_notes(shapes, functools.partial(_unit_blocks, archive)))
+    return (*notes, *duplicate_notes(shapes, functools.partial(_unit_blocks, archive), groups))
 
 
 def _unit_blocks(archive: NpzReader, name: str) -> Iterator[np.ndarray]:

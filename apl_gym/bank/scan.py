@@ -6,6 +6,7 @@ import os
 import stat
 import sys
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -15,12 +16,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from apl_gym.bank.bank import TRAINING_PARTS
+from apl_gym.bank.bank import PARTS, TRAINING_PARTS
 from apl_gym.bank.cache import KeyValueStore, open_store
 from apl_gym.config.env_settings import BankSettings
+from apl_gym.data import copies
 from apl_gym.data.images import decode
 from apl_gym.data.junk import JUNK
-from apl_gym.data.source import PUBLISHED, ImageList, Source, subset
+from apl_gym.data.source import PUBLISHED, ImageList, Source
+from apl_gym.data.splits import draw_parts, subset
 from apl_gym.errors import InputError
 from apl_gym.utils.files import cache_folder
 from apl_gym.utils.progress import progress_bar
@@ -33,6 +36,8 @@ DIGEST_BYTES = 16
 MAX_IMAGE_BYTES = 2 * 10**9
 # File times are coarse: a file written this recently could change again and keep its times.
 SETTLED_NANOSECONDS = 2 * 10**9
+_BATCH_FILES = 512
+_LARGE_GROUP = 20  # more files than one picture usually has copies
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class ScannedImages:
         source: The data set, without its unreadable images.
         parts: The chosen images of each part.
         digests: The digest of each image's content, by its name.
+        groups: The number that an image shares with its copies and near copies, by its digest.
         unreadable: Why each image that was left out cannot be read, by its name.
         subsets: The parts of which only a subset was chosen.
     """
@@ -50,6 +56,7 @@ class ScannedImages:
     source: Source
     parts: Mapping[str, ImageList]
     digests: Mapping[str, bytes]
+    groups: Mapping[bytes, int]
     unreadable: Mapping[str, str]
     subsets: Collection[str]
 
@@ -59,18 +66,25 @@ class ScannedImages:
         partial = self.subsets or (self.unreadable and self.source.split == PUBLISHED)
         return self.source.split + ("; subset" if partial else "")
 
+    def groups_of(self, part: str) -> list[int]:
+        """Return the group of each image in a part, which may be absent."""
+        return [self.groups[self.digests[name]] for name in self.parts[part].names] if part in self.parts else []
+
     @property
     def notes(self) -> list[str]:
-        """What the user should know: the source's notes, duplicates in the test set, and classes without images."""
+        """What the user should know: the source's notes, copies of test images, and classes without images."""
         notes = list(self.source.notes)
+        if self.source.draw != "nothing":
+            notes += self._large_group_notes()
         if "pool" not in self.parts or "test" not in self.parts:
             return notes
-        in_test = {self.digests[name]: name for name in self.parts["test"].names}
         for part, place in TRAINING_PARTS.items():
-            names = self.parts[part].names if part in self.parts else ()
-            if same := [f"{name} = {other}" for name in names if (other := in_test.get(self.digests[name]))]:
+            known = dict(zip(self.groups_of(part), self.parts[part].names, strict=True)) if part in self.parts else {}
+            tested = zip(self.groups_of("test"), self.parts["test"].names, strict=True)
+            if same := [f"{known[group]} = {name}" for group, name in tested if group in known]:
                 notes.append(
-                    f"The same image is in the {place} and the test set, which flatters accuracy: {first_few(same)}."
+                    f"{len(same):,} of the test images have a copy or near copy in the {place}, which flatters "
+                    f"accuracy: {first_few(same, 3)}. The split is used as it was given."
                 )
         for part, place in (("pool", "pool"), ("test", "test set")):
             labels = self.parts[part].labels
@@ -80,11 +94,24 @@ class ScannedImages:
                 notes.append(f"These classes have no image in the {place}: {first_few(absent)}.")
         return notes
 
+    def _large_group_notes(self) -> Iterator[str]:
+        """Name each group that has most of a class, as the frames of one fixed camera may."""
+        sizes = Counter(label for images in self.parts.values() for label in images.labels.tolist())
+        for part, images in self.parts.items():
+            members = list(zip(self.groups_of(part), images.labels.tolist(), strict=True))
+            for (group, label), count in Counter(members).items():
+                if label != JUNK and count >= _LARGE_GROUP and count > sizes[label] / 2:
+                    yield (
+                        f"{count:,} of the {sizes[label]:,} images of {self.source.class_names[label]!r}, such as "
+                        f"{images.names[members.index((group, label))]}, are near copies of one another, so all are in "
+                        f"{part!r}. If they should count as different images, give a split of your own."
+                    )
+
 
 def scan_images(source: Source, settings: BankSettings) -> ScannedImages:
     """Choose the images that the settings ask for, and check them.
 
-    With `skip_unreadable`, the parts are drawn again without the images that cannot be read.
+    Our own split needs every image's content. Of a given split, only the chosen images are read.
 
     Raises:
         InputError: If an image cannot be read, and is not to be skipped.
@@ -93,8 +120,9 @@ def scan_images(source: Source, settings: BankSettings) -> ScannedImages:
     unreadable: dict[str, str] = {}
     with _open_known_files() as known:
         while True:
-            whole = source.parts()
-            parts = {part: subset(images, settings.size_of(part)) for part, images in whole.items()}
+            whole = {part: source.listed[part] for part in PARTS if source.listed.get(part)}
+            sizes = {part: settings.size_of(part) if source.draw == "nothing" else None for part in whole}
+            parts = {part: subset(images, sizes[part]) for part, images in whole.items()}
             new = [name for images in parts.values() for name in images.names if name not in digests]
             faults = _check_new(source.root, new, known, digests)
             if not faults:
@@ -106,9 +134,13 @@ def scan_images(source: Source, settings: BankSettings) -> ScannedImages:
                 )
             unreadable |= faults
             source = source.without(faults)
+    groups = _find_groups(source.root, {digest: name for name, digest in digests.items()})
+    if source.draw != "nothing" and "pool" in whole:
+        whole = draw_parts(source, digests, groups)
+        parts = {part: subset(images, settings.size_of(part), digests) for part, images in whole.items()}
     subsets = [part for part in whole if len(parts[part]) < len(whole[part])]
     return ScannedImages(
-        source, {part: images for part, images in parts.items() if images}, digests, unreadable, subsets
+        source, {part: images for part, images in parts.items() if images}, digests, groups, unreadable, subsets
     )
 
 
@@ -167,7 +199,7 @@ def _check_new(root: Path, names: Sequence[str], known: KeyValueStore, digests: 
     """Add to `digests`, and return the faults. A file whose size and times are as last seen is not read again."""
     faults = {}
     with progress_bar("Checking images", len(names)) as bar, ThreadPoolExecutor(thread_count()) as threads:
-        for batch in batched(names, 512):
+        for batch in batched(names, _BATCH_FILES):
             files = {name: os.fsencode(os.path.join(root, name)) for name in batch}  # noqa: PTH118 (5 times as fast)
             with known.reading():
                 last_seen = {name: known.get(file) for name, file in files.items()}
@@ -188,6 +220,37 @@ def _check_new(root: Path, names: Sequence[str], known: KeyValueStore, digests: 
             known.put(seen)
             bar.advance(len(batch))
     return faults
+
+
+def _find_groups(root: Path, names: Mapping[bytes, str]) -> dict[bytes, int]:
+    """Group the images, which are given by digest. The cache keeps each one's sketch, and each collection's groups."""
+    digests = sorted(names)
+    key = b"groups" + digest_of(b"".join(digests))
+    with open_store(cache_folder() / f"copies-v{copies.VERSION}.sqlite") as store:
+        if digests and key not in store:
+            sketches = bytearray()
+            with progress_bar("Looking for copies", len(digests)) as bar, ThreadPoolExecutor(thread_count()) as threads:
+                for batch in batched(digests, _BATCH_FILES):
+                    with store.reading():
+                        known = {digest: store.get(digest) for digest in batch}
+                    new = [digest for digest in batch if not known[digest]]
+                    made = dict(zip(new, threads.map(_sketch, (root / names[each] for each in new), new), strict=True))
+                    store.put(made.items())
+                    sketches += b"".join((known | made).values())
+                    bar.advance(len(batch))
+                groups = copies.group_copies(np.frombuffer(sketches, copies.SKETCH))
+            store.put([(key, groups.astype("<u8").tobytes())])
+        return dict(zip(digests, np.frombuffer(store.get(key), "<u8").tolist(), strict=True))
+
+
+def _sketch(file: Path, digest: bytes) -> bytes:
+    try:
+        content = read_image_file(file)
+        if digest_of(content) != digest:
+            raise InputError("it changed while the images were being checked. Run again to go on")
+        return copies.sketch(decode(content), len(content))
+    except InputError as error:
+        raise InputError(f"Cannot read {file}: {error}.") from None
 
 
 def _file_stamp(file: bytes) -> bytes | None:

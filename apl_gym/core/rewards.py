@@ -279,9 +279,10 @@ class HeldOut:
 
 
 def validation_rows(bank: Bank) -> np.ndarray:
-    """Find the validation rows that a reward may use, which are those that are not in the test set too."""
+    """Find the validation rows that a reward may use, which are those that have no copy in the test set."""
     val = np.asarray(bank.val)
-    shared = [] if bank.test is None else find_duplicate_rows([val], [bank.test.astype(val.dtype, copy=False)])
+    test = [] if bank.test is None else [bank.test.astype(val.dtype, copy=False)]
+    shared = find_duplicate_rows([val], test, bank.copy_groups)
     if len(shared) == len(val):
         raise InputError(f"The validation set of {bank.name!r} is all test images, and no reward may use those.")
     return np.delete(np.arange(len(val)), shared)

@@ -1,6 +1,5 @@
-"""A data set as lists of image files, before anything is embedded, and its seeded splits and subsets."""
+"""A data set as lists of image files, before anything is embedded."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,8 @@ from apl_gym.utils.text import check_class_count, first_few, folded, readable
 
 DEFAULT_TEMPLATE = "a photo of a {}."
 PUBLISHED = "published"
-NOT_PUBLISHED = "seeded (not the published one)"
+BY_CONTENT = "by content"
+NOT_PUBLISHED = f"{BY_CONTENT} (not the published one)"
 _PART_WORDS = {
     **dict.fromkeys(("train", "training", "pool"), "pool"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
@@ -96,13 +96,6 @@ class Source:
             listed={part: ImageList(images.names, numbers[images.labels]) for part, images in kept.items()},
         )
 
-    def parts(self) -> dict[str, ImageList]:
-        """Return the images of each part that has any, after drawing those that the files do not give."""
-        parts = dict(self.listed)
-        if self.draw != "nothing":
-            parts |= split_by_class(parts["pool"], with_test=self.draw == "val and test")
-        return {part: parts[part] for part in ("pool", "val", "test") if parts.get(part)}
-
 
 def make_source(
     path: Path,
@@ -153,55 +146,19 @@ def make_source(
         class_names=class_names,
         listed=listed,
         draw="nothing" if given else "val and test",
-        split="given" if given else "seeded",
+        split="given" if given else BY_CONTENT,
         skipped={reason: names for reason, names in skipped.items() if names},
         notes=tuple(notes),
     )
 
 
-def subset(images: ImageList, size: int | None) -> ImageList:
-    """Return a seeded subset of at most `size` images, chosen without regard to labels."""
-    if size is None or size >= len(images):
-        return images
-    return images.take(np.sort(_shuffled_rows(images, b"subset")[:size]))
-
-
-def split_by_class(images: ImageList, *, with_test: bool) -> dict[str, ImageList]:
-    """Split each class 50/20/30 into pool, val and test, or 80/20 into pool and val. All junk goes to the pool."""
-    order = _shuffled_rows(images, b"split")
-    order = order[np.argsort(images.labels[order], kind="stable")]
-    order = order[images.labels[order] != JUNK]
-    counts = np.bincount(images.labels[order], minlength=1)
-    part_of = np.zeros(len(images), np.int8)
-    part_of[order] = np.concatenate([np.repeat((0, 1, 2), _split_sizes(int(count), with_test)) for count in counts])
-    parts = ("pool", "val", "test") if with_test else ("pool", "val")
-    return {part: images.take(np.flatnonzero(part_of == number)) for number, part in enumerate(parts)}
-
-
-def _split_sizes(count: int, with_test: bool) -> tuple[int, int, int]:
-    val = round(0.2 * count)
-    if not with_test:
-        return count - val, val, 0
-    # A tiny class gives its first image to the pool and its second to the test.
-    pool = min(count, max(1, round(0.5 * count)))
-    val = min(val, max(0, count - pool - 1))
-    return pool, val, count - pool - val
-
-
-def _shuffled_rows(images: ImageList, purpose: bytes) -> np.ndarray:
-    """Return a random order in which each image's place comes from its own name, so that adding one moves no other."""
-    names = (_image_key(name).encode(errors="surrogatepass") for name in images.names)
-    draws = (hashlib.blake2b(name, digest_size=8, salt=purpose) for name in names)
-    return np.argsort(np.fromiter((int.from_bytes(draw.digest()) for draw in draws), np.uint64), kind="stable")
-
-
-def _image_key(name: str) -> str:
+def image_key(name: str) -> str:
     """Return a path without what differs between copies of a data set: file type, letter case, form of accents."""
     return folded(name.rpartition(".")[0] or name)
 
 
 def _sort_key(pair: tuple[str, int]) -> tuple[str, str]:
-    return _image_key(pair[0]), pair[0]
+    return image_key(pair[0]), pair[0]
 
 
 def _number_classes(spellings: Counter[str]) -> tuple[tuple[str, ...], dict[str, int]]:

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import typer
@@ -24,9 +26,12 @@ def test_data_shows_what_it_understood_without_a_model(tmp_path, model):
     write_lines(folder / "[red]notes.txt", ["x"])
     output, error = run("data", folder)
     assert (error, model.loads) == (None, 0)
-    assert "zoo: 2 classes; pool 10, val 4, test 6 Split: seeded" in output
-    assert ":dog: 5 2 3 [bold]cat 5 2 3" in output
+    assert "zoo: 2 classes; pool 8, val 7, test 5 Split: by content" in output
+    assert ":dog: 3 3 4 [bold]cat 5 4 1" in output
     assert "Skipped, not images: [red]notes.txt" in output
+    assert "Copies" not in output
+    shutil.copy(folder / ":dog:/0.png", folder / ":dog:/again.png")
+    assert "Copies and near copies of other images: 1 " in run("data", folder)[0]
     (folder / ":dog:/bad.jpg").touch()
     output, error = run("data", folder)
     assert "Unreadable: 1 :dog:/bad.jpg: the file is empty" in output

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 from bank.test_commands import run
+from data import trees
 from data.trees import class_folders, write_images, write_lines
 from support import bank_with_junk
 
@@ -20,7 +21,7 @@ LABELS = {f"{part}_labels": labels for part, labels in BANK.labels.items()}
 
 def parts_of(path):
     source = find_data(path, None, download=False)
-    return source, {part: dict(zip(some.names, some.labels, strict=True)) for part, some in source.parts().items()}
+    return source, {part: dict(zip(some.names, some.labels, strict=True)) for part, some in trees.parts(source).items()}
 
 
 @pytest.fixture
@@ -84,12 +85,12 @@ def test_junk_comes_through_the_commands_the_cache_and_a_skipped_class(tmp_path,
     output, error = run("embed", folder, "--views", 0, "--skip-unreadable", "--out", tmp_path / "zoo.npz")
     assert error is None
     for shown in (output, run("data", tmp_path / "zoo.npz")[0]):
-        assert "2 classes; pool 20, val 4, test 6" in shown
-        assert "cat 5 2 3 dog 5 2 3 (none of these) 10 0 0" in shown
+        assert "2 classes; pool 19, val 3, test 8" in shown
+        assert "cat 4 1 5 dog 5 2 3 (none of these) 10 0 0" in shown
     with pytest.warns(UserWarning, match="Unreadable"):
         cached = opened(folder, views=0, skip_unreadable=True)
     for bank in (cached, load_bank(tmp_path / "zoo.npz")):
-        assert bank.pool_labels.tolist() == [JUNK] * 10 + [0] * 5 + [1] * 5
+        assert bank.pool_labels.tolist() == [JUNK] * 10 + [0] * 4 + [1] * 5
     assert model.images == 30
 
 

@@ -1,7 +1,7 @@
 import unicodedata
 
 import pytest
-from data.trees import class_folders, labelled, write_images, write_lines
+from data.trees import class_folders, labelled, parts, write_images, write_lines
 
 from apl_gym.data import formats
 from apl_gym.data.formats import DataFormat, find_data, has_suffix
@@ -11,19 +11,14 @@ from apl_gym.errors import InputError
 
 
 def sizes(source):
-    return {part: len(images) for part, images in source.parts().items()}
+    return {part: len(images) for part, images in parts(source).items()}
 
 
-def test_class_folders_get_a_seeded_split_in_every_class(tmp_path):
+def test_class_folders_get_our_own_split_in_every_class(tmp_path):
     source = read_folder(class_folders(tmp_path / "zoo", ("Sea_lion", "cat")))
-    assert (source.name, source.class_names, source.split) == ("zoo", ("cat", "Sea lion"), "seeded")
-    assert [images.labels.tolist() for images in source.parts().values()] == [[0] * n + [1] * n for n in (5, 2, 3)]
+    assert (source.name, source.class_names, source.split) == ("zoo", ("cat", "Sea lion"), "by content")
+    assert [set(parts(source)[part].labels) for part in ("pool", "test")] == [{0, 1}, {0, 1}]
     assert len({name for pairs in labelled(source).values() for name, _ in pairs}) == 20
-
-
-def test_the_seeded_split_never_changes(tmp_path):
-    names = read_folder(class_folders(tmp_path)).parts()["test"].names
-    assert names == ["cat/3.png", "cat/4.png", "cat/9.png", "dog/1.png", "dog/3.png", "dog/4.png"]
 
 
 def test_given_parts_are_kept_whatever_they_are_called(tmp_path):
@@ -31,7 +26,7 @@ def test_given_parts_are_kept_whatever_they_are_called(tmp_path):
         class_folders(tmp_path / part, classes, count)
     source = read_folder(tmp_path)
     assert (source.class_names, source.split) == (("cat", "dog"), "given")
-    assert [images.labels.tolist() for images in source.parts().values()] == [[0, 0, 0, 1, 1, 1], [1], [0, 0, 1, 1]]
+    assert [images.labels.tolist() for images in parts(source).values()] == [[0, 0, 0, 1, 1, 1], [1], [0, 0, 1, 1]]
 
 
 def test_val_serves_as_the_test_set_when_there_is_none(tmp_path):
@@ -45,7 +40,7 @@ def test_val_serves_as_the_test_set_when_there_is_none(tmp_path):
 def test_a_test_folder_without_classes_is_reported_and_train_is_split(tmp_path):
     class_folders(tmp_path / "train")
     source = read_folder(write_images(tmp_path, ["test/1.png"]))
-    assert (source.split, sizes(source)) == ("seeded", {"pool": 10, "val": 4, "test": 6})
+    assert (source.split, sum(sizes(source).values())) == ("by content", 20)
     assert "test/1.png" in source.notes[0]
 
 
@@ -69,11 +64,12 @@ def test_clutter_and_an_outer_folder_change_nothing(tmp_path):
     assert source.skipped["folders without images"] == ["empty/"]
 
 
-def test_file_types_letter_case_and_accents_change_no_split(tmp_path):
+def test_file_types_letter_case_and_accents_change_no_listing(tmp_path):
     def stems(folder, form, suffix):
         classes = [unicodedata.normalize(form, name) for name in ("crème brûlée", "éclair")]
-        parts = labelled(read_folder(class_folders(tmp_path / folder, classes, suffix=suffix)))
-        return {part: [(name.split("/")[1][0], label) for name, label in pairs] for part, pairs in parts.items()}
+        source = read_folder(class_folders(tmp_path / folder, classes, suffix=suffix))
+        images = source.listed["pool"]
+        return source.class_names, [name.split("/")[1][0] for name in images.names], images.labels.tolist()
 
     assert stems("a", "NFC", "png") == stems("b", "NFD", "JPG") == stems("c", "NFC", "webp")
 
@@ -82,7 +78,7 @@ def test_train_alone_is_split_and_deeper_folders_get_a_note(tmp_path):
     class_folders(tmp_path / "train", ("cat", "dog/puppies"))
     write_lines(tmp_path / "annotations/train.json", ["{}"])
     source = read_folder(tmp_path)
-    assert (source.class_names, source.split) == (("cat", "dog"), "seeded")
+    assert (source.class_names, source.split) == (("cat", "dog"), "by content")
     assert "dog/puppies/0.png" in source.notes[0]
 
 
@@ -96,12 +92,6 @@ def test_a_linked_class_folder_is_followed(tmp_path):
     class_folders(tmp_path / "elsewhere", ["owl"])
     (class_folders(tmp_path / "data") / "owl").symlink_to(tmp_path / "elsewhere/owl")
     assert sum(sizes(read_folder(tmp_path / "data")).values()) == 30
-
-
-@pytest.mark.parametrize(("count", "expected"), [(1, [1, 0, 0]), (2, [1, 0, 1]), (3, [2, 0, 1]), (4, [2, 1, 1])])
-def test_a_tiny_class_fills_the_pool_first_and_then_the_test_set(tmp_path, count, expected):
-    parts = read_folder(class_folders(class_folders(tmp_path), ["ant"], count)).parts()
-    assert [(images.labels == 0).sum() for images in parts.values()] == expected
 
 
 @pytest.mark.parametrize(
@@ -126,9 +116,9 @@ def test_too_many_classes_are_refused(tmp_path, monkeypatch):
         read_folder(class_folders(tmp_path, "abc", 1))
 
 
-@pytest.mark.parametrize("parts", [("training_set", "test_set"), ("train", "eval"), ("TrainSet", "Validation Set")])
-def test_other_common_names_of_parts_are_no_classes(tmp_path, parts):
-    for part in parts:
+@pytest.mark.parametrize("names", [("training_set", "test_set"), ("train", "eval"), ("TrainSet", "Validation Set")])
+def test_other_common_names_of_parts_are_no_classes(tmp_path, names):
+    for part in names:
         class_folders(tmp_path / part, count=2)
     source = read_folder(tmp_path)
     assert (source.class_names, sizes(source)) == (("cat", "dog"), {"pool": 4, "test": 4})

@@ -7,12 +7,22 @@ import numpy as np
 import scipy.io
 from PIL import Image
 
+from apl_gym.bank.scan import scan_images
+from apl_gym.config.env_settings import BankSettings
+
 SYNSETS = ("n01440764", "n01443537", "n15075141")
 
 
 def picture(seed, size=(24, 20)):
     rng = np.random.default_rng(zlib.crc32(str(seed).encode()))
     return Image.fromarray(rng.integers(256, size=(3, 3, 3), dtype=np.uint8)).resize(size, Image.Resampling.BILINEAR)
+
+
+def photo(seed, size=(96, 72)):
+    """A picture with more detail, in brightness rather than in colour."""
+    rng = np.random.default_rng(zlib.crc32(str(seed).encode()))
+    pixels = rng.integers(40, 180, (6, 8, 1)) + rng.integers(40, size=3)
+    return Image.fromarray(pixels.astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
 
 
 def write_images(root, names):
@@ -31,11 +41,18 @@ def write_lines(file, lines):
     file.write_text("".join(f"{line}\n" for line in lines))
 
 
+def parts(source):
+    """Each part's images. They are read only if there is a split to draw."""
+    if source.draw == "nothing":
+        return {part: source.listed[part] for part in ("pool", "val", "test") if source.listed.get(part)}
+    return scan_images(source, BankSettings()).parts
+
+
 def labelled(source):
     """Each part as a list of (path, class name)."""
     return {
         part: [(name, source.class_names[label]) for name, label in zip(images.names, images.labels, strict=True)]
-        for part, images in source.parts().items()
+        for part, images in parts(source).items()
     }
 
 

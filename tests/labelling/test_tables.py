@@ -144,7 +144,7 @@ def test_junk_is_imported_as_people_type_it_and_exported_as_data(start, table, p
     labeller = start(None, labels=table("path,label\n" + rows))
     assert labeller.classes == ("blue", "red")
     source = find_data(labeller.export(tmp_path / "out")[0], photos, download=False)
-    pool = source.parts()["pool"]
+    pool = source.listed["pool"]
     assert source.class_names == ("blue", "red")
     assert dict(zip(pool.names, pool.labels, strict=True)) == {
         "blue-0.png": 0,
