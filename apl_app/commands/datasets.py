@@ -149,7 +149,7 @@ def _catalogue(data_root: Path | None) -> Group:
     for name in DEMO_FILES:
         sets.add_row(name, "10", "embedded, inside the package")
     for named in NAMED_SETS.values():
-        absent = "absent: downloaded on first use" if named.torchvision else "absent: must be put there by hand"
+        absent = "absent: downloaded on first use" if named.download else "absent: must be put there by hand"
         found = named.locate(root)
         sets.add_row(named.name, str(named.n_classes), _text(str(found[1]) if found else absent))
     banks = _table("name", "backbone", "pool", "views", "size", "folder")

@@ -1,6 +1,5 @@
-"""The paper's data sets by name: found in CoOp's layout or torchvision's, or else downloaded through torchvision."""
+"""The paper's data sets by name: found in CoOp's layout or torchvision's, or else downloaded to the latter."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +7,15 @@ from pathlib import Path
 from rich.console import Console
 
 from apl_gym.data import layouts
+from apl_gym.data.download import Download, download_and_unpack
 from apl_gym.data.source import DEFAULT_TEMPLATE, NOT_PUBLISHED, PUBLISHED, Draw, Source
 from apl_gym.errors import InputError
 from apl_gym.utils.files import data_folder, file_lock
 from apl_gym.utils.text import check_class_count, readable
+
+_OXFORD = "https://www.robots.ox.ac.uk/~vgg/data"
+_EUROSAT = "https://huggingface.co/datasets/torchgeo/eurosat/resolve/c877bcd43f099cd0196738f714544e355477f3fd"
+_CALTECH = "https://data.caltech.edu/records/mzrjq-6wc02/files"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +31,7 @@ class NamedSet:
         read: Lists its images, given those two folders.
         split_file: The name of CoOp's split file, which replaces `read` if it is found.
         draw: The parts to draw without that file.
-        torchvision: The class in `torchvision.datasets` that downloads it.
+        download: Its files, which are those that torchvision downloads.
         by_hand: How to get a set that cannot be downloaded, with "{}" for its folder.
     """
 
@@ -39,7 +43,7 @@ class NamedSet:
     read: Callable[[Path, Path], layouts.Listing]
     split_file: str | None = None
     draw: Draw = "nothing"
-    torchvision: str | None = None
+    download: Download | None = None
     by_hand: str = ""
 
     def locate(self, root: Path) -> tuple[Path, Path] | None:
@@ -65,7 +69,7 @@ NAMED_SETS = {
             read=layouts.read_dtd,
             split_file="split_zhou_DescribableTextures.json",
             draw="val and test",
-            torchvision="DTD",
+            download=Download("dtd", {f"{_OXFORD}/dtd/download/dtd-r1.0.1.tar.gz": "fff73e5086ae6bdbea199a49dfb8a4c1"}),
         ),
         NamedSet(
             name="pets",
@@ -75,7 +79,13 @@ NAMED_SETS = {
             read=layouts.read_pets,
             split_file="split_zhou_OxfordPets.json",
             draw="val",
-            torchvision="OxfordIIITPet",
+            download=Download(
+                "oxford-iiit-pet",
+                {
+                    f"{_OXFORD}/pets/data/images.tar.gz": "5c4f3ee8e5d25df40f4fd59a7f44e54c",
+                    f"{_OXFORD}/pets/data/annotations.tar.gz": "95a8c909bbe2e81eed6a22bccdf3f68f",
+                },
+            ),
         ),
         NamedSet(
             name="eurosat",
@@ -85,7 +95,7 @@ NAMED_SETS = {
             read=layouts.read_eurosat,
             split_file="split_zhou_EuroSAT.json",
             draw="val and test",
-            torchvision="EuroSAT",
+            download=Download("eurosat", {f"{_EUROSAT}/EuroSAT.zip": "c8fa014336c82ac7804f0398fcb19387"}),
         ),
         NamedSet(
             name="flowers102",
@@ -95,7 +105,14 @@ NAMED_SETS = {
             read=layouts.read_flowers,
             split_file="split_zhou_OxfordFlowers.json",
             draw="val and test",
-            torchvision="Flowers102",
+            download=Download(
+                "flowers-102",
+                {
+                    f"{_OXFORD}/flowers/102/102flowers.tgz": "52808999861908f626f3c1f4e79d11fa",
+                    f"{_OXFORD}/flowers/102/imagelabels.mat": "e0620be6f572b9609742df49c70aed4d",
+                    f"{_OXFORD}/flowers/102/setid.mat": "a5357ecc9cb78c4bef273ce3793fc85c",
+                },
+            ),
         ),
         NamedSet(
             name="caltech101",
@@ -104,7 +121,11 @@ NAMED_SETS = {
             read=layouts.read_caltech,
             split_file="split_zhou_Caltech101.json",
             draw="val and test",
-            torchvision="Caltech101",
+            download=Download(
+                "caltech101",
+                {f"{_CALTECH}/caltech-101.zip": "3138e1922a9193bfa496528edbbc45d0"},
+                inner="caltech-101/101_ObjectCategories.tar.gz",
+            ),
         ),
         NamedSet(
             name="cars",
@@ -123,7 +144,7 @@ NAMED_SETS = {
             template="a photo of a {}, a type of aircraft.",
             places=(("fgvc_aircraft", "images"), ("fgvc-aircraft-2013b/data", "images")),
             read=layouts.read_aircraft,
-            torchvision="FGVCAircraft",
+            download=Download("", {f"{_OXFORD}/fgvc-aircraft/archives/fgvc-aircraft-2013b.tar.gz": None}),
         ),
         NamedSet(
             name="imagenet",
@@ -163,7 +184,7 @@ def read_named(named: NamedSet, data_root: Path | None, *, download: bool) -> So
     notes = []
     if draw != "nothing":
         notes.append(
-            f"The split of {named.name} is a seeded one, not the published one. "
+            f"The split of {named.name} is our own, not the published one. "
             f"For that, put CoOp's {named.split_file} in {folder}."
         )
     if n_classes != named.n_classes:
@@ -191,43 +212,21 @@ def _find_split_file(named: NamedSet, root: Path, folder: Path) -> Path | None:
 def _fetch(named: NamedSet, root: Path, download: bool) -> tuple[Path, Path]:
     absent = f"{named.name} is not in {root}; data_root or $APL_DATA can name another folder."
     folder, images = named.places[0]
-    if named.torchvision is None:
+    if named.download is None:
         raise InputError(f"{absent} It cannot be downloaded. {named.by_hand.format(root / folder)}")
     if not download:
         raise InputError(f"{absent} `apl embed {named.name}` or its environment will download it.")
+    staging, busy = root / f".download-{named.name}", f"Waiting for another process that is downloading {named.name}."
     try:
-        _download(named.torchvision, root, is_there=lambda: named.locate(root) is not None)
-    except Exception as error:  # torchvision passes on whatever the network and the archive raise.
+        with file_lock(staging.with_suffix(".lock"), busy=busy):
+            if named.locate(root) is None:
+                Console(stderr=True).print(f"Downloading {named.name} to {root}", markup=False)
+                download_and_unpack(named.download, root, staging)
+    except (InputError, OSError) as error:
         raise InputError(
-            f"{absent} Downloading it failed: {error}. Try again, or put its images in {root / folder / images}."
+            f"{absent} {str(error).rstrip('.')}. Try again, since finished downloads are kept, or put its images in "
+            f"{root / folder / images}."
         ) from error
     if found := named.locate(root):
         return found
     raise InputError(f"{absent} The download did not bring the expected folders.")
-
-
-def _download(torchvision_class: str, root: Path, is_there: Callable[[], bool]) -> None:
-    """Download into a staging folder and move the result in: torchvision takes a half-unpacked set for a whole one."""
-    from torchvision import datasets
-
-    staging = root / f".download-{torchvision_class}"
-    busy = f"Waiting for another process that is downloading {torchvision_class}."
-    with file_lock(staging.with_suffix(".lock"), busy=busy):
-        if is_there():
-            return
-        Console(stderr=True).print(f"Downloading {torchvision_class} to {root}", markup=False)
-        shutil.rmtree(staging, ignore_errors=True)
-        try:
-            getattr(datasets, torchvision_class)(str(staging), download=True)
-            _move_in(staging, root)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-
-
-def _move_in(folder: Path, target: Path) -> None:
-    """Move a folder's content into `target`. What the user already has there, such as a split file, stays."""
-    for child in list(folder.iterdir()):
-        if not (target / child.name).exists():
-            child.rename(target / child.name)
-        elif child.is_dir():
-            _move_in(child, target / child.name)

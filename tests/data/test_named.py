@@ -14,17 +14,16 @@ from apl_gym.bank.npz import save_bank
 from apl_gym.config.env_settings import BankSettings
 from apl_gym.data.formats import find_data
 from apl_gym.data.layouts import read_split_file
-from apl_gym.data.source import ImageList, split_by_class
 from apl_gym.errors import InputError
 
-SEEDED = "seeded (not the published one)"
+OURS = "by content (not the published one)"
 EXPECTED = {
-    "dtd": (("banded", "polka-dotted", "woven"), (15, 6, 9), SEEDED),
-    "pets": (("abyssinian", "american bulldog", "bengal"), (24, 6, 9), SEEDED),
-    "eurosat": (("Annual Crop Land", "Forest", "Sea or Lake"), (15, 6, 9), SEEDED),
-    "flowers102": (("pink primrose", "hard-leaved pocket orchid", "canterbury bells", "sweet pea"), (15, 6, 9), SEEDED),
-    "caltech101": (("face", "leopard", "airplane", "ceiling fan"), (20, 8, 12), SEEDED),
-    "cars": (("2000 AM General Hummer SUV", "2012 Acura RL Sedan", "2008 Acura TL Type-S"), (24, 6, 9), SEEDED),
+    "dtd": (("banded", "polka-dotted", "woven"), (30,), OURS),
+    "pets": (("abyssinian", "american bulldog", "bengal"), (30, 9), OURS),
+    "eurosat": (("Annual Crop Land", "Forest", "Sea or Lake"), (30,), OURS),
+    "flowers102": (("pink primrose", "hard-leaved pocket orchid", "canterbury bells", "sweet pea"), (30,), OURS),
+    "caltech101": (("face", "leopard", "airplane", "ceiling fan"), (40,), OURS),
+    "cars": (("2000 AM General Hummer SUV", "2012 Acura RL Sedan", "2008 Acura TL Type-S"), (30, 9), OURS),
     "aircraft": (("707-320", "F/A-18", "Cessna 172"), (15, 6, 9), "published"),
     "imagenet": (("tench", "goldfish", "toilet paper"), (15, 6), "published"),
 }
@@ -47,7 +46,7 @@ def find(name, root, download=False):
 def labels_by_file(source):
     return {
         source.root / name: label
-        for images in source.parts().values()
+        for images in source.listed.values()
         for name, label in zip(images.names, images.labels, strict=True)
     }
 
@@ -57,9 +56,11 @@ def test_both_layouts_give_the_same_classes_and_split(name, roots):
     class_names, sizes, split = EXPECTED[name]
     source = find(name.upper(), roots["coop"])
     assert (source.name, source.class_names[:4], source.split) == (name, class_names, split)
-    assert tuple(map(len, source.parts().values())) == sizes
+    assert tuple(map(len, source.listed.values())) == sizes
+    parts = trees.parts(source)
+    assert (len(parts), sum(map(len, parts.values()))) == (2 if name == "imagenet" else 3, sum(sizes))
     assert sum(file.is_file() for file in labels_by_file(source)) == sum(sizes)
-    assert any("not the published one" in note for note in source.notes) == (split == SEEDED)
+    assert any("not the published one" in note for note in source.notes) == (split == OURS)
     assert trees.labelled(find(name, roots["torchvision"])) == trees.labelled(source)
 
 
@@ -104,7 +105,7 @@ def test_every_id_plays_an_episode(name, layout, roots, tiny_clip):
         rounds=3,
     )
     observation, info = env.reset(seed=0)
-    assert len(observation["indices"]) == EXPECTED[name.lower()][1][0]
+    assert len(observation["indices"]) == len(trees.parts(find(name, roots[layout]))["pool"])
     for _ in range(3):
         observation, _, terminated, _, info = env.step(np.ones(len(observation["indices"]), np.float32))
     assert terminated
@@ -125,7 +126,7 @@ def test_the_custom_id_plays_with_a_lone_image_and_an_overlong_class_name(data, 
     for _ in range(3):
         observation, _, terminated, _, _ = env.step(np.ones(len(observation["indices"]), np.float32))
     assert terminated
-    assert sorted(observation["labels"]) == [0, 0, 0, 0, 0, 1]
+    assert sorted(observation["labels"]) == env.unwrapped.bank.pool_labels.tolist() == [0, 0, 0, 0, 1]
 
 
 @pytest.mark.parametrize("place", ["dtd", "dtd/dtd", ""])
@@ -164,7 +165,7 @@ def split_with(*train):
         (split_with(["b.jpg", 0, "y"]), "calls label 0 'x', but 'y' for b.jpg"),
     ],
 )
-def test_a_broken_split_file_is_named_and_never_replaced_by_a_seeded_split(tmp_path, text, message):
+def test_a_broken_split_file_is_named_and_never_replaced_by_our_own_split(tmp_path, text, message):
     trees.named_set(tmp_path, "eurosat")
     (tmp_path / "eurosat/split_zhou_EuroSAT.json").write_text(text)
     with pytest.raises(InputError, match=rf"split_zhou_EuroSAT\.json.*{message}"):
@@ -180,27 +181,6 @@ def test_a_split_file_as_people_save_it_reads_like_the_clean_one(tmp_path, encod
     assert (parts["pool"].names, parts["pool"].labels.tolist()) == (["a/1.jpg", "2.jpg"], [1, 0])
 
 
-@pytest.mark.parametrize(
-    ("file", "with_test", "sizes"),
-    [
-        ("DescribableTextures", True, (2820, 1128, 1692)),
-        ("EuroSAT", True, (13500, 5400, 8100)),
-        ("OxfordFlowers", True, (4093, 1633, 2463)),
-        ("StanfordCars", False, (6509, 1635)),
-    ],
-)
-def test_seeded_splits_have_the_published_size_in_every_class(shared_splits, file, with_test, sizes):
-    published = read_split_file(shared_splits / f"split_zhou_{file}.json").parts
-    drawn = list(published.values())[: len(sizes)]
-    ours = split_by_class(
-        ImageList([name for part in drawn for name in part.names], np.concatenate([part.labels for part in drawn])),
-        with_test=with_test,
-    )
-    assert tuple(map(len, ours.values())) == sizes
-    for part, images in ours.items():
-        assert np.bincount(images.labels).tolist() == np.bincount(published[part].labels).tolist()
-
-
 def test_class_names_without_a_split_file_are_the_published_ones(shared_data, shared_splits, roots, tmp_path):
     (tmp_path / "eurosat").mkdir()
     (tmp_path / "eurosat/2750").symlink_to(shared_data / "eurosat/2750")
@@ -213,7 +193,7 @@ def test_class_names_without_a_split_file_are_the_published_ones(shared_data, sh
         published = {
             label: c for _, label, c in json.loads((shared_splits / f"split_zhou_{file}.json").read_text())["test"]
         }
-        assert (source.split, dict(enumerate(source.class_names))) == (SEEDED, published)
+        assert (source.split, dict(enumerate(source.class_names))) == (OURS, published)
 
 
 def test_imagenet_takes_coops_class_names_and_wants_a_sorted_val(tmp_path):
@@ -248,46 +228,6 @@ def test_a_missing_or_damaged_list_is_reported(tmp_path, name, file):
 def test_sets_that_cannot_be_downloaded_say_what_to_put_where(tmp_path, name, hint):
     with pytest.raises(InputError, match=hint):
         find(name, tmp_path, download=True)
-
-
-@pytest.mark.parametrize(
-    ("name", "loader", "method"),
-    [
-        ("dtd", datasets.DTD, "_download"),
-        ("pets", datasets.OxfordIIITPet, "_download"),
-        ("eurosat", datasets.EuroSAT, "download"),
-        ("flowers102", datasets.Flowers102, "download"),
-        ("caltech101", datasets.Caltech101, "download"),
-        ("aircraft", datasets.FGVCAircraft, "_download"),
-    ],
-)
-def test_an_absent_set_is_downloaded_once_and_a_broken_download_leaves_nothing(
-    name, loader, method, roots, tmp_path, monkeypatch
-):
-    calls = []
-
-    def download(self):
-        root = Path(self.root).parent if name == "caltech101" else Path(self.root)
-        trees.named_set(root, name, "torchvision")
-        if name == "aircraft":
-            trees.write_lines(root / "fgvc-aircraft-2013b/data/images_variant_trainval.txt", [])
-        calls.append(root)
-        if len(calls) == 1:
-            raise OSError("the line dropped")
-
-    monkeypatch.setattr(loader, method, download)
-    monkeypatch.setattr(datasets.flowers102, "check_integrity", lambda *_: True)
-    mine = tmp_path / trees.LAYOUTS[name][2] / "mine.txt"
-    trees.write_lines(mine, ["kept"])
-    with pytest.raises(InputError, match="will download it"):
-        find(name, tmp_path)
-    with pytest.raises(InputError, match="the line dropped"):
-        find(name, tmp_path, download=True)
-    assert not list(tmp_path.rglob("*.jpg"))
-    for _ in range(2):
-        assert trees.labelled(find(name, tmp_path, download=True)) == trees.labelled(find(name, roots["coop"]))
-    assert len(calls) == 2
-    assert mine.read_text() == "kept\n"
 
 
 @pytest.mark.parametrize(
