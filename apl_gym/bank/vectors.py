@@ -38,7 +38,7 @@ CPU_BATCH = 32
 GPU_BATCH = 256
 BLOCK_IMAGES = 256
 _CHECKED_IMAGES = 16  # embedded again, before the vectors of version 1 are taken over
-_MIN_COSINE = 0.999  # of one model's vectors with each other, in any precision
+_MIN_COSINE, _MIN_COSINE_FP32 = 0.999, 0.9999  # between two vectors that one model gives an image
 
 WantedImage = tuple[str, bytes, Iterable[range]]
 """An image's name, its digest, and the numbers of its augmented views."""
@@ -159,12 +159,16 @@ class EmbeddingCache:
             places = np.sort(np.fromiter((place for place, _ in self._offered(old, root, wanted())), np.int64))
             if not len(places):
                 return
+            least = _MIN_COSINE_FP32 if self._settings.precision == "fp32" else _MIN_COSINE
             chosen = set(places[np.linspace(0, len(places) - 1, _CHECKED_IMAGES, dtype=int)].tolist())
             checked = [job for place, job in self._offered(old, root, wanted()) if place in chosen]
             for jobs, vectors in _encode(checked, self.backbone, self._settings.view_recipe, on_gpu=False):
                 for job, vector in zip(jobs, vectors, strict=True):
                     earlier = np.frombuffer(old.get(self._key(job.digest, *job.views)), "<f2")
-                    if earlier.shape != vector.shape or not earlier @ vector >= _MIN_COSINE:
+                    if (
+                        earlier.shape != vector.shape
+                        or not earlier @ vector / np.linalg.norm(earlier.astype(float)) >= least
+                    ):
                         return
             keys = (self._key(digest, view) for _, digest, more in wanted() for view in itertools.chain([0], *more))
             for batch in batched(keys, 16 * BLOCK_IMAGES):

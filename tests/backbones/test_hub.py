@@ -1,5 +1,6 @@
 """Models that are replaced under their names, and downloads that fail, against a mock of the Hugging Face hub."""
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -207,17 +208,22 @@ def test_saved_files_refuse_a_replaced_model_and_take_a_copy_of_their_own(hub, n
         use(backbone=str(copy))
 
 
-def test_a_file_without_a_digest_is_checked_by_its_class_embeddings(hub, name, photos, tmp_path):
+def test_a_file_without_a_digest_or_from_the_other_library_is_checked_by_its_class_embeddings(
+    hub, name, photos, tmp_path
+):
     bank = embed(photos, name)
     arrays = {part: bank.arrays[part] for part in ("pool", "pool_labels", "test", "test_labels", "text")}
     np.savez(
         file := tmp_path / "old.npz", **arrays, class_names=bank.class_names, backbone=name, template=bank.template
     )
     open_bank(settings := BankSettings(data=file, template="a {}"))
+    converted = BankSettings(data=dataclasses.replace(bank, weights_digest="transformers:0"), template="a {}")
+    open_bank(converted)
     fine_tune(hub.folder, towers=("transformer",))
     restart()
-    with pytest.raises(InputError, match="not that model"):
-        open_bank(settings)
+    for each in (settings, converted):
+        with pytest.raises(InputError, match="not that model"):
+            open_bank(each)
 
 
 @pytest.mark.parametrize("name", ["folder"], indirect=True)

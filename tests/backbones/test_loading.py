@@ -118,6 +118,21 @@ def test_missing_weights_are_never_made_up(model, request, tmp_path):
         load_backbone(str(folder))
 
 
+def test_the_digest_that_files_store_stays_the_same(clip):
+    assert load_backbone(clip).identity.weights == "open_clip:b07f80829011d5b27582733e6466a32e"
+
+
+def test_a_model_that_is_saved_again_keeps_its_digest_unless_pixels_are_scaled_otherwise(tiny_siglip, tmp_path):
+    backbone, folder = load_backbone(tiny_siglip, "cpu", "fp32"), tmp_path / "again"
+    backbone.model.save_pretrained(folder, max_shard_size="50KB")
+    for part in (backbone.tokenizer, processor := copy.deepcopy(backbone.processor)):
+        part.save_pretrained(folder)
+    assert load_backbone(str(folder), "cpu", "bf16").identity.weights == backbone.identity.weights
+    processor.image_mean = [0.4, 0.5, 0.5]
+    processor.save_pretrained(folder)
+    assert load_backbone(str(folder), "cpu", "bf16").identity.weights != backbone.identity.weights
+
+
 def test_a_backbone_pickles_by_name(tiny_clip):
     backbone = load_backbone(tiny_clip)
     assert len(pickle.dumps(backbone)) < 1000
