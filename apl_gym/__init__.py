@@ -1,6 +1,7 @@
 """Active prompt learning as a Gymnasium environment. Importing this package registers its ids."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -101,6 +102,11 @@ def __getattr__(name: str) -> Any:
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
+
+# On a CPU, oneDNN and torch each keep a kernel of 0.6 MB for the last 1,024 shapes of a product, and a shrinking pool
+# has new shapes in every round. They read these limits at their first use, and have no other way to set them.
+for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_name, "128")
 
 _SETS = ("DTD", "Pets", "EuroSAT", "Flowers102", "Caltech101", "Cars", "Aircraft", "ImageNet", "Demo")
 for _name, _data in ({name: name.lower() for name in _SETS} | {"DemoCLIP": "demo-clip", "Custom": None}).items():

@@ -86,7 +86,9 @@ def test_the_update_takes_pcbs_proposal_and_its_reward_but_a_random_warm_up_as_i
     collecting.collect(n_step=3, random=True)
     collecting.collect(n_step=6)
     steps, given = collecting.buffer[:], []
-    monkeypatch.setattr(agent.base.algorithm, "step", lambda *transition: given.append(transition) or [0, 0, 0])
+    monkeypatch.setattr(
+        type(agent.base.algorithm), "step", lambda _, *transition: given.append(transition) or [0, 0, 0]
+    )
     with policy_within_training_step(agent.base):
         agent.base.algorithm.update(collecting.buffer, sample_size=0)
     assert len(given) == 9

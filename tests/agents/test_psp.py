@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 import apl_agents
-from apl_agents.psp.agent import ReplayBuffer
+from apl_agents.psp.replay import ReplayBuffer
 from apl_agents.settings import PSPSettings
 from apl_bench.runner.rollout import rollout
 from apl_gym.errors import InputError
@@ -22,7 +22,7 @@ def vectors(psp):
 
 def spy_on_steps(psp):
     given = []
-    psp.algorithm.step = lambda *transition: given.append(transition)
+    psp._unbound.step = lambda *transition: given.append(transition)
     return given
 
 
@@ -156,10 +156,10 @@ def test_the_replay_holds_its_own_copy_of_each_state_once(scene):
     np.testing.assert_allclose(first.state.features, expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("limit", [{"replay_size": 3}, {"replay_megabytes": 0.005}])
+@pytest.mark.parametrize("limit", [{"replay_size": 3}, {"replay_megabytes": 0.006}])
 def test_the_replay_drops_the_oldest_to_keep_within_its_limits(scene, limit):
     replay = ReplayBuffer(PSPSettings(**limit))
-    for step in range(6):  # each takes 40 × (8 + 2 × 12) + 4 × 81 = 1,604 bytes
+    for step in range(6):  # each takes 40 × (16 + 2 × 12) + 4 × 81 = 1,924 bytes
         state = scene(seed=step)[1]
         replay.add(state, np.ones(81, np.float32), step, state, True)
     assert [transition.reward for transition in replay.transitions] == [3, 4, 5]

@@ -1,10 +1,8 @@
-"""The PSP agent, and the replay buffer from which it learns during an episode."""
+"""The PSP agent."""
 
 import math
 import os
-from collections import deque
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -16,75 +14,13 @@ from apl_agents.heuristics.simple import selection_weights, top_positions
 from apl_agents.psp import checkpoint
 from apl_agents.psp.actor import Actor, ActorAgent
 from apl_agents.psp.networks import Rows
+from apl_agents.psp.replay import ReplayBuffer
 from apl_agents.psp.sac import VectorisedSAC
 from apl_agents.settings import PSP_PAPER, PSPSettings
 from apl_gym.config.overrides import override
 from apl_gym.core.query import row_weights
 from apl_gym.core.state import State, Task
 from apl_gym.errors import InputError
-
-
-@dataclass(frozen=True, eq=False)
-class StoredState:
-    """The part of a `State` that the networks read, in half precision."""
-
-    indices: np.ndarray
-    residuals: np.ndarray
-    features: np.ndarray
-    query_size: int
-
-
-class Transition(NamedTuple):
-    """One step in the replay buffer. Its action has a weight for each pool id."""
-
-    state: StoredState
-    action: np.ndarray
-    reward: float
-    next_state: StoredState | None  # None after the last step, which does not bootstrap
-
-
-class ReplayBuffer:
-    """The newest transitions, limited by their number and by their memory.
-
-    Tianshou's buffers count only slots, and a slot here can take 300 MB. A state that ends one transition and begins
-    the next is stored once.
-    """
-
-    def __init__(self, settings: PSPSettings) -> None:
-        self.settings = settings
-        self.transitions: deque[Transition] = deque()
-
-    def __len__(self) -> int:
-        return len(self.transitions)
-
-    def add(self, state: State, action: np.ndarray, reward: float, next_state: State, terminated: bool) -> None:
-        """Store a copy of a transition, and drop the oldest ones that exceed the limits."""
-        stored = self._compress(state)
-        previous = self.transitions[-1].next_state if self.transitions else None
-        if previous is not None and _equal(stored, previous):
-            stored = previous
-        self.transitions.append(Transition(stored, action, reward, None if terminated else self._compress(next_state)))
-        while len(self) > self.settings.buffer_threshold + 1 and self._too_full():
-            self.transitions.popleft()
-
-    def sample(self, rng: np.random.Generator) -> Transition:
-        """Draw one transition uniformly."""
-        return self.transitions[rng.integers(len(self))]
-
-    @property
-    def nbytes(self) -> int:
-        """The memory that the stored arrays take."""
-        states = {state for step in self.transitions for state in (step.state, step.next_state) if state is not None}
-        state_bytes = sum(state.indices.nbytes + state.residuals.nbytes + state.features.nbytes for state in states)
-        return state_bytes + sum(step.action.nbytes for step in self.transitions)
-
-    def _compress(self, state: State) -> StoredState:
-        rows = Rows.of(state, "cpu", self.settings.state)
-        residuals, features = rows.residuals.half().numpy(), rows.features.half().numpy()
-        return StoredState(state.indices.copy(), residuals, features, rows.query_size)
-
-    def _too_full(self) -> bool:
-        return len(self) > self.settings.replay_size or self.nbytes > self.settings.replay_megabytes * 1e6
 
 
 class PSP(ActorAgent):
@@ -98,14 +34,13 @@ class PSP(ActorAgent):
     Attributes:
         actor: The policy network.
         replay: The transitions that `observe` has stored.
-        algorithm: The critics and the update, as a Tianshou `Algorithm`, for training from a `Collector`'s buffer.
 
     Raises:
         InputError: If a setting is wrong, or the checkpoint cannot be read or does not fit the task.
     """
 
     self_training = True
-    algorithm: VectorisedSAC
+    _unbound: VectorisedSAC
 
     def __init__(self, task: Task | gym.Env, seed: int | None = None, **settings: Any) -> None:
         super().__init__(task, seed, **settings)
@@ -115,10 +50,18 @@ class PSP(ActorAgent):
         self.reads_junk = self.settings.state == "statistics"
         self.actor = Actor(self.task, self.settings, self.rng).to(self.task.device)
         self.replay = ReplayBuffer(self.settings)
-        # The algorithm has this agent as a submodule. Registering it in turn would send torch round in circles.
-        object.__setattr__(self, "algorithm", VectorisedSAC(policy=self))
+        # Not a submodule, since the algorithm has this agent as one.
+        object.__setattr__(self, "_unbound", VectorisedSAC(policy=self).bound_to(None))
         if saved is not None:
             self.load(saved)
+
+    @property
+    def algorithm(self) -> VectorisedSAC:
+        """The critics and the update, as a Tianshou `Algorithm`, for training from a `Collector`'s buffer.
+
+        Like a method, it is bound to the agent anew each time, with the same networks and optimisers.
+        """
+        return self._unbound.bound_to(self)
 
     @classmethod
     def default_settings(cls, task: Task) -> PSPSettings:
@@ -183,8 +126,3 @@ class PSP(ActorAgent):
         shown, own = (state.residuals.shape[1], state.features.shape[1]), (self.task.n_classes, self.task.dim)
         if shown != own and self.settings.state != "statistics":
             raise InputError(f"This agent's networks take (classes, dimensions) = {own}, but are shown {shown}.")
-
-
-def _equal(one: StoredState, other: StoredState) -> bool:
-    pairs = zip(vars(one).values(), vars(other).values(), strict=True)
-    return all(torch.equal(torch.as_tensor(left), torch.as_tensor(right)) for left, right in pairs)

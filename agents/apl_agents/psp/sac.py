@@ -1,7 +1,8 @@
 """PSP's update: the losses of the vectorised soft actor-critic, and the gradient step of Algorithm 1."""
 
+import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -89,7 +90,7 @@ class VectorisedSAC(OffPolicyAlgorithm[ActorAgent], LaggedNetworkPolyakUpdateAlg
         self.v = VCritic(task, settings, policy.rng).to(task.device)
         self.target_v = self._add_lagged_network(self.v).requires_grad_(False)
         self.standardised = Standardiser()
-        self._loss_sums, self._steps = np.zeros(3), 0
+        self._totals = np.zeros(1 + len(LOSS_NAMES))  # of steps and losses, changed in place since copies share it
         adam = TorchOptimizerFactory(torch.optim.Adam, lr=settings.learning_rate, fused=True)
         self.v_optimiser = self._create_optimizer(self.v, adam)
         self.q_optimiser = self._create_optimizer(self.q, adam)
@@ -97,6 +98,15 @@ class VectorisedSAC(OffPolicyAlgorithm[ActorAgent], LaggedNetworkPolyakUpdateAlg
         self.vae = VAE(policy.rng).to(task.device) if settings.alignment == "vae" else None
         if self.vae is not None:
             self.vae_optimiser = self._create_optimizer(self.vae, adam)
+
+    def bound_to(self, policy: ActorAgent | None) -> Self:
+        """Return a copy with the same networks and optimisers, which refers to this policy or to none.
+
+        An agent and an algorithm that held each other would stay in memory until a full garbage collection.
+        """
+        bound = copy.copy(self)
+        bound._modules = self._modules | {"policy": policy}
+        return bound
 
     def _update_with_batch(self, batch: Any) -> Losses:
         actions, rewards = batch.act, batch.rew
@@ -155,15 +165,14 @@ class VectorisedSAC(OffPolicyAlgorithm[ActorAgent], LaggedNetworkPolyakUpdateAlg
 
         self._update_lagged_network_weights()
         losses = [j_v.item(), j_q.item(), j_pi.item()]
-        self._loss_sums += losses
-        self._steps += 1
+        self._totals += [1, *losses]
         return losses
 
     def pop_losses(self) -> dict[str, float]:
         """Return the mean losses of the steps since the last call, or nothing if there were none."""
-        sums, steps = self._loss_sums, self._steps
-        self._loss_sums, self._steps = np.zeros(3), 0
-        return dict(zip(LOSS_NAMES, (sums / steps).tolist(), strict=True)) if steps else {}
+        steps, *sums = self._totals.tolist()
+        self._totals.fill(0)
+        return {name: total / steps for name, total in zip(LOSS_NAMES, sums, strict=True)} if steps else {}
 
     def _pool(self, values: Tensor) -> Tensor:
         """Average over the candidates for a scalar critic, which equals pooling its last hidden layer."""
