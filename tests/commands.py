@@ -1,6 +1,7 @@
 """Runs `apl` in this process, and reads what it wrote."""
 
 import csv
+import importlib.util
 import math
 import shlex
 import shutil
@@ -11,6 +12,7 @@ from typer.testing import CliRunner
 
 from apl_app.cli import app
 from apl_bench.results.records import Result
+from apl_gym.utils import code_digest
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 ENV_PLUGINS = ("learner", "reward", "oracle", "wrapper", "rule")
@@ -75,6 +77,17 @@ def edit_plugin(module, old, new):
     assert old in source
     Path(f"{module}.py").write_text(source.replace(old, new), encoding="utf-8")
     forget_plugins()
+
+
+def edit_built_in(monkeypatch, module, old, new):
+    """Let the digests of the code see an edit of one of apl-gym's modules. What runs stays as it is."""
+    read = code_digest._source_in_use
+    assert old in Path(importlib.util.find_spec(module).origin).read_text(encoding="utf-8")
+
+    def edited(name, file):
+        return read(name, file).replace(old.encode(), new.encode()) if name == module else read(name, file)
+
+    monkeypatch.setattr(code_digest, "_source_in_use", edited)
 
 
 def made_up_results(finals, data="a", **facts):

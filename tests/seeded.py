@@ -71,11 +71,12 @@ def task_sampler():
 
 
 def run_ids(flags):
+    """The half of each id that stands for the settings. The other changes with the source."""
     with tempfile.TemporaryDirectory() as folder:
         usual = ["compare", "--learner", "residual", "--rounds", "1", "--seeds", "1", "--device", "cpu"]
         result = CliRunner().invoke(app, [*usual, *flags.split(), "--out", folder], catch_exceptions=False)
         assert result.exit_code == 0, result.output
-        return sorted(path.name for path in Path(folder, "runs").glob("*/"))
+        return sorted(path.name.partition("-")[0] for path in Path(folder, "runs").glob("*/"))
 
 
 if __name__ == "__main__":

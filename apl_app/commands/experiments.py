@@ -255,7 +255,8 @@ def report(
     agents: RowNames = None,
 ) -> None:
     """Test the differences between agents, and write one HTML page, PDF figures, and LaTeX and Markdown tables."""
-    from apl_bench.report.document import PAGE, write_report
+    from apl_bench.report.document import write_report
+    from apl_bench.report.output import PAGE
 
     folder = folder.expanduser()
     out = out.expanduser() if out else (folder.parent if folder.is_file() else folder) / "report"
@@ -286,8 +287,8 @@ def replay(
         raise InputError(f"No run in {folder} has finished yet.")
     if different:
         raise AplError(
-            f"{different} of {count} runs differ. Another processor, GPU or version of torch rounds differently; "
-            "each run's file says which it had."
+            f"{different} of {count} runs differ. The code may have changed since, and another processor, GPU or "
+            "version of torch rounds differently; each run's files say which it had."
         )
     typer.echo(f"{count} of {count} runs came out the same.")
 

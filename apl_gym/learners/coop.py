@@ -1,7 +1,6 @@
 """CoOp (Zhou et al. 2022) and UPL (Huang et al. 2022): context vectors trained through the frozen text encoder."""
 
 import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -23,6 +22,7 @@ from apl_gym.core.trust import trust_in_names
 from apl_gym.errors import InputError
 from apl_gym.learners.gradient import GradientLearner, schedule_length
 from apl_gym.learners.prompts import PromptLayout, Prompts
+from apl_gym.utils.timing import work_seconds
 
 FORWARD_COST = 0.5  # the cost of a text pass without gradients, against one with them
 _BIAS_WEIGHT = 6.0  # chosen on validation data; much more, and a few Adam steps cannot settle
@@ -155,13 +155,11 @@ class CoOp(GradientLearner):
         if key not in _pass_seconds:
             context = self.first_context(np.random.default_rng(0)).requires_grad_()
 
-            def timed_pass() -> float:
-                start = time.perf_counter()
+            def one_pass() -> None:
                 (gradient,) = torch.autograd.grad(layout.classifier(context).weights.sum(), context)
                 gradient.sum().item()  # waits for a GPU
-                return time.perf_counter() - start
 
-            _pass_seconds[key] = min(timed_pass(), timed_pass())  # the first also lays out the weights
+            _pass_seconds[key] = min(work_seconds(one_pass)[0] for _ in range(2))  # the first also lays out the weights
         return _pass_seconds[key]
 
     def text_passes(self, examples: int) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from apl_gym.config.env_settings import EnvSettings
-from apl_gym.config.names import unknown_choice
+from apl_gym.config.names import LEARNER_NAMES, unknown_choice
 from apl_gym.core.classes import Classes
 from apl_gym.core.learner import Learner
 from apl_gym.errors import InputError
@@ -64,6 +64,16 @@ def learner_class(choice: Any) -> type[Learner]:
     if isinstance(factory, _BuiltIn):
         return factory.declared_by
     return factory if isinstance(factory, type) and issubclass(factory, Learner) else Learner
+
+
+def learner_code(choice: Any) -> list[object]:
+    """Return what a learner's code begins with, as roots for `digest_code`. The other learners are not among them."""
+    if not isinstance(choice, str) or choice not in LEARNERS:
+        return [learner_class(choice)]
+    factory = LEARNERS[choice]
+    if not isinstance(factory, _BuiltIn):
+        return [factory]
+    return [f"{__name__}.LEARNERS[{name}]" for name in LEARNER_NAMES if LEARNERS.get(name) is factory]
 
 
 def is_slow_learner(choice: Any) -> bool:

@@ -18,7 +18,7 @@ from typing import Any, TypeGuard
 
 from apl_gym.errors import InputError, unknown_name
 
-_OUR_PACKAGES = ("apl_gym", "apl_agents", "apl_bench", "apl_app")
+OUR_PACKAGES = ("apl_gym", "apl_agents", "apl_bench", "apl_app")
 
 
 def is_plugin(name: object) -> TypeGuard[str]:
@@ -112,7 +112,7 @@ def source_files(name: str) -> dict[str, Path]:
         name or an installed package.
     """
     module = name.partition(":")[0]
-    if module.partition(".")[0] in _OUR_PACKAGES or not (path := module_file(name)):
+    if module.partition(".")[0] in OUR_PACKAGES or not (path := module_file(name)):
         return {}
     root = path.parents[module.count(".") + (path.stem == "__init__")]
     if str(root) in (*site.getsitepackages(), site.getusersitepackages()):
@@ -173,7 +173,7 @@ def _current_folder_on_path() -> Iterator[None]:
 
 def _files_run_by_import(module: str, root: Path) -> Iterator[Path]:
     parts = module.split(".")
-    for depth in range(1, len(parts) + 1) if parts[0] not in _OUR_PACKAGES else ():
+    for depth in range(1, len(parts) + 1) if parts[0] not in OUR_PACKAGES else ():
         stem = root.joinpath(*parts[:depth])
         yield from (path for path in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")) if path.is_file())
 

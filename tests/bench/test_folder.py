@@ -129,11 +129,11 @@ def test_a_damaged_run_is_played_again_and_a_newer_format_is_refused(played):
     assert "format version 2" in compare("--agents random --seeds 2", fails=True)
 
 
-def test_runs_of_other_code_are_kept_with_a_warning(monkeypatch):
+def test_runs_of_another_torch_are_kept_with_a_warning(monkeypatch):
     compare("--agents random --seeds 1")
     later = session.versions() | {"torch": "99"}
     monkeypatch.setattr(session, "versions", lambda: later)
-    assert "these have changed since: torch." in compare("--agents random --seeds 1")
+    assert "may round differently: torch." in compare("--agents random --seeds 1")
 
 
 def test_a_failed_run_is_shown_and_tried_again(played):
@@ -168,7 +168,7 @@ def test_runs_replay_from_the_folder_alone(folder):
 
     run = folder / "results/runs" / results(agent="psp")[0]["setup"] / "seed-0.json"
     record = json.loads(run.read_text())
-    assert {"torch", "apl-gym", "code"} <= record["versions"].keys()
+    assert {"torch", "apl-gym"} <= record["versions"].keys()
     record["rounds"][2]["accuracy"] += 1e-9
     run.write_text(json.dumps(record))
     assert "psp, seed 0: in round 2, accuracy" in apl("replay", "--data-root", "moved", fails=True)

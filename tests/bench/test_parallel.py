@@ -100,7 +100,7 @@ def test_jobs_give_the_serial_results_and_a_process_that_dies_fails_only_its_run
     *finished, failed = untimed("results")
     assert finished == serial[:-4]
     assert (failed["status"], failed["seed"]) == ("failed", "2")
-    assert "died with code -9" in failed["error"]
+    assert "died with code -9, also when alone" in failed["error"]
     assert len(models("results")) == 8
     assert models("results").items() < models("serial").items()
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+from commands import edit_built_in
 from rich.console import Console
 from support import made_up_bank, made_up_env
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -316,10 +317,34 @@ def test_an_edited_plugin_stops_the_run_and_loses_nothing(apl, tmp_path, write_m
 def test_the_advice_for_an_edited_plugin_starts_a_new_run_from_the_weights(apl, write_module):
     command = f"train {LEARNED} --reward mine:Reward --episodes 4"
     apl(f"{command} --out run")
-    write_module("mine", f"{PLUGINS}\n# edited\n")
+    write_module("mine", f"{PLUGINS}\n# a comment\n")
+    apl(f"{command} --out run")
+    write_module("mine", f"{PLUGINS}\nEDITED = 1\n")
     advice = apl(f"{command} --out run", status=1).strip().partition("weights, add ")[2].removesuffix(".")
     assert advice == "--set learned.checkpoint=run/agent.safetensors"
     apl(f"{command} --out next {advice}")
+
+
+def test_changed_built_in_code_stops_the_run_unless_it_is_another_agents(apl, monkeypatch):
+    command = f"train {LINEAR} --rounds 1 --out run --episodes"
+    apl(f"{command} 4")
+    edit_built_in(monkeypatch, "apl_agents.psp.sac", "\ndef ", "\n@list\ndef ")
+    assert "from episode 4" in apl(f"{command} 8")
+    edit_built_in(monkeypatch, "apl_agents.rl.pgpe", "\nclass ", "\n@list\nclass ")
+    assert "apl_agents/rl/pgpe.py changed after the training in run began" in apl(f"{command} 12", status=1)
+
+
+def test_weights_that_no_checkpoint_has_or_that_unrecorded_code_made_are_kept(apl, tmp_path):
+    command, run = f"train {LINEAR} --rounds 1 --out run --episodes", tmp_path / "run"
+    apl(f"{command} 8")
+    latest, earlier = (run / "agent.safetensors").read_bytes(), (run / "checkpoint-00000004.safetensors").read_bytes()
+    (run / "checkpoint-00000008.safetensors").unlink()
+    stored = json.loads((run / "training.json").read_text())
+    (run / "training.json").write_text(json.dumps({name: stored[name] for name in stored.keys() - {"code"}}))
+    apl(f"{command} 8")
+    assert (run / "agent-1.safetensors").read_bytes() == latest
+    assert (run / "agent-of-earlier-code.safetensors").read_bytes() == earlier
+    assert json.loads((run / "training.json").read_text()) == stored
 
 
 def test_a_run_keeps_the_defaults_that_it_began_with(apl, tmp_path):

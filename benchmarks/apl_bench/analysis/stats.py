@@ -3,8 +3,10 @@
 A "row" is a row of the results table: an agent or a bound, under the name that the experiment gives it.
 """
 
+import dataclasses
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -159,6 +161,9 @@ class Comparison:
 def group_results(results: Iterable[Result], baseline: str | None = None) -> list[Comparison]:
     """Group results into one comparison for each combination of the grid.
 
+    Where files were joined, one name may stand for several setups. Each is then a row of its own, with the setup's id
+    after its name, so that runs of other code or settings share no mean.
+
     Args:
         results: The lines of a results file.
         baseline: The row to test against, in the comparisons that have it.
@@ -170,7 +175,12 @@ def group_results(results: Iterable[Result], baseline: str | None = None) -> lis
         InputError: If there are two different results for one row, data set, seed and round.
     """
     grouped: dict[str, dict[tuple[str, str], list[Result]]] = {}
+    results, setups = list(results), defaultdict(set)
     for each in results:
+        setups[each.condition, each.agent, each.data].add(each.setup)
+    for each in results:
+        if len(setups[each.condition, each.agent, each.data]) > 1:
+            each = dataclasses.replace(each, agent=f"{each.agent} [{each.setup or 'no id'}]")
         grouped.setdefault(each.condition, {}).setdefault((each.agent, each.data), []).append(each)
     return [
         Comparison(condition=condition, runs={key: Runs(some) for key, some in cells.items()}, chosen_baseline=baseline)

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,15 +16,12 @@ from apl_bench.analysis import significance
 from apl_bench.analysis.stats import Comparison, group_results
 from apl_bench.report import figures, published, tables
 from apl_bench.report.figures import Plot
+from apl_bench.report.output import write_output
 from apl_bench.report.tables import Cell, Table
 from apl_bench.results.csv_io import read_results
-from apl_bench.results.records import Manifest, Record, Result, record_path, results_files, writing
+from apl_bench.results.records import Manifest, Record, Result, record_path, results_files
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.utils.files import atomic_write
 
-PAGE = "index.html"
-_CAPTION_FILES = re.compile(r"<code>([^<]*)</code></figcaption>")
-_REPORT_FILE = re.compile(r"[a-z\d-]+\.(md|tex|pdf)")
 _MISSING_GLYPHS = (
     "Some letters of a name are not in the figures' font. Add one that has them to font.family in matplotlibrc."
 )
@@ -40,12 +36,14 @@ class Source:
         results: Its lines, for the rows that were asked for.
         manifest: The JSON file beside it. None for version 1, or for a file that was copied alone.
         left_out: The number of its rows that were not asked for.
+        of_other_code: The rows that were played by other code than a later file's.
     """
 
     path: Path
     results: list[Result]
     manifest: Manifest | None
     left_out: int = 0
+    of_other_code: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,11 +68,11 @@ class Chapter:
 def write_report(
     place: Path, out: Path, baseline: str | None = None, only: Sequence[str] | None = None
 ) -> list[Chapter]:
-    """Write the page `out / PAGE`, and beside it each figure as a PDF and each table as LaTeX and Markdown.
+    """Write the page `out/index.html`, and beside it each figure as a PDF and each table as LaTeX and Markdown.
 
     Args:
         place: A folder of results, or one results file.
-        out: The folder to write in. An earlier report there is replaced.
+        out: The folder to write in. An earlier report there is replaced, and any other file is kept.
         baseline: The row that the others are tested against; by default the experiment's, or else `random`.
         only: The rows to show; by default all.
 
@@ -95,9 +93,10 @@ def write_report(
     names = {name for _, comparison in parts for name in comparison.names}
     if baseline is not None and baseline not in names:
         raise unknown_name("baseline", baseline, names)
+    files: dict[str, bytes] = {}
     with matplotlib.rc_context(figures.RC_PARAMS), warnings.catch_warnings(record=True) as caught:
         chapters = [
-            _write_chapter(*part, out, prefix=f"{number}-" if len(parts) > 1 else "", name_the_file=len(sources) > 1)
+            _chapter(*part, files, prefix=f"{number}-" if len(parts) > 1 else "", name_the_file=len(sources) > 1)
             for number, part in enumerate(parts, 1)
         ]
     messages = (str(each.message) for each in caught)
@@ -107,7 +106,7 @@ def write_report(
         loader=jinja2.PackageLoader(__package__ or "", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     title = (sources[0].manifest.title if sources[0].manifest else "") or "A comparison of sampling agents"
-    _replace_page(out / PAGE, templates.get_template("page.html").render(title=title, chapters=chapters))
+    write_output(out, templates.get_template("page.html").render(title=title, chapters=chapters), files)
     return chapters
 
 
@@ -121,22 +120,33 @@ def read_sources(place: Path, only: Sequence[str] | None = None) -> list[Source]
     known: set[str] = set()
     for path in paths:
         results, manifest = read_results(path), Manifest.read(path.with_suffix(".json"))
-        runs = {(each.setup, each.agent, each.condition, str(each.seed)) for each in results}
+        finished = {(each.setup, each.agent, each.condition, str(each.seed)) for each in results if not each.error}
         if manifest and {each.setup for each in results} <= {cell.setup for cell in manifest.cells}:
-            if any(runs <= later for later in shown):
+            if any(finished <= later for later in shown):
                 continue
-            shown.append(runs)
+            shown.append(finished)
         else:
             manifest = None
         names = {each.agent for each in results}
         known |= names
         if kept := [each for each in results if only is None or each.agent in only]:
-            sources.append(Source(path=path, results=kept, manifest=manifest, left_out=len(names - set(only or names))))
+            left_out, other = len(names - set(only or names)), _of_other_code(kept, manifest, sources)
+            sources.append(Source(path=path, results=kept, manifest=manifest, left_out=left_out, of_other_code=other))
     if not known:
         raise InputError(f"No run in {place} has finished yet.")
     for name in set(only or ()) - known:
         raise unknown_name("row", name, known)
     return sources
+
+
+def _of_other_code(results: Sequence[Result], manifest: Manifest | None, later: Sequence[Source]) -> frozenset[str]:
+    """Return the rows that the latest file to have them has from other code. All are, if the environment's differs."""
+    if later and later[0].manifest and later[0].manifest.code != (manifest.code if manifest else ""):
+        return frozenset(each.agent for each in results)
+    codes = {(each.condition, each.agent, each.learner): each.code for one in later[::-1] for each in one.results}
+    return frozenset(
+        each.agent for each in results if codes.get((each.condition, each.agent, each.learner), each.code) != each.code
+    )
 
 
 def _sections(source: Source, comparison: Comparison) -> Iterator[tuple[str, Iterable[Table | Plot], str]]:
@@ -164,41 +174,46 @@ def _sections(source: Source, comparison: Comparison) -> Iterator[tuple[str, Ite
     yield "Provenance", [_provenance(source, comparison)], ""
 
 
-def _write_chapter(source: Source, comparison: Comparison, out: Path, *, prefix: str, name_the_file: bool) -> Chapter:
+def _chapter(
+    source: Source, comparison: Comparison, files: dict[str, bytes], *, prefix: str, name_the_file: bool
+) -> Chapter:
+    """Make a chapter, and add its tables and figures to `files`."""
     sections = []
     for heading, content, otherwise in _sections(source, comparison):
         items = [
-            _write_table(item, out, prefix) if isinstance(item, Table) else _write_plot(item, out, prefix)
+            _add_table(item, files, prefix) if isinstance(item, Table) else _add_plot(item, files, prefix)
             for item in content
         ]
         if items or otherwise:
             sections.append({"heading": heading, "content": items, "otherwise": otherwise})
     verdicts = {data: significance.verdict(comparison, data) for data in comparison.datasets}
+    other = ", ".join(name for name in comparison.names if name in source.of_other_code)
+    file = source.path.name + " (other code)" * bool(other)
+    apart = [f"Played by other code than the later results, with which they share no mean: {other}."] * bool(other)
     return Chapter(
-        heading=": ".join(filter(None, [source.path.name if name_the_file else "", comparison.condition])),
+        heading=": ".join(filter(None, [file if name_the_file else "", comparison.condition])),
         notes=source.manifest.notes if source.manifest else "",
-        cautions=[*significance.cautions(comparison), *_missing_run_cautions(source, comparison)],
+        cautions=[*apart, *significance.cautions(comparison), *_missing_run_cautions(source, comparison)],
         verdicts={data: sentences for data, sentences in verdicts.items() if sentences},
         sections=sections,
     )
 
 
-def _write_table(table: Table, out: Path, prefix: str) -> dict[str, Any]:
-    """Write a table's files, and return what the page's template needs of it."""
+def _add_table(table: Table, files: dict[str, bytes], prefix: str) -> dict[str, Any]:
+    """Add a table's files, and return what the page's template needs of it."""
     name = prefix + table.name
-    files = {f"{name}.md": tables.to_markdown(table)}
+    own = {f"{name}.md": tables.to_markdown(table).encode()}
     if not table.is_prose:
-        files[f"{name}.tex"] = tables.to_latex(table, name)
-    for file, text in files.items():
-        atomic_write(out / file, text.encode())
-    return {"table": table, "files": ", ".join(files)}
+        own[f"{name}.tex"] = tables.to_latex(table, name).encode()
+    files |= own
+    return {"table": table, "files": ", ".join(own)}
 
 
-def _write_plot(plot: Plot, out: Path, prefix: str) -> dict[str, Any]:
-    """Write a figure's PDF, and return what the page's template needs of it, with the figure as inline SVG."""
+def _add_plot(plot: Plot, files: dict[str, bytes], prefix: str) -> dict[str, Any]:
+    """Add a figure's PDF, and return what the page's template needs of it, with the figure as inline SVG."""
     file = f"{prefix}{plot.name}.pdf"
     plot.figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
-    atomic_write(out / file, pdf.getvalue())
+    files[file] = pdf.getvalue()
     plot.figure.set_layout_engine("none")  # it is laid out already
     plot.figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
     image = base64.b64encode(svg.getvalue()).decode()
@@ -228,12 +243,14 @@ def _provenance(source: Source, comparison: Comparison) -> Table:
         for name in ("learner", "backbone", "preset", "schedule", "evaluated_on", "settings")
     }
     values["pool"] = dict.fromkeys(runs.facts.pool for runs in all_runs if runs.facts.pool)
+    values["code"] = dict.fromkeys(f"{each.facts.agent} {each.facts.code}" for each in all_runs if each.facts.code)
     if source.manifest:
         values["revision of the methods"] = {str(source.manifest.revision): None}
     banks = {cell.setup: cell.bank for cell in source.manifest.cells} if source.manifest else {}
     for runs in all_runs:
         bank = f", fingerprint {banks[runs.facts.setup]}" if runs.facts.setup in banks else ""
-        values.setdefault(f"set {runs.facts.data}", {})[f"split {runs.facts.split}{bank}"] = None
+        copies = "" if runs.facts.test_copies is None else f", test images with copies {runs.facts.test_copies:,}"
+        values.setdefault(f"set {runs.facts.data}", {})[f"split {runs.facts.split}{bank}{copies}"] = None
     paths = (record_path(source.path.parent, runs.facts.setup, seed) for runs in all_runs for seed in runs.seeds)
     for record in filter(None, map(Record.read, paths if banks else ())):
         for name, value in (record.machine | record.versions).items():
@@ -244,17 +261,3 @@ def _provenance(source: Source, comparison: Comparison) -> Table:
     return Table(
         name="provenance", title="How the runs were made", header=["", ""], groups=[rows], notes=notes, is_prose=True
     )
-
-
-def _replace_page(path: Path, page: str) -> None:
-    """Write the page, and delete the files that only the earlier page lists, so that no paper inputs a stale one."""
-    with writing(path):
-        earlier = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
-        for name in _listed_files(earlier) - _listed_files(page):
-            path.with_name(name).unlink(missing_ok=True)
-    atomic_write(path, page.encode())
-
-
-def _listed_files(page: str) -> set[str]:
-    names = (name for caption in _CAPTION_FILES.findall(page) for name in caption.split(", "))
-    return {name for name in names if _REPORT_FILE.fullmatch(name)}

@@ -15,7 +15,7 @@ from apl_bench.analysis import significance, stats
 from apl_bench.analysis.significance import ranked_agents
 from apl_bench.analysis.stats import Comparison, Runs, recorded_mean
 from apl_bench.results.records import HEURISTICS, OVERLAPS
-from apl_bench.results.terminal import describe_pools
+from apl_bench.results.terminal import describe_copies, describe_pools
 
 BETTER, WORSE, MISSING = "▲", "▼", "–"
 _INTERVAL_NOTE = "± is half the 95% confidence interval over seeds."
@@ -325,6 +325,7 @@ def _accuracy_notes(comparison: Comparison, *, has_tests: bool) -> Iterator[str]
     facts = [runs.facts for runs in comparison.runs.values()]
     if pools := describe_pools(facts):
         yield pools
+    yield from filter(None, dict.fromkeys(describe_copies(each.test_copies, each.data) for each in facts))
     if all(each.balanced for each in facts):
         yield "Accuracy is balanced over classes."
     seed_counts = [len(runs.seeds) for runs in comparison.runs.values()]

@@ -83,6 +83,8 @@ class Result:
         pool_share: The share of the pool that each seed draws. None if it is not recorded, and then it was all.
         balanced: Whether `accuracy` is a mean over classes.
         junk_labels: The number of labels so far that were answered as junk.
+        code: A digest of the code that played the run: the second half of `setup`. Empty if it is not recorded.
+        test_copies: The number of test images with copies in the pool or the validation set. None if not recorded.
     """
 
     data: str
@@ -122,6 +124,8 @@ class Result:
     pool_share: float | None = None
     balanced: bool = False
     junk_labels: int | None = None
+    code: str = ""
+    test_copies: int | None = None
 
     @property
     def pool(self) -> str:
@@ -156,7 +160,8 @@ class Record(_Stored):
         traceback: The failure's traceback.
         seconds: The time of the whole run.
         machine: The device, precision, threads and system that played it.
-        versions: The versions of Python and the libraries, and a digest of apl-gym's code.
+        versions: The versions of Python and the libraries.
+        test_copies: The number of test images with copies in the pool or the validation set, if it is recorded.
     """
 
     setup: str
@@ -168,6 +173,7 @@ class Record(_Stored):
     seconds: float = 0.0
     machine: dict[str, Any] = {}
     versions: dict[str, str] = {}
+    test_copies: int | None = None
 
 
 class Cell(_Stored):
@@ -191,6 +197,11 @@ class Cell(_Stored):
         return self.facts["condition"], self.facts["data"], self.facts["agent"]
 
     @property
+    def row(self) -> tuple[str, str]:
+        """The condition and the row, whatever the data set."""
+        return self.facts["condition"], self.facts["agent"]
+
+    @property
     def name(self) -> str:
         """The place as text, for messages."""
         return ", ".join(filter(None, self.place))
@@ -210,8 +221,9 @@ class Manifest(_Stored):
     """results.json: which runs a results.csv holds, and what its experiment says of them.
 
     Attributes:
-        family: A digest of the settings that all its rows share.
+        family: A digest of the settings and the code that all its rows share.
         revision: The revision of the built-in methods that played its runs.
+        code: A digest of the environment's code, without any agent or learner. Empty if it is not recorded.
         title: The experiment's title.
         notes: The experiment's notes.
         baseline: The row that the others are tested against.
@@ -222,6 +234,7 @@ class Manifest(_Stored):
 
     family: str
     revision: int = 1
+    code: str = ""
     title: str = ""
     notes: str = ""
     baseline: str | None = None
@@ -232,10 +245,12 @@ class Manifest(_Stored):
     def accepts(self, other: Self) -> bool:
         """Return whether `other` only adds seeds, rows or data sets, so that no name comes to mean two things."""
         setups = {cell.place: cell.setup for cell in self.cells}
+        codes = {cell.row: code_of(cell.setup) for cell in self.cells}
         own_banks, other_banks = self._banks(), other._banks()
         return (
             self.family == other.family
             and all(setups.get(cell.place, cell.setup) == cell.setup for cell in other.cells)
+            and all(codes.get(cell.row) in (None, code_of(cell.setup)) for cell in other.cells)
             and all(banks & own_banks.get(data, banks) for data, banks in other_banks.items())
         )
 
@@ -252,6 +267,16 @@ class Manifest(_Stored):
         for cell in self.cells:
             banks.setdefault(cell.place[:2], set()).add(cell.bank)
         return banks
+
+
+def code_of(setup: str) -> str:
+    """Return the half of a setup's id that stands for its code. It is empty in ids from before there was one."""
+    return setup.partition("-")[2]
+
+
+def settings_of(setup: str) -> str:
+    """Return the half of a setup's id that stands for its settings and its data."""
+    return setup.partition("-")[0]
 
 
 def setup_folder(folder: Path, setup: str) -> Path:

@@ -49,6 +49,14 @@ def describe_pools(results: Sequence[Result]) -> str:
     return "" if pools in ([], ["clean"]) else f"Pool: {'. Or: '.join(pools)}."
 
 
+def describe_copies(count: int | None, data: str) -> str:
+    """Say in a sentence how many of a set's test images have copies elsewhere. It is empty if none is known to."""
+    if not count:
+        return ""
+    have = "has a copy" if count == 1 else "have copies"
+    return f"{count:,} of the test images of {data} {have} in the pool or the validation set."
+
+
 def _title(results: Sequence[Result]) -> str:
     first, seeds = results[0], len({result.seed for result in results})
     learners = "" if "learner=" in first.condition else _distinct_values(results, "learner")
@@ -92,6 +100,7 @@ def _notes(results: Sequence[Result]) -> Iterator[str]:
     yield " ".join(f"{name.capitalize()}: {_distinct_values(results, name)}." for name in protocol)
     if pools := describe_pools(results):
         yield pools
+    yield from filter(None, dict.fromkeys(describe_copies(result.test_copies, result.data) for result in results))
     if any(result.self_training for result in results):
         yield "+UST: with self-training."
     if any(result.learned_from_validation for result in results):

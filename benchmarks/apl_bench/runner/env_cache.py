@@ -36,6 +36,7 @@ class EnvCache:
         banks: The banks, by fingerprint.
         paths: For a file that a setting names, the path of this machine's copy.
         device: A device to use in place of the settings' own, or None.
+        checked: The ids of the setups whose code this process is known to have.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class EnvCache:
         self.banks = dict(banks or {})
         self.paths = dict(paths or {})
         self.device = device
+        self.checked: set[str] = set()
         self._envs: OrderedDict[str, gymnasium.Env] = OrderedDict()
 
     def env(self, fingerprint: str, keywords: Mapping[str, Any]) -> gymnasium.Env:

@@ -1,11 +1,14 @@
 """Writing a results folder, and the saved fits from which a slow run resumes.
 
-Each run is a file of its own, which is written whole or not at all. results.csv is made from those files.
+Each run is a file of its own, which is written whole or not at all. results.csv is made from those files,
+and is renamed, not replaced, whenever it has a row that they would not give.
 """
 
 import contextlib
+import csv
 import dataclasses
 import hashlib
+import io
 import itertools
 import shutil
 import time
@@ -18,7 +21,7 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from apl_bench.results.csv_io import csv_bytes
+from apl_bench.results.csv_io import COLUMNS, csv_bytes
 from apl_bench.results.records import (
     Cell,
     Manifest,
@@ -58,14 +61,15 @@ class Folder:
     Attributes:
         root: The folder.
         path: Its results.csv.
-        earlier: Where `begin` moved a results.csv with other settings, or None.
+        earlier: Where a results.csv was moved that had other settings or code, or rows without a record; or None.
     """
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self.path = root / "results.csv"
         self.earlier: Path | None = None
-        self._cells: list[Cell] = []
+        self._manifest = Manifest(family="", cells=[])
+        self._played_again: set[tuple[str, str]] = set()
         self._cells_by_setup: dict[str, list[Cell]] = defaultdict(list)
         self._next_rewrite = 0.0
         self._lock = contextlib.ExitStack()
@@ -88,7 +92,8 @@ class Folder:
     def setup(self, setup_id: str) -> Setup | None:
         """Read a setup, or return None if it is absent or damaged."""
         content = read_json(setup_folder(self.root, setup_id) / "setup.json") or {}
-        return Setup(**content) if content.keys() == {field.name for field in dataclasses.fields(Setup)} else None
+        names = {field.name for field in dataclasses.fields(Setup)}
+        return Setup(**content) if names - {"code", "test_copies"} <= content.keys() <= names else None
 
     def record(self, setup_id: str, seed: int) -> Record | None:
         """Read a run's record, or return None if it is absent or damaged."""
@@ -133,13 +138,10 @@ class Folder:
         own = self.path.with_suffix(".json")
         earlier = ((path, Manifest.read(path)) for path in results_files(self.root, ".json"))
         path, joined = next(((path, old) for path, old in earlier if old and old.accepts(plan.manifest)), (None, None))
-        manifest = joined.joined(plan.manifest) if joined else plan.manifest
-        with writing(self.path):
-            if path != own or self._was_edited():
-                self._rename_results()
-        write_json(own, manifest.model_dump(), indent=1)
-        self._cells = manifest.cells
-        for cell in manifest.cells:
+        self._manifest = joined.joined(plan.manifest) if joined else plan.manifest
+        if path != own:
+            self._rename_results()
+        for cell in self._manifest.cells:
             self._cells_by_setup[cell.setup].append(cell)
         self.write_results()
 
@@ -152,13 +154,18 @@ class Folder:
         run = (self.root, record.setup, record.seed)
         earlier = self.finished_record(record.setup, record.seed)
         if earlier is None:
-            shutil.rmtree(model_folder(*run), ignore_errors=True)  # of a run whose record was damaged
+            if self.record(record.setup, record.seed) is None:  # a damaged record, or a model without its record
+                self._rename_run(record)
             self._write_record(record)
         elif record.error:
             return
         elif _queries_and_accuracies(record) != _queries_and_accuracies(earlier):
-            self._rename_run(earlier)
+            kept = self._rename_run(record)
             self._write_record(record)
+            warnings.warn(
+                f"A finished run came out differently when it was played again. Its earlier record is now {kept}.",
+                stacklevel=2,
+            )
         elif record.overlap and not earlier.overlap:
             self._write_record(record)
         for name in sorted(model, key=lambda name: name == CLASSIFIER_FILE):  # last, since it marks a whole model
@@ -167,12 +174,18 @@ class Folder:
             shutil.rmtree(fits_folder(*run), ignore_errors=True)
 
     def write_results(self) -> None:
-        """Write results.csv afresh from the records."""
-        write_file(self.path, csv_bytes(self.results(self._cells), header=True))
+        """Write results.csv afresh from the records. If a row would be lost, the file is first renamed."""
+        content = csv_bytes(self.results(self._manifest.cells), header=True)
+        if self._has_other_rows(content):
+            self._rename_results()
+        if self.manifest() != self._manifest:
+            write_json(self.path.with_suffix(".json"), self._manifest.model_dump(), indent=1)
+        write_file(self.path, content)
+        self._played_again.clear()
 
     def write_logs(self, run: Record | None = None) -> None:
         """Write the TensorBoard logs that are missing or older than their records: of one run, or of results.csv."""
-        for cell in self._cells_by_setup[run.setup] if run else self._cells:
+        for cell in self._cells_by_setup[run.setup] if run else self._manifest.cells:
             for seed in [run.seed] if run else range(cell.seeds):
                 path, source = log_path(self.root, cell, seed), record_path(self.root, cell.setup, seed)
                 is_current = path.exists() and source.exists() and path.stat().st_mtime_ns > source.stat().st_mtime_ns
@@ -189,7 +202,9 @@ class Folder:
         if is_new:
             results = [result for cell in self._cells_by_setup[record.setup] for result in cell.results(record)]
             self._append(csv_bytes(results, header=False))
-        elif (start := time.monotonic()) >= self._next_rewrite:  # until then, the earlier rows stand
+            return
+        self._played_again.add((record.setup, str(record.seed)))
+        if (start := time.monotonic()) >= self._next_rewrite:  # until then, the earlier rows stand
             self.write_results()
             self._next_rewrite = time.monotonic() + _PAUSE_PER_REWRITE * (time.monotonic() - start)
 
@@ -203,36 +218,45 @@ class Folder:
                 file.truncate(size)  # half an episode would pass for a short one
                 raise
 
-    def _was_edited(self) -> bool:
-        """Return whether a spreadsheet or another program has written results.csv, which must then not be lost."""
-        if not self.path.exists():
+    def _has_other_rows(self, content: bytes) -> bool:
+        """Return whether results.csv has a row that `content` lacks: one whose record is gone, or that was edited."""
+        with writing(self.path):
+            stored = self.path.read_bytes() if self.path.exists() else b""
+        if content.startswith(stored):
             return False
-        header = csv_bytes([], header=True)
-        with self.path.open("rb") as file:
-            return file.read(len(header)) != header
+        try:
+            others = _rows(stored) - _rows(content)
+        except csv.Error:
+            return True
+        runs = (dict(zip(COLUMNS, row, strict=False)) for row in others if row)
+        return any((run.get("setup"), run.get("seed")) not in self._played_again for run in runs)
 
     def _rename_results(self) -> None:
         """Rename results.csv, and the results.json that describes it, to the first free results-N."""
         names = (self.path.with_name(f"results-{number}.csv") for number in itertools.count(1))
         free = next(name for name in names if not name.exists() and not name.with_suffix(".json").exists())
-        if self.path.exists():
-            self.earlier = self.path.rename(free)
-        if (manifest := self.path.with_suffix(".json")).exists():
-            manifest.rename(free.with_suffix(".json"))
+        with writing(self.path):
+            if self.path.exists():
+                self.earlier = self.path.rename(free)
+            if (manifest := self.path.with_suffix(".json")).exists():
+                manifest.rename(free.with_suffix(".json"))
 
-    def _rename_run(self, record: Record) -> None:
-        """Keep a run's record, and its model, under the first free name seed-N.earlier-K."""
+    def _rename_run(self, record: Record) -> Path:
+        """Keep what is stored of a run, its record and its model, under the first free name seed-N.earlier-K."""
         run = (self.root, record.setup, record.seed)
-        names = (record_path(*run).with_suffix(f".earlier-{number}.json") for number in itertools.count(1))
-        free = next(name for name in names if not name.exists())
-        write_json(free, vars(record))
-        if (model := model_folder(*run)).exists():
-            with writing(model):
+        path, model = record_path(*run), model_folder(*run)
+        names = (path.with_suffix(f".earlier-{number}.json") for number in itertools.count(1))
+        free = next(name for name in names if not name.exists() and not name.with_suffix(model.suffix).exists())
+        with writing(path):
+            if path.exists():
+                write_file(free, path.read_bytes())
+            if model.exists():
                 model.rename(free.with_suffix(model.suffix))
-        warnings.warn(
-            f"A finished run came out differently when it was played again. Its earlier record is now {free}.",
-            stacklevel=2,
-        )
+        return free
+
+
+def _rows(content: bytes) -> set[tuple[str, ...]]:
+    return set(map(tuple, csv.reader(io.StringIO(content.decode("latin-1"), newline=""))))
 
 
 def _queries_and_accuracies(record: Record) -> list[tuple[Any, ...]]:

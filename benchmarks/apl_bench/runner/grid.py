@@ -110,15 +110,17 @@ def check_experiment(experiment: Experiment, only: Sequence[str] | None = None, 
 
 @contextlib.contextmanager
 def plugins_beside(home: Path | None) -> Iterator[None]:
-    """Let plug-ins be imported from the folder of an experiment's file, if they are found nowhere else."""
-    if home is None:
-        yield
-        return
-    sys.path.append(folder := str(home.absolute().parent))  # last, so that no file there hides a library
+    """Let plug-ins be imported from the folder of an experiment's file, if they are found nowhere else.
+
+    The current folder stays on the path too, for the modules that a plug-in imports only inside a function.
+    """
+    folders = [str(Path.cwd()), *([str(home.absolute().parent)] if home else [])]
+    sys.path.extend(folders)  # last, so that no file there hides a library
     try:
         yield
     finally:
-        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
+        for folder in folders:
+            del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
 
 
 def all_variants(experiment: Experiment) -> list[Variant]:

@@ -1,7 +1,8 @@
 """The identity of a run: digests of its bank, settings, files and plug-ins.
 
 A setup's id is a digest of all that decides its results, so a results folder plays a run again exactly when one of
-those has changed. Settings count by their difference from the defaults, and files by their content.
+those has changed. It has two halves, `SETTINGS-CODE`. Settings count by their difference from the defaults, and files
+by their content. `runner.code` says which code counts.
 """
 
 import dataclasses
@@ -18,8 +19,6 @@ from typing import Any
 import numpy as np
 from pydantic_core import to_jsonable_python
 
-import apl_agents
-import apl_gym
 from apl_agents.registry import SKACTIVEML_PREFIX, Method
 from apl_gym.backbones.loading import backbone_identity
 from apl_gym.bank.bank import LABELS, VECTORS, Bank
@@ -37,6 +36,7 @@ BANK_KEYWORDS = tuple(
 """The keywords whose whole effect is in a bank's fingerprint."""
 
 _DIGEST_LENGTH = 16
+_CODE_LENGTH = 8
 _BLOCK_ROWS = 4096
 _LIBRARIES = ("apl-gym", "torch", "numpy", "scipy", "scikit-learn", "tianshou", "open_clip_torch", "transformers")
 
@@ -46,7 +46,7 @@ class Setup:
     """All that decides a run's results, except its seed. It is stored as `runs/ID/setup.json`.
 
     Attributes:
-        id: Its name in a results folder. It stays the same when a file moves, or a release adds a setting.
+        id: Its name in a results folder. It stays the same when a file moves.
         bank: The bank's fingerprint.
         source: The keywords that opened the bank.
         env: Every other keyword of the environment, defaults included.
@@ -56,6 +56,8 @@ class Setup:
         files: A digest for each path that a setting names.
         modules: A digest for each source file of its plug-ins, by relative path. Installed packages have none.
         threads: The number of threads of each run.
+        code: A digest for each source file that decides its results. It is empty if it is not recorded.
+        test_copies: The number of the bank's test images that have copies in its other parts, if it is recorded.
     """
 
     id: str
@@ -68,17 +70,28 @@ class Setup:
     files: dict[str, str]
     modules: dict[str, str]
     threads: int
+    code: dict[str, str] = dataclasses.field(default_factory=dict)
+    test_copies: int | None = None
+
+    @property
+    def has_users_agent(self) -> bool:
+        """Whether the agent is a `module:Class` of the user's."""
+        return is_plugin(self.agent) and not self.agent.startswith(SKACTIVEML_PREFIX)
 
     @property
     def plugins(self) -> list[str]:
         """The names of the users' classes that the environment and the agent need."""
-        is_users_agent = is_plugin(self.agent) and not self.agent.startswith(SKACTIVEML_PREFIX)
-        return [*plugin_names(self.env), *([self.agent] if is_users_agent else [])]
+        return [*plugin_names(self.env), *([self.agent] if self.has_users_agent else [])]
 
 
 def digest(*facts: object) -> str:
     """Return a short hash of values that JSON can hold."""
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:_DIGEST_LENGTH]
+
+
+def setup_id(settings: str, code: Mapping[str, str]) -> str:
+    """Join the digests of some settings and of the code that plays them."""
+    return f"{settings}-{digest(code)[:_CODE_LENGTH]}"
 
 
 def file_digest(path: Path) -> str:
@@ -182,16 +195,15 @@ def plugin_files(names: Iterable[str]) -> dict[str, Path]:
     return {relative: path for name in names for relative, path in source_files(name).items()}
 
 
+def library_version(name: str) -> str:
+    """Return the version of an installed distribution."""
+    return importlib.metadata.version(name)
+
+
 @functools.cache
 def versions() -> dict[str, str]:
-    """Return the versions of Python and the libraries.
-
-    `code` is a digest of the environment's and the agents' files, which tells two checkouts of one version apart.
-    """
-    folders = [Path(package.__file__ or "").parent for package in (apl_gym, apl_agents)]
-    files = sorted(path for folder in folders for kind in ("py", "safetensors") for path in folder.rglob(f"*.{kind}"))
-    libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-    return {"python": platform.python_version(), **libraries, "code": digest(sorted(map(file_digest, files)))}
+    """Return the versions of Python and the libraries."""
+    return {"python": platform.python_version()} | {name: library_version(name) for name in _LIBRARIES}
 
 
 @functools.cache

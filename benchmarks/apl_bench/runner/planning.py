@@ -16,14 +16,14 @@ from apl_agents.base import Agent
 from apl_agents.heuristics.pcb import PCB
 from apl_agents.registry import make, resolve
 from apl_bench.experiment import Experiment
-from apl_bench.results.records import Cell, Manifest
+from apl_bench.results.records import Cell, Manifest, code_of
+from apl_bench.runner.code import Code, run_code
 from apl_bench.runner.env_cache import EnvCache, load_settings
 from apl_bench.runner.grid import Row, all_quotes
 from apl_bench.runner.identity import (
     BANK_KEYWORDS,
     HARDWARE,
     Setup,
-    agent_version,
     as_json,
     bank_fingerprint,
     changes_from,
@@ -32,7 +32,7 @@ from apl_bench.runner.identity import (
     file_digest,
     plugin_files,
     replace_paths,
-    settings_id,
+    setup_id,
 )
 from apl_bench.runner.rollout import run_facts, unwrap
 from apl_gym.bank.bank import Bank
@@ -139,6 +139,8 @@ class Planner:
         self._given_banks, self._keep_models, self._hardware = banks or {}, keep_models, hardware
         self._envs = EnvCache(device=device)
         self._opened: dict[str, tuple[str, Bank]] = {}
+        self._test_copies: dict[str, int] = {}
+        self._codes: dict[str, Code] = {}
         self._sources: dict[str, Path] = {}
         self._slow: set[str] = set()
 
@@ -161,6 +163,7 @@ class Planner:
         manifest = Manifest(
             family=digest(REVISION, self._home and self._home.stem, shared),
             revision=REVISION,
+            code=digest(self._code(None, {})),
             title=experiment.title,
             notes=experiment.notes,
             baseline=experiment.baseline,
@@ -199,11 +202,12 @@ class Planner:
             "revision": REVISION,
             "bank": fingerprint,
             "env": env_changes(keywords) | {"device": keywords["device"].partition(":")[0]},
-            "agent": [row.agent, agent_version(method), *filter(None, [agent.weights_digest])],
+            "agent": [row.agent, None, *filter(None, [agent.weights_digest])],
             "agent_settings": changes_from(defaults, changes),
         }
+        code = self._code(row.agent, keywords)
         setup = Setup(
-            id=settings_id(decisive, files, plugins),
+            id=setup_id(digest(replace_paths(decisive, files)), code),
             bank=fingerprint,
             source=source,
             env=keywords,
@@ -213,11 +217,20 @@ class Planner:
             files=files,
             modules={relative: self._add_source(path) for relative, path in modules.items()},
             threads=self._threads or _default_threads(env),
+            code=code,
+            test_copies=self._test_copies[fingerprint],
         )
         if env.learner.is_slow:
             self._slow.add(setup.id)
         names = {"data": bank.name, "split": bank.split, "agent": row.name, "condition": row.condition.label}
-        return setup, names | run_facts(env, agent) | {"settings": row.settings_column}
+        recorded = {"settings": row.settings_column, "code": code_of(setup.id), "test_copies": setup.test_copies}
+        return setup, names | run_facts(env, agent) | recorded
+
+    def _code(self, agent: str | None, keywords: Mapping[str, Any]) -> Code:
+        key = digest(agent, keywords.get("learner"), plugin_names(keywords), keywords.get("descriptions") == "builtin")
+        if key not in self._codes:
+            self._codes[key] = run_code(agent, keywords)
+        return self._codes[key]
 
     def _bank(self, data: str, settings: EnvSettings, source: dict[str, Any]) -> tuple[str, Bank]:
         """Return a bank with its fingerprint, opening it only once."""
@@ -227,11 +240,12 @@ class Planner:
             bank = self._given_banks[data] if data in self._given_banks else self.open_bank(here, source)
             fingerprint = bank_fingerprint(bank)
             self._envs.banks.setdefault(fingerprint, bank)
+            self._test_copies[fingerprint] = bank.test_copies
             self._opened[key] = fingerprint, bank
         return self._opened[key]
 
     def _condition_id(self, given: dict[str, Any]) -> str:
-        """Digest the settings on which two commands must agree, for their rows to stand in one table."""
+        """Digest the settings and the code on which two commands must agree, for their rows to stand in one table."""
         names = {field.name for field in dataclasses.fields(EnvSettings)} - {"data_root", "self_training"}
         keywords, files = self._locate({name: value for name, value in given.items() if name in names})
         # A variant may bring the `shots` that rounds=0 needs, or the `rules` that a `shortlist_size` needs.
@@ -243,7 +257,8 @@ class Planner:
             "precision": precision,
             "self_training": given.get("self_training", settings.self_training),  # it may be "published"
         }
-        return settings_id(env_changes(as_json(settings) | size) | chosen, files, plugin_names(settings))
+        shared = replace_paths(env_changes(as_json(settings) | size) | chosen, files)
+        return digest(shared, self._code(None, vars(settings)))
 
     def _locate(self, settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
         """Return the settings with absolute paths, and a digest for each file among those."""

@@ -21,6 +21,7 @@ from apl_gym.config.env_settings import REVISION, BankSettings
 from apl_gym.config.names import plugin_names
 from apl_gym.config.overrides import override
 from apl_gym.errors import InputError, unknown_name
+from apl_gym.utils.code_digest import source_digest
 
 _USE_STORED = "If you trust the folder, --stored-plugins runs the copies that it holds."
 
@@ -68,7 +69,7 @@ def replay_folder(
                     stack.enter_context(_stored_plugins(setup, folder))
                     envs = EnvCache(shared.banks, shared.paths)  # another setup may have another version of them
                 else:
-                    _import_unchanged_plugins(setup)
+                    _import_unchanged_plugins(setup, folder)
                 for seed in range(min(cell.seeds, seeds or cell.seeds)):
                     if record := folder.finished_record(setup.id, seed):
                         with reproducibly(record.machine["threads"], seed):
@@ -116,14 +117,16 @@ def _current_manifest(folder: Folder) -> Manifest:
     return manifest
 
 
-def _import_unchanged_plugins(setup: Setup) -> None:
-    """Import the environment's plug-ins as usual, and refuse any that has been edited since the runs."""
+def _import_unchanged_plugins(setup: Setup, folder: Folder) -> None:
+    """Import the environment's plug-ins as usual, and refuse any whose code has changed since the runs."""
     try:
         load_settings(setup.env)
     except InputError as error:
         raise InputError(f"{error} {_USE_STORED}" if setup.modules else str(error)) from None
     for relative, path in plugin_files(plugin_names(setup.env)).items():
-        if setup.modules and setup.modules.get(relative) != file_digest(path):
+        if not setup.modules or (file_id := setup.modules.get(relative)) == file_digest(path):
+            continue
+        if file_id is None or source_digest(folder.stored_content(file_id)) != source_digest(path.read_bytes()):
             raise InputError(f"{path} has changed since these runs were played. {_USE_STORED}")
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import time
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,8 @@ from rich.console import Console
 from typing_extensions import override
 
 from apl_bench.experiment import Experiment
-from apl_bench.results.records import Cell, Record, Result
+from apl_bench.results.records import Cell, Record, Result, settings_of
+from apl_bench.runner.code import OtherCodeError, list_files
 from apl_bench.runner.env_cache import MAX_CACHED_ENVS
 from apl_bench.runner.estimate import describe_work, format_duration, seconds_by_setup
 from apl_bench.runner.executors import Executor, Job, ProcessExecutor
@@ -31,8 +32,10 @@ from apl_gym.config.env_settings import DEFAULT_VIEWS, EnvSettings
 from apl_gym.envs.keywords import resolve_settings
 from apl_gym.errors import AplError, InputError
 from apl_gym.learners.registry import is_slow_learner
+from apl_gym.utils.code_digest import changed_code
 from apl_gym.utils.devices import choose_device
 from apl_gym.utils.progress import ProgressBar, progress_bar
+from apl_gym.utils.timing import work_seconds
 
 PAPER_SECONDS = 1.91 * 3600  # PSP's Table 9: an episode on DTD, on an RTX 3090
 MAX_QUIET_SECONDS = 30  # a log that has had no line for this long gets one for the next round that ends
@@ -52,7 +55,7 @@ class Outcome:
         results: A row for each round of the runs that were asked for. The folder may hold more.
         failed: The records of the runs that failed in this call, with their `error` and `traceback`.
         path: The results.csv that was written.
-        earlier: Where a results.csv with other settings was moved, or None.
+        earlier: Where a results.csv was moved that had other settings or code, or rows without a record; or None.
     """
 
     results: list[Result]
@@ -134,6 +137,8 @@ def run_experiment(
                 for cell in runs[record.setup, record.seed]:
                     on_record(cell, record)
 
+        if note := _other_code_note(waiting, folder):
+            console.print(note)
         folder.begin(plan)
         if tensorboard:
             folder.write_logs()
@@ -153,6 +158,9 @@ def run_experiment(
             folder.write_results()
             console.print(f"\nStopped. What was finished is in {out}, and the same command goes on from there.")
             raise
+        except OtherCodeError as error:
+            folder.write_results()
+            raise AplError(f"A process {error}. What was finished is kept: run the same command again.") from None
         folder.write_results()
         results = list(folder.results(plan.manifest.cells))
     return Outcome(results=results, failed=failed, path=folder.path, earlier=folder.earlier)
@@ -165,7 +173,7 @@ def _make_executor(jobs: int, cluster: str | None, console: Console) -> Executor
         raise InputError("Give --jobs or --cluster, not both: on a cluster, each worker plays one run at a time.")
     from apl_bench.runner.cluster import ClusterExecutor  # Dask is optional
 
-    executor = ClusterExecutor(cluster)
+    executor = ClusterExecutor(cluster, console.print)
     if not executor.worker_count():
         console.print(f"Waiting for a worker to join {cluster}.")
     return executor
@@ -178,6 +186,22 @@ def _with_earlier_threads(plan: Plan, folder: Folder) -> Plan:
         for setup_id, setup in plan.setups.items()
     }
     return dataclasses.replace(plan, setups=setups)
+
+
+def _other_code_note(jobs: Sequence[Job], folder: Folder) -> str:
+    """Say why runs are played whose settings the folder has results for, or return "" if there are none."""
+    stored = defaultdict(list)
+    for path in sorted(folder.root.glob("runs/*"), key=lambda path: -path.stat().st_mtime):
+        stored[settings_of(path.name)].append(path.name)
+    count, files = 0, set[str]()
+    for job in jobs:
+        others = (other for other in stored[settings_of(job.setup.id)] if other != job.setup.id)
+        if other := next((other for other in others if folder.finished_record(other, job.seed)), None):
+            count += 1
+            if (earlier := folder.setup(other)) and earlier.code:
+                files.update(changed_code(earlier.code, job.setup.code))
+    where = f" (in {list_files(sorted(files))})" * bool(files)
+    return f"{count:,} of the episodes were played before by other code{where}. Those are kept apart." * bool(count)
 
 
 def _wanted_runs(plan: Plan, skip: Callable[[Cell, int], bool] | None = None) -> CellsByRun:
@@ -208,13 +232,11 @@ def _missing_jobs(
             jobs.append(Job(setup=plan.setups[setup_id], seed=seed, overlap=overlap, keep_model=keep_models, root=root))
             continue
         finished.append((setup_id, seed))
-        if record.versions != versions():
-            changed.append(record.versions)
-    if changed:
-        names = sorted({name for each in changed for name in versions() if each.get(name) != versions()[name]})
+        changed.append({name for name, now in versions().items() if record.versions.get(name) != now} - {"apl-gym"})
+    if names := sorted(set().union(*changed)):
         warnings.warn(
-            f"{len(changed):,} finished runs are kept, though these have changed since: {', '.join(names)}. "
-            "To play them afresh, give another --out.",
+            f"{sum(map(bool, changed)):,} finished runs are kept. Their code is the same, but these have changed "
+            f"since, and may round differently: {', '.join(names)}.",
             stacklevel=3,
         )
     return _in_playing_order(jobs), finished
@@ -233,9 +255,12 @@ def _play(
     """Play the jobs, with an estimate and progress, and yield each record once it is stored."""
     if not jobs:
         return
-    seconds = seconds_by_setup(jobs, plan, strict=False)
+    seconds = seconds_by_setup(jobs, plan)
     total = float(sum(sum(seconds[job.setup.id]) for job in jobs))
-    console.print(describe_work(len(jobs), jobs[0].setup.env["device"], total, executor.worker_count()))
+    untimed = {job.setup.id: job.setup.agent for job in jobs if job.setup.has_users_agent}
+    workers, left = executor.worker_count(), Counter(job.setup.id for job in jobs)
+    console.print(describe_work(len(jobs), jobs[0].setup.env["device"], total, workers, sorted({*untimed.values()})))
+    measured = dict(seconds)
     if executor.planning_device:
         console.print("That is at the speed of this machine's CPU, which may not be the workers'.")
     names = {cell.setup: cell.name for cell in plan.manifest.cells}
@@ -244,8 +269,14 @@ def _play(
         with contextlib.closing(executor.play(jobs, plan, progress.round_finished)) as results:
             for result in results:
                 folder.add(result.record, result.model)
-                progress.run_finished(result.record)
-                yield result.record
+                progress.run_finished(record := result.record)
+                left[record.setup] -= 1
+                if untimed.pop(record.setup, None):
+                    measured[record.setup] = [record.seconds]
+                    if not untimed and (count := left.total()):
+                        rest = sum(runs * sum(measured[setup]) for setup, runs in left.items())
+                        console.print(f"About {format_duration(rest / max(1, min(workers, count)))} to go.")
+                yield record
 
 
 class _Progress:
@@ -335,7 +366,7 @@ def dry_run(
     unknown = len(experiment.data) - len(known)
     if known:
         scope = " for the sets that are ready" * bool(unknown) + f" with {jobs} jobs" * (jobs > 1)
-        console.print(f"Estimated time{scope}: about {format_duration(sum(known) / jobs)}, plus the agents' own.")
+        console.print(f"Estimated time{scope}: about {format_duration(sum(known) / jobs)}.")
     as_published = sum(each.prompt.schedule == "paper" and each.rounds > 0 for each in slow)
     if guess := as_published * seeds * unknown * PAPER_SECONDS:
         console.print(
@@ -352,7 +383,7 @@ def _estimate_data_set(
     planner = _DryRunPlanner(experiment, home, threads, [setup.source for setup in setups if setup])
     plan = planner.plan(rows)
     waiting, finished = _missing_jobs(_wanted_runs(plan), plan, folder, experiment.overlap_seeds, keep_models)
-    by_setup = seconds_by_setup(waiting, plan)
+    by_setup = seconds_by_setup(waiting, plan, dry_run=True)
     seconds = sum(sum(by_setup[job.setup.id]) for job in waiting)
     summary = f"{len(waiting):,} to play" + f", about {format_duration(seconds)}" * bool(waiting)
     summary += f"; {len(finished):,} finished" * bool(finished)
@@ -385,10 +416,9 @@ class _DryRunPlanner(Planner):
         view_counts = {"pool_views": views, "pool_train_views": settings.train_views or 0}
         images = torch.zeros(_TRIAL_IMAGES, 3, backbone.image_size, backbone.image_size)
         backbone.encode_images(images[:1])  # the first call lays out the weights
-        start = time.perf_counter()
-        backbone.encode_images(images)
+        trial, _ = work_seconds(lambda: backbone.encode_images(images))
         count = sum(map(len, found.parts.values())) + sum(view_counts.values()) * len(found.parts.get("pool", ()))
-        self.embedding_seconds += count * (time.perf_counter() - start) / _TRIAL_IMAGES
+        self.embedding_seconds += count * trial / _TRIAL_IMAGES
 
         rng, names = np.random.default_rng(0), found.source.class_names
         template = settings.template or found.source.template

@@ -26,8 +26,9 @@ from rich.console import Console
 from rich.table import Table
 
 from apl_bench.experiment import Experiment, Variant
-from apl_bench.results.records import Cell, Record, write_file, writing
-from apl_bench.results.terminal import describe_figures, format_mean
+from apl_bench.results.records import Cell, Record, settings_of, write_file, writing
+from apl_bench.results.terminal import describe_copies, describe_figures, format_mean
+from apl_bench.runner.code import run_code
 from apl_bench.runner.identity import (
     BANK_KEYWORDS,
     HARDWARE,
@@ -35,7 +36,7 @@ from apl_bench.runner.identity import (
     bank_fingerprint,
     digest,
     env_changes,
-    plugin_sources,
+    setup_id,
 )
 from apl_bench.runner.session import run_experiment
 from apl_bench.studies.noise_grid import (
@@ -46,7 +47,6 @@ from apl_bench.studies.noise_grid import (
     check_study_keywords,
 )
 from apl_gym.config.env_settings import JOAPR_STEPS, REVISION, EnvSettings
-from apl_gym.config.names import plugin_names
 from apl_gym.config.overrides import deep_merge
 from apl_gym.core.classes import chosen_descriptions
 from apl_gym.envs.active_prompt import ActivePromptEnv
@@ -179,9 +179,8 @@ class _Dataset:
         self._changes = env_changes({key: value for key, value in as_json(env.settings).items() if key not in left_out})
         # Files count by their content.
         contents: dict[str, Any] = {"descriptions": chosen_descriptions(env.settings, env.bank.class_names)}
-        if sources := plugin_sources(plugin_names(env.settings)):
-            contents["sources"] = sources
-        self.setup = digest(REVISION, self.fingerprint, self._changes | contents)
+        settings = digest(REVISION, self.fingerprint, self._changes | contents)
+        self.setup = setup_id(settings, run_code(None, vars(env.settings)))
 
     @cached_property
     def _untrained(self) -> ActivePromptEnv:
@@ -254,6 +253,14 @@ def run_study(
         wanted = list(itertools.starmap(TrialKey, itertools.product(datasets, conditions, trainings, range(seeds))))
         missing = [key for key in wanted if key not in file.trials]
         console.print(f"{len(missing)} runs to do; {file.path} has the other {len(wanted) - len(missing)}.")
+        earlier = {key._replace(setup=settings_of(key.setup)) for key in file.trials}
+        if again := sum(key._replace(setup=settings_of(key.setup)) in earlier for key in missing):
+            console.print(
+                f"{again} of them were played before by other code. Those rows stay, under their own `setup`."
+            )
+        for each in datasets.values():
+            if copies := describe_copies(each.bank.test_copies, each.bank.name):
+                console.print(copies)
         if missing:
             _play(missing, datasets, keywords, file, console)
     return [file.trials[key] for key in wanted]

@@ -12,6 +12,7 @@ import hashlib
 import json
 import re
 import shlex
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -27,13 +28,15 @@ from apl_agents.rl.per_candidate import CandidateTrainer
 from apl_agents.rl.trainer import LinearTrainer, PSPTrainer, Trainer, derive_seed
 from apl_bench.analysis import stats
 from apl_bench.results.records import read_json, write_file, write_json, writing
+from apl_bench.runner.code import Code, chosen_code, list_files, shipped_descriptions
 from apl_bench.runner.identity import plugin_files, plugin_sources
 from apl_gym.bank.bank import Bank
 from apl_gym.config.names import plugin_names
 from apl_gym.config.overrides import deep_merge, flatten_keys, nest_keys
 from apl_gym.envs.active_prompt import ActivePromptEnv
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.utils.files import file_lock
+from apl_gym.utils.code_digest import changed_code, digest_code
+from apl_gym.utils.files import file_lock, set_aside
 from apl_gym.utils.plugins import is_plugin, load_plugin
 from apl_gym.utils.progress import progress_bar
 from apl_gym.wrappers.task_sampler import FOR_TRAINING, TaskSampler
@@ -45,6 +48,8 @@ _CHECKPOINT = re.compile(r"checkpoint-(\d+)\.safetensors")
 _USE_ANOTHER_FOLDER = "Give this run another --out."
 _NOT_RECORDED = ("data", "data_root", "device")  # they may change when a run is resumed
 _ABSENT = "not set"
+# The folder records every setting, so a changed default is no change of code.
+_SETTINGS_CODE = ("apl_gym.config.env_settings", "apl_gym.config.learner_settings", "apl_agents.settings")
 
 # Release 214020c's folders do not say which settings were given. These are its defaults that have changed since,
 _FIRST_DEFAULTS = {
@@ -118,6 +123,14 @@ class TrainingRun:
         banks = [_training_fingerprint(source.bank) for source in self.sampler.sources]
         return json.loads(json.dumps({"agent": self.agent, "seed": self.seed, "data": banks, **flat}, default=_to_json))
 
+    def code(self) -> Code:
+        """Digest, file by file, the code that decides what it learns."""
+        keywords = vars(self.sampler.settings)
+        roots = [self.trainer, self.trainer.agent, self.sampler, *chosen_code(keywords)]
+        roots += [self.agent.replace(":", ".")] * is_plugin(self.agent)
+        skip = (*_SETTINGS_CODE, "apl_gym.learners.registry.LEARNERS", "apl_agents.learned.policy.SHIPPED")
+        return digest_code(roots, skip) | shipped_descriptions(keywords)
+
     def given(self) -> list[str]:
         """Return the names in `settings()` whose values the user chose."""
         names = ("tasks.rounds" if name == "rounds" else name for name in _recorded(self._keywords))
@@ -153,6 +166,7 @@ class TrainingFolder:
         self._settings_file = path / "training.json"
         self._steps_file = path / "steps.json"
         self._sources = path / "sources"
+        self._unrecorded: dict[str, Any] = {}
         self._lock = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -171,7 +185,7 @@ class TrainingFolder:
             The run to go on with, and the settings that it keeps from the folder, as their defaults have changed since.
 
         Raises:
-            InputError: If the folder holds another run, or a plug-in has been edited. Nothing is written then.
+            InputError: If the folder holds another run, or its code has changed. Nothing is written then.
         """
         if not self.checkpoints():
             if self.agent_file.exists():
@@ -182,7 +196,13 @@ class TrainingFolder:
             return run, {}
         stored = read_json(self._settings_file) or {}
         settings, given, sources = stored.get("settings"), stored.get("given", []), stored.get("sources", {})
-        if not (isinstance(settings, dict) and isinstance(given, list) and isinstance(sources, dict)):
+        code = stored.get("code", {})
+        if not (
+            isinstance(settings, dict)
+            and isinstance(given, list)
+            and isinstance(sources, dict)
+            and isinstance(code, dict)
+        ):
             raise InputError(
                 f"{self._settings_file} is missing or damaged, so the checkpoints' settings are unknown. "
                 f"{_USE_ANOTHER_FOLDER}"
@@ -199,9 +219,24 @@ class TrainingFolder:
             settings = _ADDED_SINCE | settings
         settings = _BEFORE_FAMILIES | settings
         self._check_settings(settings, current, {*given, *given_now})
-        self._check_sources(run, sources)
         changed = {name: value for name, value in settings.items() if current.get(name, value) != value}
-        return run.with_settings(changed) if changed else run, kept | changed
+        run = run.with_settings(changed) if changed else run
+        self._check_code(
+            run, changed_code(code, run.code()) if code else changed_code(sources, plugin_sources(run.plugins))
+        )
+        self._unrecorded = {} if code else stored
+        return run, kept | changed
+
+    def record_code(self, run: TrainingRun) -> None:
+        """Record the code that a folder from before there was such a record goes on with, and keep its weights."""
+        if self._unrecorded:
+            kept = self.agent_file.with_stem("agent-of-earlier-code")
+            write_file(kept, self.agent_file.read_bytes())
+            write_json(self._settings_file, self._unrecorded | {"code": run.code()}, indent=1)
+            warnings.warn(
+                f"{self.path} does not record the code that began its training. Those weights are kept as {kept.name}.",
+                stacklevel=2,
+            )
 
     def checkpoints(self) -> dict[int, Path]:
         """Return the checkpoint files by their number of episodes."""
@@ -227,6 +262,10 @@ class TrainingFolder:
             run.trainer.load(latest, episodes)
         except InputError as error:
             raise InputError(f"{error} Delete it to go on from the checkpoint before it.") from None
+        # In a folder that was copied in part, or after a checkpoint was deleted, this may be the only copy.
+        if self.agent_file.exists() and self.agent_file.read_bytes() not in map(Path.read_bytes, checkpoints.values()):
+            [kept] = set_aside(self.agent_file)
+            warnings.warn(f"{self.agent_file} is not one of the checkpoints, and is kept as {kept.name}.", stacklevel=2)
         self._update_agent_file()
         return Count(episodes, self._steps().get(str(episodes), episodes * sum(run.sampler.ranges.rounds) // 2))
 
@@ -244,7 +283,7 @@ class TrainingFolder:
             with writing(self._sources):
                 write_file(self._sources / relative, source.read_bytes())
         content = {"settings": run.settings(), "given": run.given(), "sources": plugin_sources(run.plugins)}
-        write_json(self._settings_file, content, indent=1)
+        write_json(self._settings_file, content | {"code": run.code()}, indent=1)
 
     def _check_settings(self, stored: Mapping[str, Any], current: Mapping[str, Any], given: set[str]) -> None:
         """Refuse a difference in any setting that the user gave, then or now."""
@@ -256,13 +295,13 @@ class TrainingFolder:
             listed = "; ".join(changes[:5])
             raise InputError(f"{self.path} holds a run with other settings: {listed}. {_USE_ANOTHER_FOLDER}")
 
-    def _check_sources(self, run: TrainingRun, stored: Mapping[str, str]) -> None:
-        current = plugin_sources(run.plugins)
-        if edited := sorted(name for name in {*stored, *current} if stored.get(name) != current.get(name)):
-            copies = f" ({self._sources} has the code as it was)" if self._sources.is_dir() else ""
+    def _check_code(self, run: TrainingRun, edited: list[str]) -> None:
+        if edited:
+            has_copies = all((self._sources / name).is_file() for name in edited)
+            copies = f" ({self._sources} has the code as it was)" * has_copies
             start = shlex.quote(f"{run.agent}.checkpoint={self.agent_file}")
             raise InputError(
-                f"{', '.join(edited)} changed after the training in {self.path} began, so it cannot go on. "
+                f"{list_files(edited)} changed after the training in {self.path} began, so it cannot go on. "
                 f"The folder is untouched. Undo the change{copies}, or give this run another --out. "
                 f"To start that one from these weights, add --set {start}."
             )
@@ -293,6 +332,7 @@ def train(run: TrainingRun, episodes: int, out: Path, console: Console, check_ev
         if done.episodes >= episodes:
             console.print(f"{out} has been trained for {done.episodes} episodes already. Raise --episodes to go on.")
             return folder.agent_file
+        folder.record_code(run)
         start = done.episodes
         console.print(f"Going on from episode {start}." if start else f"Training {run.agent} in {out}.")
         for note in run.notes:
