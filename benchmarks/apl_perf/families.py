@@ -5,10 +5,9 @@ decides the episode, so a stopped run resumes, several processes share the work,
 """
 
 import contextlib
-import inspect
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,18 +19,18 @@ import apl_agents
 from apl_app.commands.options import option, split, split_paths
 from apl_bench.analysis import stats
 from apl_bench.results.records import read_json, write_json, writing
-from apl_bench.runner.identity import agent_version, as_json, bank_fingerprint, file_digest, settings_id
+from apl_bench.runner.code import code_digest
+from apl_bench.runner.identity import as_json, bank_fingerprint, digest, file_digest, replace_paths
 from apl_bench.runner.planning import locate_files
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.build import open_bank
-from apl_gym.config.env_settings import REVISION
-from apl_gym.config.names import plugin_names
 from apl_gym.config.overrides import apply_assignments
 from apl_gym.core.state import Task
 from apl_gym.envs.active_prompt import ActivePromptEnv
 from apl_gym.envs.keywords import resolve_settings
 from apl_gym.envs.tasks import FAMILIES
 from apl_gym.errors import InputError, unknown_name
+from apl_gym.utils.code_digest import digest_code
 from apl_gym.utils.files import file_lock
 from apl_gym.utils.progress import progress_bar
 from apl_gym.wrappers.task_sampler import TaskSampler
@@ -71,16 +70,12 @@ class Player:
     settings: Mapping[str, Any]
 
     def folder_name(self, task: Task) -> str:
-        """Name its results after its settings, and the content of its files, weights and own source code."""
+        """Name its results after its settings, and the content of its files, weights and code."""
         method = apl_agents.resolve(self.name)
         changes, paths = locate_files(self.settings, None)
         settings = as_json(method.build(task, 0, **changes).settings)  # this also checks them
-        is_built_in = method.plugin is None and method.library is None
-        shipped = Path(inspect.getfile(method.agent_class)).parent.glob("*.safetensors") if is_built_in else ()
-        weights = [] if changes.get("checkpoint") else sorted(map(file_digest, shipped))
-        version = agent_version(method)
-        facts = {"name": self.name, "changes": changes, "settings": settings, "version": version, "weights": weights}
-        return _folder_name(self.name, settings_id(facts, {str(path): file_digest(path) for path in paths}, ()))
+        facts = {"name": self.name, "changes": changes, "settings": settings, "code": code_digest(self.name)}
+        return _folder_name(self.name, facts, paths)
 
 
 class Cell:
@@ -114,10 +109,9 @@ class Cell:
             else:
                 keywords["tasks"] = {**FAMILIES[family], **keywords.get("tasks", {})}
                 self.env = TaskSampler(bank, **keywords)
-        facts = {"bank": bank_fingerprint(bank), "revision": REVISION, **keywords}
-        files = {str(path): file_digest(path) for path in paths}
-        identity = settings_id(facts, files, plugin_names(self.env.settings))
-        self.folder = out / _folder_name(f"{bank.name}-{family}", identity)
+        of_tasks = digest_code([TaskSampler], skip=["apl_gym.learners.registry.LEARNERS"])
+        facts = {"bank": bank_fingerprint(bank), "code": [code_digest(**vars(self.env.settings)), of_tasks], **keywords}
+        self.folder = out / _folder_name(f"{bank.name}-{family}", facts, paths)
         self._folders = {key: self.folder / player.folder_name(self.env.task) for key, player in players.items()}
 
     def play(self, task: int, wait: bool) -> bool:
@@ -248,5 +242,6 @@ def _lead(differences: np.ndarray) -> str:
     return f"{mean:+.2f}".replace("-", "−") + (f" ± {half:.2f}" if len(differences) > 1 else "")
 
 
-def _folder_name(name: str, identity: str) -> str:
+def _folder_name(name: str, facts: Mapping[str, Any], paths: Iterable[Path]) -> str:
+    identity = digest(replace_paths(facts, {str(path): file_digest(path) for path in paths}))
     return re.sub(r"[^\w-]", "_", name) + f"-{identity}"

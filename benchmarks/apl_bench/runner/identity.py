@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from pydantic_core import to_jsonable_python
 
-from apl_agents.registry import SKACTIVEML_PREFIX, Method
+from apl_agents.registry import SKACTIVEML_PREFIX
 from apl_gym.backbones.loading import backbone_identity
 from apl_gym.bank.bank import LABELS, VECTORS, Bank
 from apl_gym.config.env_settings import BankSettings, EnvSettings
@@ -141,31 +141,6 @@ def replace_paths(settings: Mapping[str, Any], replacements: Mapping[str, str]) 
         else (replacements.get(value, value) if isinstance(value, str) else value)
         for name, value in settings.items()
     }
-
-
-def settings_id(facts: Mapping[str, Any], files: Mapping[str, str], plugins: Iterable[str]) -> str:
-    """Return a digest of settings in which files and the environment's plug-ins count by their content.
-
-    Args:
-        facts: The settings.
-        files: A digest for each path among them.
-        plugins: The `module:Class` names among them. Without any, they leave no trace in the digest.
-    """
-    sources = plugin_sources(plugins)
-    return digest(replace_paths(facts, files) | ({"plugins": sources} if sources else {}))
-
-
-def agent_version(method: Method) -> dict[str, str] | str | None:
-    """Return what tells two versions of an agent apart: its sources' digests or its library's version.
-
-    It is None for a built-in agent, which the revision of the built-in methods covers.
-    """
-    if method.library:
-        return importlib.metadata.version(method.library)
-    if method.plugin is None:
-        return None
-    sources = plugin_sources([method.plugin])
-    return sources if source_files(method.plugin) else next(iter(sources.values()), None)
 
 
 def plugin_sources(names: Iterable[str]) -> dict[str, str]:
