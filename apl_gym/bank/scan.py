@@ -134,7 +134,8 @@ def scan_images(source: Source, settings: BankSettings) -> ScannedImages:
                 )
             unreadable |= faults
             source = source.without(faults)
-    groups = _find_groups(source.root, {digest: name for name, digest in digests.items()})
+    names = {digest: name for name, digest in digests.items()}
+    groups = _find_groups(source.root, names, strict=source.draw == "nothing")
     if source.draw != "nothing" and "pool" in whole:
         whole = draw_parts(source, digests, groups)
         parts = {part: subset(images, settings.size_of(part), digests) for part, images in whole.items()}
@@ -222,10 +223,10 @@ def _check_new(root: Path, names: Sequence[str], known: KeyValueStore, digests: 
     return faults
 
 
-def _find_groups(root: Path, names: Mapping[bytes, str]) -> dict[bytes, int]:
+def _find_groups(root: Path, names: Mapping[bytes, str], *, strict: bool) -> dict[bytes, int]:
     """Group the images, which are given by digest. The cache keeps each one's sketch, and each collection's groups."""
     digests = sorted(names)
-    key = b"groups" + digest_of(b"".join(digests))
+    key = (b"strict groups" if strict else b"groups") + digest_of(b"".join(digests))
     with open_store(cache_folder() / f"copies-v{copies.VERSION}.sqlite") as store:
         if digests and key not in store:
             sketches = bytearray()
@@ -238,7 +239,7 @@ def _find_groups(root: Path, names: Mapping[bytes, str]) -> dict[bytes, int]:
                     store.put(made.items())
                     sketches += b"".join((known | made).values())
                     bar.advance(len(batch))
-                groups = copies.group_copies(np.frombuffer(sketches, copies.SKETCH))
+                groups = copies.group_copies(np.frombuffer(sketches, copies.SKETCH), strict=strict)
             store.put([(key, groups.astype("<u8").tobytes())])
         return dict(zip(digests, np.frombuffer(store.get(key), "<u8").tolist(), strict=True))
 

@@ -1,8 +1,8 @@
 """Measure the search for near copies on real images: what it finds, what it joins, and what it costs."""
 
+import functools
 import io
 import time
-import tracemalloc
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated
@@ -42,26 +42,24 @@ CHANGES: dict[str, Callable[[Image.Image], Image.Image]] = {
 def copies(
     folders: Annotated[list[Path], typer.Argument(help="Folders of images, each of which is measured alone.")],
     sample: Annotated[int, typer.Option(help="How many images of a folder are copied in each way.")] = 500,
+    strict: Annotated[bool, typer.Option(help="Search as for the count of a given split's copies.")] = False,
 ) -> None:
     """Print the groups among each folder's images, the search's cost, and the share of changed copies that it finds."""
+    group = functools.partial(group_copies, strict=strict)
     for folder in folders:
         files = [folder / name for name in FolderTree(folder).images("")]
         sketches = _sketches(decode(file.read_bytes()) for file in files)
         start = time.process_time()
-        sizes = np.unique(group_copies(sketches), return_counts=True)[1]
+        sizes = np.unique(group(sketches), return_counts=True)[1]
         seconds = time.process_time() - start
-        tracemalloc.start()
-        group_copies(sketches)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
         print(
             f"{folder}: {sizes[sizes > 1].sum():,} of {len(files):,} images are in groups, the largest of "
-            f"{sizes.max():,}; {seconds:.1f} s, {peak / 1e6:.0f} MB"
+            f"{sizes.max():,}; {seconds:.1f} s"
         )
         rows = np.random.default_rng(0).permutation(len(files))[:sample]
         for name, change in CHANGES.items():
             changed = _sketches(change(decode(files[row].read_bytes())) for row in rows)
-            found = [len(set(group_copies(np.array(pair)))) == 1 for pair in zip(sketches[rows], changed, strict=True)]
+            found = [len(set(group(np.array(pair)))) == 1 for pair in zip(sketches[rows], changed, strict=True)]
             print(f"  {name}: {np.mean(found):.1%}")
 
 

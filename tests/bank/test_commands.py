@@ -54,9 +54,10 @@ def test_embed_fills_the_cache_that_the_environment_reads(tmp_path, model, opene
     output, error = run("embed", "--data", "dtd", *flags, "--out", tmp_path / "out.npz")
     assert error is None
     assert "not the published one" in output
+    model.loads = 0
     with pytest.warns(UserWarning, match="not the published one|has 3 classes"):
         bank = opened("dtd", data_root=root, backbone="some/model", views=1, pool_size=9)
-    assert (model.loads, bank.template) == (1, "{} texture.")
+    assert (model.loads, bank.template) == (0, "{} texture.")
     assert_same(load_bank(tmp_path / "out.npz"), bank)
     output, _ = run("data", "--data-root", root)
     assert f"dtd 47 {root / 'dtd/images'} pets 37 absent" in output

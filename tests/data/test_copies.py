@@ -13,8 +13,9 @@ from apl_gym.data.images import decode
 from apl_perf.copies import CHANGES, as_jpeg, copies, scaled
 
 
-def groups(images):
-    return group_copies(np.frombuffer(b"".join(sketch(image.convert("RGB"), 0) for image in images), SKETCH)).tolist()
+def groups(images, **keywords):
+    sketches = np.frombuffer(b"".join(sketch(image.convert("RGB"), 0) for image in images), SKETCH)
+    return group_copies(sketches, **keywords).tolist()
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -64,6 +65,13 @@ LOOK_ALIKES = {
 def test_images_that_only_look_alike_stay_apart(kind):
     found = groups(LOOK_ALIKES[kind]())
     assert len(set(found)) == len(found)
+
+
+def test_a_doubtful_pair_is_joined_for_a_split_but_not_counted():
+    rng = np.random.default_rng(0)
+    shared = rng.normal(100, 4, (16, 16))
+    pair = [Image.fromarray((shared + rng.normal(0, 1.7, (16, 16))).astype("u1")) for _ in range(2)]
+    assert [len(set(groups(pair, strict=strict))) for strict in (False, True)] == [1, 2]
 
 
 def test_blanks_with_the_same_pixels_are_copies():
