@@ -105,6 +105,12 @@ class Classes:
         )
         return backbone
 
+    @property
+    def weights_digest(self) -> str | None:
+        """The digest of the model's weights: the bank's, or else that of the text encoder, if one is in use."""
+        is_used = self.descriptions is not None or "backbone" in vars(self)
+        return self.origin.weights_digest or (self.backbone.identity.weights if is_used else None)
+
     @cached_property
     def zero_shot(self) -> "TextClassifier":
         """The zero-shot classifier. Its `logits(features)` maps embeddings `(n, D)` to logits `(n, K)`."""

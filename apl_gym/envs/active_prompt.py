@@ -424,6 +424,7 @@ class ActivePromptEnv(RoundsEnv):
         self._checked_initial_labels(settings.initial_labels)
         classes = Classes.of(bank, settings, device)
         self.learner = make_learner(classes, settings)
+        self.weights_digest = classes.weights_digest  # for a run's id: a bank may know its model only by name
         self._pool = Pool(bank, classes)
         self._annotator = make_annotator(settings, bank.class_names, len(bank.pool))
         self._evaluation = HeldOut(bank, settings.evaluate_on, classes, balanced=settings.is_balanced)

@@ -178,8 +178,7 @@ class Fitter:
     def fit(self, names: Sequence[str], answers: Sequence[Answer]) -> Fit:
         """Return an episode with these classes whose learner is fitted to these answers."""
         told = [(answer.image, answer.label) for answer in answers if answer.label != SKIPPED]
-        weights = self._embeddings.classes(names).origin.weights_digest
-        keys = key_of(self._settings_key, self._seed, names, *filter(None, [weights])), key_of(self._images_key, told)
+        keys = key_of(self._settings_key, self._seed, names), key_of(self._images_key, told)
         if self._latest is None or self._latest[0] != keys:
             fit, labelled = self._new_episode(names, answers)
             if len(labelled):
@@ -206,6 +205,8 @@ class Fitter:
 
     def _train(self, episode: Episode, labelled: Labelled, setup_key: str, answers_key: str) -> None:
         """Train on the answers. A learner with a snapshot, such as `coop`, goes on from its last fit in any process."""
+        if weights := episode.pool.classes.weights_digest:
+            setup_key = key_of(setup_key, weights)
         if saved := self._snapshots.load(setup_key):
             fitted_to, content = saved
             episode.restore(safetensors.torch.load(content))

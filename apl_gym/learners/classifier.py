@@ -96,7 +96,8 @@ class Classifier:
             head = _checked_head(source)
         else:
             head = _checked_head(source.learner) if source.is_fitted else TextHead.of(classes.zero_shot)
-        origin = dataclasses.replace(classes.origin, text=classes.text.cpu().numpy(), backbone=classes.backbone_name)
+        text, name = classes.text.cpu().numpy(), classes.backbone_name
+        origin = dataclasses.replace(classes.origin, text=text, backbone=name, weights_digest=classes.weights_digest)
         return cls(head, origin, BankSettings(device=str(source.pool.device), precision=classes.precision))
 
     def predict(self, images: Pictures) -> list[Prediction]:

@@ -1,5 +1,6 @@
-"""Follow a process's private memory (USS) over many episodes, or over one long one."""
+"""Follow a process's allocated memory over many episodes, or over one long one."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -7,9 +8,14 @@ import gymnasium as gym
 import typer
 
 from apl_gym.errors import AplError
-from apl_perf.worker_memory import private_megabytes
 
 _READINGS = 8
+_STATUS = Path("/proc/self/status")
+
+
+def allocated_megabytes() -> float:
+    """Return the resident memory without mapped files, such as the libraries' code, in MB."""
+    return int(re.findall(r"RssAnon:\s+(\d+) kB", _STATUS.read_text(encoding="utf-8"))[0]) * 1024 / 1e6
 
 
 def episode_memory(
@@ -20,7 +26,7 @@ def episode_memory(
     same_agent: Annotated[bool, typer.Option(help="Keep one agent, where each episode would make a new one.")] = False,
 ) -> None:
     """Play on the demo bank, and print the memory at even intervals."""
-    if not Path("/proc/self/smaps_rollup").exists():
+    if not _STATUS.exists():
         raise AplError("This measurement needs Linux's /proc.")
     import apl_agents
 
@@ -37,4 +43,4 @@ def episode_memory(
             player.observe(obs, action, float(reward), after, terminated)
             obs, played = after, played + 1
             if played % max(1, episodes * rounds // _READINGS) == 0:
-                print(f"episode {seed + 1}, round {number}: {private_megabytes():.0f} MB", flush=True)
+                print(f"episode {seed + 1}, round {number}: {allocated_megabytes():.0f} MB", flush=True)

@@ -15,9 +15,11 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
+from commands import apl
 from labelling.colours import CLASSES, answer_batch, paint, swatch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from support import made_up_bank
 
 from apl_agents.labeller import Labeller
 from apl_gym import Classifier, Prompts
@@ -224,6 +226,19 @@ def test_a_file_without_a_digest_or_from_the_other_library_is_checked_by_its_cla
     for each in (settings, converted):
         with pytest.raises(InputError, match="not that model"):
             open_bank(each)
+
+
+def test_runs_and_classifiers_note_the_text_encoder_where_the_bank_cannot_check_it(hub, name, tmp_path):
+    save_bank(made_up_bank(per_class=6, backbone=name, template=None), file := tmp_path / "bank.npz")
+    command = f"--learner coop --agents random --rounds 1 --seeds 1 --set prompt.steps=1 --keep-models --out {tmp_path}"
+    apl("compare", "--data", str(file), *command.split())
+    (classifier,) = tmp_path.rglob("*classifier*.safetensors")
+    fine_tune(hub.folder, towers=("transformer",))
+    restart()
+    apl("compare", "--data", str(file), *command.split())
+    assert len(list(tmp_path.glob("runs/*/seed-0.json"))) == 2
+    with pytest.raises(InputError, match="not that model"):
+        Classifier.load(classifier).predict(swatch("red", 0))
 
 
 @pytest.mark.parametrize("name", ["folder"], indirect=True)
