@@ -205,6 +205,8 @@ class Planner:
             "agent": [row.agent, None, *filter(None, [agent.weights_digest])],
             "agent_settings": changes_from(defaults, changes),
         }
+        if env.weights_digest != bank.weights_digest:  # the vectors do not tell which text encoder they meet
+            decisive["weights"] = env.weights_digest
         code = self._code(row.agent, keywords)
         setup = Setup(
             id=setup_id(digest(replace_paths(decisive, files)), code),
