@@ -5,7 +5,6 @@ Every fit builds a new episode from the current answers, so undo needs no specia
 
 import contextlib
 import dataclasses
-import hashlib
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,9 +30,9 @@ from apl_gym.errors import InputError
 from apl_gym.labelling.settings import to_json
 from apl_gym.labelling.store import NO_CLASS, SKIPPED, Answer, Database, Guesses, SnapshotTable
 from apl_gym.learners.registry import make_learner
+from apl_gym.utils.code_digest import digest_code
 from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.devices import choose_device
-from apl_gym.utils.plugins import module_file, source_files
 from apl_gym.utils.text import first_few, folded
 
 _MAX_GUESSES = 10
@@ -220,20 +219,15 @@ class Fitter:
 
 
 def settings_key(keywords: Mapping[str, Any]) -> str:
-    """Digest what a stored fit depends on: the methods' revision, the keywords, and a plug-in learner's source files.
+    """Digest what a stored fit depends on: the methods' revision, the keywords, and a plug-in learner's code.
 
     The plug-in must be imported already. A learner that is given as a class or an object gets a new key each time,
     since nothing tells whether its code or its attributes are as they were.
     """
     if not isinstance(keywords["learner"], str):
         return uuid.uuid4().hex
-    sources = [
-        hashlib.sha256(file.read_bytes()).hexdigest()
-        for name in plugin_names(keywords)
-        for file in source_files(name).values() or [module_file(name)]
-        if file and file.is_file()
-    ]
-    return key_of(REVISION, sorted(to_json(keywords).items()), *sources)
+    code = digest_code(name.replace(":", ".") for name in plugin_names(keywords))
+    return key_of(REVISION, sorted(to_json(keywords).items()), *sorted(code.items()))
 
 
 def rows_with_label(answers: Iterable[Answer], row_of: Mapping[str, int], *labels: str) -> list[int]:

@@ -4,7 +4,6 @@ import statistics
 from pathlib import Path
 
 import numpy as np
-import open_clip
 import pytest
 import scipy.stats
 import torch
@@ -104,6 +103,7 @@ def test_psp_learns_within_each_episode_and_starts_afresh(monkeypatch):
         return weights(self, state)
 
     monkeypatch.setattr(PSP, "weights", watched)
+    monkeypatch.setattr("apl_bench.runner.estimate._agent_seconds", lambda _agent, _steps, rounds: [0.0] * rounds)
     compare("--agents psp --seeds 1")
     compare("--agents psp --seeds 1 --out again")
     assert not torch.equal(seen[0], seen[2])
@@ -184,9 +184,9 @@ def test_a_mistake_is_explained_before_anything_runs(flags, message):
 
 def test_without_a_network_the_error_points_to_the_residual_learner(monkeypatch):
     def offline(*_, **__):
-        raise OSError("no network")
+        raise ConnectionError("no network")
 
-    monkeypatch.setattr(open_clip, "download_pretrained", offline)
+    monkeypatch.setattr("apl_gym.backbones.from_open_clip.hf_hub_download", offline)
     backbones._load.cache_clear()
     assert "`--learner residual` needs no model and no network" in apl("compare", fails=True)
     apl("compare", "--learner", "residual", "--seeds", "1", *SMALL_PSP.split())

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -33,6 +34,9 @@ class Mine(apl_agents.Agent):
 
     def weights(self, state):
         if state.round == 1 and os.environ.get("DIE_AT") in (str(self.seed), "any"):
+            signal.raise_signal(signal.SIGKILL)
+        if self.seed == 0 and os.path.exists(os.environ.get("DIE_ONCE", "")):  # as if for another's memory
+            os.remove(os.environ["DIE_ONCE"])
             signal.raise_signal(signal.SIGKILL)
         return score(state) * self.rng.random(len(state.indices))
 """
@@ -91,11 +95,13 @@ def serial(folder):
 
 def test_jobs_give_the_serial_results_and_a_process_that_dies_fails_only_its_run(serial, played, monkeypatch):
     monkeypatch.setenv("DIE_AT", "2")
+    monkeypatch.setenv("DIE_ONCE", str(shutil.copy("noise.csv", "once")))
     monkeypatch.setattr("apl_bench.runner.session.MAX_QUIET_SECONDS", 0)
     output = compare(f"{FLAGS} --jobs 2", fails=True)
     assert "2 at a time" in output
     assert re.findall(r"badge_pcb, seed 1, round (\d) is done", output) == list("0123")
     assert not played
+    assert not Path("once").exists()
     assert not multiprocessing.active_children()
     *finished, failed = untimed("results")
     assert finished == serial[:-4]

@@ -51,6 +51,7 @@ def cluster(monkeypatch):
         yield types.SimpleNamespace(
             play=play,
             news=news,
+            close=lambda: wait_for(local.scheduler.close()),
             add=lambda name: wait_for(start(name)),
             here=distributed.get_worker,
             lose=lambda worker: wait_for(local.scheduler.remove_worker(worker.address, stimulus_id="test")),
@@ -89,6 +90,23 @@ def test_a_worker_with_other_code_plays_nothing(cluster, monkeypatch):
     cluster.add("current")
     assert not cluster.play().failed
     assert len(results(round="1")) == 4
+
+
+def test_a_worker_without_the_gpu_fails_no_run(cluster, monkeypatch):
+    monkeypatch.setattr("apl_bench.runner.cluster.ClusterExecutor.hardware", lambda *_: ("cuda:99", "fp32"))
+    cluster.add("without")
+    with pytest.raises(AplError, match="it has no device cuda:99"):
+        cluster.play()
+    assert not results()
+
+
+def test_a_scheduler_that_stops_ends_the_command_and_loses_nothing(cluster, monkeypatch):
+    monkeypatch.setattr("apl_bench.runner.cluster.CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr("apl_bench.runner.session._Progress.run_finished", lambda *_: cluster.close())
+    cluster.add("only")
+    with pytest.raises(AplError, match=r"is gone\. What was finished is kept"):
+        cluster.play()
+    assert {row["status"] for row in results()} == {"finished"}
 
 
 def test_the_workers_of_a_machine_take_its_gpus_in_turn(monkeypatch):

@@ -20,7 +20,7 @@ import numpy as np
 from typing_extensions import override
 
 from apl_bench.results.records import StorageError, code_of
-from apl_bench.runner.code import Code, OtherCodeError, check_code
+from apl_bench.runner.code import Code, UnfitProcessError, check_code
 from apl_bench.runner.env_cache import EnvCache, PluginCopies, copy_files
 from apl_bench.runner.executors import Executor, Job, JobResult, JobResults, OnRound, play_job
 from apl_bench.runner.gpus import take_own_gpu
@@ -28,6 +28,7 @@ from apl_bench.runner.identity import Setup, digest
 from apl_bench.runner.planning import Plan, local_hardware
 from apl_gym.bank.bank import Bank
 from apl_gym.errors import AplError, InputError
+from apl_gym.utils.devices import choose_device
 
 try:
     import distributed
@@ -179,7 +180,9 @@ class _Dispatcher:
         except (CancelledError, CommClosedError, StorageError):
             raise
         except Exception as error:  # `play_job` has caught the run's own faults, so this one is the worker's
-            why = error if isinstance(error, OtherCodeError) else f"may have another apl-gym, since it says {error!r}"
+            why = (
+                error if isinstance(error, UnfitProcessError) else f"may have another apl-gym, since it says {error!r}"
+            )
             refusal = f"The worker {address} cannot play {self._names[job.setup.id]}: it {why}."
             self._refusals[address][code_of(job.setup.id)] = refusal
             self._say(refusal)
@@ -200,8 +203,8 @@ class _Dispatcher:
         if self._workers and all(codes <= self._refusals[address].keys() for address in self._workers):
             first = self._refusals[next(iter(self._workers))][code_of(self._waiting[0].setup.id)]
             raise AplError(
-                f"No worker can play the last {len(self._waiting):,} episodes. {first} What was finished is kept: give "
-                "the workers the command's code, restart them, and run the same command again."
+                f"No worker can play the last {len(self._waiting):,} episodes. {first} What was finished is kept: mend "
+                "that, restart the workers, and run the same command again."
             )
 
 
@@ -241,9 +244,13 @@ def _play_on_worker(name: str, job: Job, code: Code) -> JobResult:
         try:
             stack.enter_context(plugins.imported(job.setup.plugins))
         except Exception as error:  # importing runs the user's code
-            raise OtherCodeError(f"cannot import {', '.join(job.setup.plugins)} ({error})") from None
+            raise UnfitProcessError(f"cannot import {', '.join(job.setup.plugins)} ({error})") from None
         check_code(code, job.setup, inputs.envs.checked)
-        take_own_gpu(job.setup.env["device"])
+        try:
+            choose_device(device := job.setup.env["device"])
+        except InputError:
+            raise UnfitProcessError(f"has no device {device}") from None
+        take_own_gpu(device)
         return play_job(job, inputs.envs)
 
 

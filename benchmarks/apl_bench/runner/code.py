@@ -29,8 +29,8 @@ _CHOICES = (
 )
 
 
-class OtherCodeError(AplError):
-    """A process has other code than its run was planned with. That is not the run's failure."""
+class UnfitProcessError(AplError):
+    """A process lacks the code or the device that its run was planned with. That is not the run's failure."""
 
 
 def code_digest(agent: str | None = None, learner: str | None = None, **keywords: Any) -> str:
@@ -79,13 +79,13 @@ def shipped_descriptions(keywords: Mapping[str, Any]) -> Code:
 
 
 def check_code(planned: Code, setup: Setup, checked: set[str]) -> None:
-    """Raise an `OtherCodeError` unless this process has the `planned` code for a setup. `checked` remembers its id."""
+    """Raise an `UnfitProcessError` unless this process has a setup's `planned` code. `checked` remembers its id."""
     if setup.id in checked:
         return
     here = run_code(setup.agent, setup.env)
     # A notebook's digest covers its variables, which earlier runs may have changed.
     if other := [name for name in planned if name != NOTEBOOK and here.get(name) != planned[name]]:
-        raise OtherCodeError(f"has other code than the command began with, in {list_files(other)}")
+        raise UnfitProcessError(f"has other code than the command began with, in {list_files(other)}")
     checked.add(setup.id)
 
 

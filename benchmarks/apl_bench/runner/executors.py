@@ -34,7 +34,7 @@ from typing_extensions import override
 
 from apl_agents.registry import make
 from apl_bench.results.records import Record, StorageError, fits_folder, setup_folder
-from apl_bench.runner.code import OtherCodeError, check_code
+from apl_bench.runner.code import UnfitProcessError, check_code
 from apl_bench.runner.env_cache import EnvCache
 from apl_bench.runner.folder import CLASSIFIER_FILE, PROMPTS_FILE, SavedFits
 from apl_bench.runner.gpus import take_own_gpu
@@ -96,7 +96,7 @@ def play_job(job: Job, envs: EnvCache, on_round: OnRound | None = None) -> JobRe
 
     Raises:
         StorageError: If the results folder cannot be written.
-        OtherCodeError: If this process has other code than the run was planned with.
+        UnfitProcessError: If this process has other code than the run was planned with.
     """
     setup, start = job.setup, time.perf_counter()
     rounds: list[dict[str, Any]] = []
@@ -111,7 +111,7 @@ def play_job(job: Job, envs: EnvCache, on_round: OnRound | None = None) -> JobRe
                     on_round(job, measures["round"])
             if job.keep_model:
                 model = _export_model(unwrap(envs.env(setup.bank, setup.env)))
-    except (StorageError, OtherCodeError):
+    except (StorageError, UnfitProcessError):
         raise
     except AplError as error:
         failure = {"error": str(error) or type(error).__name__}

@@ -17,7 +17,7 @@ from typing_extensions import override
 
 from apl_bench.experiment import Experiment
 from apl_bench.results.records import Cell, Record, Result, settings_of
-from apl_bench.runner.code import OtherCodeError, list_files
+from apl_bench.runner.code import UnfitProcessError, list_files
 from apl_bench.runner.env_cache import MAX_CACHED_ENVS
 from apl_bench.runner.estimate import describe_work, format_duration, seconds_by_setup
 from apl_bench.runner.executors import Executor, Job, ProcessExecutor
@@ -158,7 +158,7 @@ def run_experiment(
             folder.write_results()
             console.print(f"\nStopped. What was finished is in {out}, and the same command goes on from there.")
             raise
-        except OtherCodeError as error:
+        except UnfitProcessError as error:
             folder.write_results()
             raise AplError(f"A process {error}. What was finished is kept: run the same command again.") from None
         folder.write_results()
