@@ -1,7 +1,6 @@
 """`Bank`, a data set as embeddings, with the checks that every bank passes and the ways to take a part of one."""
 
 import dataclasses
-import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ import numpy as np
 from apl_gym.backbones.identity import may_be_converted
 from apl_gym.backbones.loading import canonical_name, load_backbone
 from apl_gym.bank import memmap
+from apl_gym.bank.duplicates import find_close_rows, find_duplicate_rows
 from apl_gym.config.env_settings import BankSettings
 from apl_gym.data.junk import JUNK, NONE_OF_THESE, means_junk
 from apl_gym.errors import InputError
@@ -109,12 +109,18 @@ class Bank:
     def test_copies(self) -> int:
         """How many test images have a copy in the pool or the validation set. It reads every embedding.
 
-        Equal embeddings count, and so do the near copies in `copy_groups`.
+        The near copies in `copy_groups` count, and so do embeddings that are all but equal.
         """
         if self.test is None:
             return 0
-        others = (block for part in TRAINING_PARTS for block in _unit_blocks(self.arrays.get(part, ()), part))
-        return len(find_duplicate_rows(_unit_blocks(self.test, "test"), others, self.copy_groups))
+        rows: set[int] = set()
+        for part in TRAINING_PARTS.keys() & self.embeddings.keys():
+            others = self.embeddings[part]
+            rows.update(find_close_rows(self.test, others))
+            if self.copy_groups is not None:
+                blocks = _unit_blocks(self.test, "test"), _unit_blocks(others, part)
+                rows.update(find_duplicate_rows(*blocks, self.copy_groups))
+        return len(rows)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Gymnasium deep-copies an env's keywords; a bank is never changed, so copies can share it.
@@ -273,23 +279,6 @@ def suspicious_values(class_names: Sequence[str], logit_scale: float) -> list[st
     return notes
 
 
-def row_digests(blocks: Iterable[np.ndarray]) -> Iterator[int]:
-    """Yield a 64-bit digest of each embedding in these blocks of rows."""
-    return (int.from_bytes(hashlib.sha256(row.tobytes()).digest()[:8]) for block in blocks for row in block)
-
-
-def find_duplicate_rows(
-    blocks: Iterable[np.ndarray], others: Iterable[np.ndarray], copy_groups: np.ndarray | None
-) -> list[int]:
-    """Return the indices of the embeddings in `blocks` that also occur in `others`, or have a near copy there.
-
-    Both come as blocks of rows, so that neither is ever whole in memory.
-    """
-    groups = {} if copy_groups is None else dict(copy_groups.tolist())
-    known = {groups.get(digest, digest) for digest in row_digests(others)}
-    return [row for row, digest in enumerate(row_digests(blocks)) if groups.get(digest, digest) in known]
-
-
 def duplicate_notes(
     parts: Collection[str], blocks: Callable[[str], Iterable[np.ndarray]], copy_groups: np.ndarray | None
 ) -> list[str]:
@@ -358,9 +347,9 @@ def check_origin(bank: Bank, name: str, weights_digest: str | None, encode: Clas
         raise _wrong_backbone(bank, name)
 
 
-def _unit_blocks(vectors: Any, name: str) -> Iterator[np.ndarray]:
+def _unit_blocks(vectors: np.ndarray, name: str) -> Iterator[np.ndarray]:
     for start in range(0, len(vectors), _BLOCK_ROWS):
-        yield unit_rows(np.asarray(vectors[start : start + _BLOCK_ROWS]), name, start)
+        yield unit_rows(vectors[start : start + _BLOCK_ROWS], name, start)
 
 
 def _present(arrays: Mapping[str, np.ndarray | None]) -> dict[str, np.ndarray]:

@@ -14,8 +14,9 @@ import numpy as np
 
 from apl_gym.backbones import loading
 from apl_gym.backbones.identity import read_record
-from apl_gym.bank.bank import PARTS, Bank, backbone_name, check_bank, row_digests, subset_bank, unit_rows
+from apl_gym.bank.bank import PARTS, Bank, backbone_name, check_bank, subset_bank, unit_rows
 from apl_gym.bank.cache import BankWriter, cached_bank, find_bank, key_of
+from apl_gym.bank.duplicates import row_digests
 from apl_gym.bank.npz import load_bank
 from apl_gym.bank.scan import ScannedImages, batched, format_faults, scan_images
 from apl_gym.bank.vectors import TEXT_PREFIX, WantedImage, key_by_name, open_embedding_cache, recipe_key

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from apl_gym.bank.bank import Bank, find_duplicate_rows
+from apl_gym.bank.bank import Bank
+from apl_gym.bank.duplicates import find_duplicate_rows
 from apl_gym.config.env_settings import EnvSettings, HybridSettings
 from apl_gym.config.names import check_name
 from apl_gym.core.classes import Classes

@@ -212,11 +212,19 @@ def test_the_count_outlasts_an_embedding_file_and_follows_a_choice_of_rows(
     assert dataclasses.replace(bank, pool=bank.pool[1:]).test_copies == 1
 
 
-def test_equal_embeddings_count_in_any_bank():
+def test_embeddings_that_are_all_but_equal_count_in_any_bank():
     bank = made_up_bank()
     assert bank.test_copies == 0
-    bank.test[:3] = bank.pool[7], bank.pool[7], bank.val[1]
+    bank.test[:3] = bank.pool[7], 3 * bank.pool[7], bank.val[1] + 0.005
+    bank.test[3] = bank.pool[9] + 0.03  # a cosine of 0.99
     assert (bank.test_copies, dataclasses.replace(bank, test=None).test_copies) == (3, 0)
+
+
+def test_a_crowd_of_close_embeddings_is_not_counted_but_a_copy_in_it_is():
+    bank, rng = made_up_bank(), np.random.default_rng(0)
+    bank.pool[:20], bank.test[:10] = (bank.text[0] + rng.normal(0, 0.007, (count, 16)) for count in (20, 10))
+    bank.test[10] = bank.pool[3]
+    assert bank.test_copies == 1
 
 
 def test_copy_groups_of_another_form_are_refused(tmp_path):
