@@ -49,7 +49,7 @@ def explain_failure(error: BaseException) -> str | None:
             f"For a private model, {_LOG_IN}."
         )
     if refusal:
-        if isinstance(refusal, errors.EntryNotFoundError):
+        if isinstance(refusal, errors.RemoteEntryNotFoundError):
             file = str(refusal.response.url).rpartition("/")[2]
             return (
                 f"the hub has the model, but not its {file}. Weights must be safetensors, and the name of an "

@@ -18,6 +18,7 @@ import torch
 from commands import apl
 from labelling.colours import CLASSES, answer_batch, paint, swatch
 from PIL import Image
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support import made_up_bank
 
@@ -226,6 +227,19 @@ def test_a_file_without_a_digest_or_from_the_other_library_is_checked_by_its_cla
     for each in (settings, converted):
         with pytest.raises(InputError, match="not that model"):
             open_bank(each)
+
+
+def test_a_released_classifier_is_checked_by_its_class_embeddings_unless_its_backbone_is_given(hub, name, tmp_path):
+    released = Path(__file__).parents[1] / "released/214020c/classifier-residual.safetensors"
+    with safe_open(released, "pt") as file:
+        metadata = file.metadata() | {"backbone": name}
+    narrow = {
+        key: value[..., :16] if value.shape[-1:] == (512,) else value for key, value in load_file(released).items()
+    }
+    save_file({key: value.contiguous() for key, value in narrow.items()}, path := tmp_path / "classifier", metadata)
+    with pytest.raises(InputError, match="not that model"):
+        Classifier.load(path).predict(swatch("red", 0))
+    assert Classifier.load(path, backbone=name).predict(swatch("red", 0))
 
 
 def test_runs_and_classifiers_note_the_text_encoder_where_the_bank_cannot_check_it(hub, name, tmp_path):
