@@ -126,6 +126,7 @@ class _Dispatcher:
         self._waiting = deque(jobs)
         self._running: dict[str, tuple[Job, Future[JobResult]]] = {}
         self._workers: dict[str, str] = {}  # the status of each, by its address
+        self._had_workers = True  # one has answered for the hardware
         self._refusals: dict[str, dict[str, str]] = defaultdict(dict)  # by a worker's address, and by a setup's code
         self._deaths: Counter[tuple[str, int]] = Counter()
 
@@ -147,18 +148,21 @@ class _Dispatcher:
     def _roll_call(self) -> JobResults:
         if self._client.status != "running":
             raise CommClosedError
-        before = self._workers
         self._workers = {
             address: each["status"] for address, each in self._client.scheduler_info(-1)["workers"].items()
         }
         for address in self._running.keys() - self._workers.keys():
             if self._running[address][1].cancel():
                 yield from self._after_death(address, self._running.pop(address)[0])
-        if before and not self._workers and self._waiting:
+        if self._had_workers and not self._workers and self._waiting:
             self._say(
-                f"The last worker is gone, with {len(self._waiting):,} episodes to play. Waiting for another to join. "
+                f"The last worker is gone, with {self._count_waiting()} to play. Waiting for another to join. "
                 "Ctrl-C keeps what is finished."
             )
+        self._had_workers = bool(self._workers)
+
+    def _count_waiting(self) -> str:
+        return f"{len(self._waiting):,} episode{'s' * (len(self._waiting) > 1)}"
 
     def _hand_out(self) -> None:
         for address, status in self._workers.items():
@@ -203,7 +207,7 @@ class _Dispatcher:
         if self._workers and all(codes <= self._refusals[address].keys() for address in self._workers):
             first = self._refusals[next(iter(self._workers))][code_of(self._waiting[0].setup.id)]
             raise AplError(
-                f"No worker can play the last {len(self._waiting):,} episodes. {first} What was finished is kept: mend "
+                f"No worker can play the last {self._count_waiting()}. {first} What was finished is kept: mend "
                 "that, restart the workers, and run the same command again."
             )
 
