@@ -280,7 +280,7 @@ def _folders_put_on_path(source: Source, module: _Module) -> list[str]:
 def _distribution_of(root: Path, file: str) -> importlib.metadata.Distribution | None:
     """Find the distribution that installed a file in `root`. An editable one lists none of its sources."""
     folder = _installer_of(file.removesuffix(".py"), tuple(root.glob("*.dist-info")))
-    return folder and importlib.metadata.Distribution.at(folder)
+    return importlib.metadata.Distribution.at(folder) if folder else None
 
 
 @functools.cache

@@ -118,7 +118,7 @@ class _Trials:
 
 def _play(env: gymnasium.Env) -> _Episode:
     """Time a reset and random queries, up to the middle of the episode. The last one timed stands for the rest."""
-    inner, steps = unwrap(env), []
+    inner, steps = unwrap(env), list[_Step]()
     rounds, action = len(_label_counts(inner)), np.ones(inner.task.pool_size, np.float32)
     reset, (observation, _) = work_seconds(lambda: env.reset(seed=0))
     if reset < _MAX_ENV_SECONDS:  # the first reset also makes the bank's tensors
