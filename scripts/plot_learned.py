@@ -17,7 +17,7 @@ from apl_gym.envs.tasks import task_settings
 from apl_perf.families import BASELINE, RULES, Cell, Player, play_all
 
 FAMILIES, TASKS, ROUNDS = ("clean", "long_tail", "junk"), 30, 8
-EPISODES = (512, 2048, 4096, 8192)
+EPISODES = (512, 2048, 4096, 5632)
 KEYWORDS = {"learner": "residual", "evaluate_on": "test", "balanced": True, "reward": "hybrid", "self_training": False}
 
 

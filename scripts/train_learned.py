@@ -1,5 +1,6 @@
-"""Train the weights that `learned` ships with: `python scripts/train_learned.py OUT EPISODES BANK...`.
+"""Train the weights that `learned` ships with: `python scripts/train_learned.py OUT SMALL LARGE BANK...`.
 
+It plays SMALL episodes on small pools, and then LARGE episodes on pools of up to 1,700 images.
 Beside each bank it trains on an altered copy, since tasks from a few sets of photos are too much alike. In the copy, a
 few directions hold most of the variance and the class names are vague, as they are far from CLIP's training data.
 """
@@ -18,7 +19,10 @@ from apl_gym.bank.build import open_bank
 from apl_gym.envs.tasks import task_settings
 from apl_gym.utils.tensor_files import load_tensors, save_tensors
 
-KEPT_AT = (512, 2048, 4096, 8192)  # episodes, for the learning curve
+KEPT_AT = (512, 2048)  # episodes, for the learning curve
+SMALL = {"merged": (1, 3)}
+LARGE = {"merged": (1, 4), "pool_per_class": (20, 130)}  # about four times as slow, so they come last
+FINE_TUNING = {"tasks_per_update": 16, "learning_rate": 0.3, "network_rate": 1e-3}
 DIRECTIONS, REST, VAGUENESS = 12, 0.45, 0.45
 
 
@@ -44,15 +48,23 @@ def altered(bank, rng):
     return dataclasses.replace(bank, **changes, text=vague, name=f"{bank.name}-altered")
 
 
-def main(out, episodes, *paths):
-    """Train in the folder `out`, keep the agent at each of `KEPT_AT`, and write `shipped.safetensors` there."""
+def main(out, small, large, *paths):
+    """Train in the folder `out`, keep the agent at `KEPT_AT` and after each stage, and write `shipped.safetensors`."""
     banks, rng = [open_bank(task_settings(data=path, views=0)) for path in paths], np.random.default_rng(0)
-    run = TrainingRun("learned", banks + [altered(bank, rng) for bank in banks], 0, {"tasks": {"merged": (1, 3)}})
-    for stop in (*(each for each in KEPT_AT if each < int(episodes)), int(episodes)):
-        if not (kept := Path(out, f"after-{stop}.safetensors")).exists():
-            shutil.copy(train(run, stop, Path(out), Console(), check_every=0), kept)
+    banks += [altered(bank, rng) for bank in banks]
+
+    def advance(run, folder, episodes, total):
+        if not (kept := Path(out, f"after-{total}.safetensors")).exists():
+            shutil.copy(train(run, episodes, Path(out, folder), Console(), check_every=0), kept)
+        return kept
+
+    run = TrainingRun("learned", banks, 0, {"tasks": SMALL})
+    for stop in (*(each for each in KEPT_AT if each < int(small)), int(small)):
+        kept = advance(run, "small", stop, stop)
+    run = TrainingRun("learned", banks, 1, {"tasks": LARGE, "learned": FINE_TUNING | {"checkpoint": str(kept)}})
+    kept = advance(run, "large", int(large), int(small) + int(large))
     weights = {name: value for name, value in load_tensors(kept, FORMAT)[0].items() if name.startswith("weights.")}
-    command = " ".join(["python scripts/train_learned.py OUT", episodes, *paths])
+    command = " ".join(["python scripts/train_learned.py OUT", small, large, *paths])
     save_tensors(Path(out, "shipped.safetensors"), FORMAT, weights, {"command": command})
 
 

@@ -14,8 +14,8 @@ from tianshou.data import Collector, VectorReplayBuffer
 
 import apl_agents
 from apl_agents import CandidatePolicy
-from apl_agents.learned.belief import Belief
-from apl_agents.learned.evidence import RIDGE, Evidence, Regression, one_hot_columns
+from apl_agents.learned.belief import Belief, Messages
+from apl_agents.learned.evidence import RIDGE, SHRINKAGE, Evidence, Regression, one_hot_columns
 from apl_agents.learned.open_query import FEATURES, OpenQuery
 from apl_agents.learned.policy import FORMAT, SHIPPED, Untrained
 from apl_bench.studies.train import episode_area
@@ -73,6 +73,24 @@ def test_held_out_predictions_are_those_of_leaving_each_row_out():
         inputs = points[task, others]
         weights = np.linalg.solve(inputs.T @ inputs + RIDGE * np.eye(5), inputs.T @ outputs[task][:, others].T)
         np.testing.assert_allclose(found[task, :, row], points[task, row] @ weights, atol=1e-4)
+
+
+def test_the_whitened_pool_and_the_discriminant_are_those_computed_from_the_embeddings():
+    (task,) = drawn(1, families="clean")
+    state, labels = TaskBatch([task]).state(), torch.tensor(task.labels)[None]
+    evidence, pool = Evidence(state), unit(task.bank.pool)
+    points, size = unit(pool - pool.mean(axis=0)).astype(float), len(pool)
+    scatter = points.T @ points + (RIDGE + SHRINKAGE * size) * np.eye(points.shape[1])
+    hat = points @ np.linalg.solve(scatter, points.T)
+    np.testing.assert_allclose(evidence.hat[0] + evidence.leverage[0, 0].diag(), hat, atol=1e-4)
+
+    evidence.hat = torch.tensor(hat).float()[None]  # with its diagonal, as the textbook has it
+    classes = one_hot_columns(labels, state.class_mask.shape[1])
+    found, _ = Messages(Belief(classes, torch.full_like(classes[:, :1], -30)), evidence).fisher()
+    sums, counts = classes[0].numpy() @ points, classes[0].sum(dim=1).numpy() + 1.5
+    means = sums / counts[:, None]
+    within = (scatter - sums.T @ means) / size
+    np.testing.assert_allclose(found[0], means @ np.linalg.solve(within, points.T), rtol=0.01, atol=0.02)
 
 
 @pytest.mark.parametrize("looks_between", [True, False])

@@ -286,7 +286,7 @@ def test_a_folder_of_format_version_1_plays_as_it_did_and_goes_on(apl, write_mod
     Path("plain.py").write_bytes(PLAIN.encode())  # with the same line ends on every system
     env = made_up_env(initial_labels=6)
     agent = apl_agents.make("plain:Plain", env, checkpoint="run/checkpoint-00000004.safetensors")
-    assert np.flatnonzero(agent.compute_action(env.reset(seed=0)[0])).tolist() == [30, 47, 88, 110]
+    assert np.flatnonzero(agent.compute_action(env.reset(seed=0)[0])).tolist() == [40, 52, 86, 91]
     command = f"{train('plain:Plain')} --data demo --out run"
     assert "episode 8 of 8, step 16" in apl(f"{command} --episodes 8")
     assert tensors("run")["optimiser.0.0.step"] == 4

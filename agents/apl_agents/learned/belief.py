@@ -5,15 +5,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from apl_agents.learned.evidence import Evidence, mean_over, one_hot_columns, soft_log
+from apl_agents.learned.evidence import RULED_OUT, Evidence, mean_over, one_hot_columns, soft_log
 
-PASSES = 4
+PASSES = 5
 _WIDTH = 32
-_VOTES = 10
-_CONTEXT = 6 + 8 + 4  # of a class, of the task, and from the last pass
-_JUNK_SIGNS = 13 + 8 + 8  # of a row, of the task, and from the last pass
-# The weights of the votes and the messages, and a bias, before any training.
-_FIRST_GATES = (0.3, 0.6, 0.0, 0.3, 0.3, 3.0, 0.5, 0.0, 1.0, 0.0, 0.0, 0.5, 0.0, 0.0, 1.0, 0.0)
+_CONTEXT = 6 + 8 + 5  # of a class, of the task, and from the last pass
+_JUNK_SIGNS = 13 + 8 + 9  # of a row, of the task, and from the last pass
+# Before any training: the weights of the votes, those of the messages, a bias, and how far class sizes are evened out.
+_FIRST_VOTES = (0.3, 0.6, 0.0, 0.3, 0.3, 3.0, 0.5, 0.0, 1.0, 0.0, 0.0, 0.0)
+_FIRST_GATES = (*_FIRST_VOTES, 0.0, 0.5, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+_EVENINGS = 2  # steps of Sinkhorn's iteration in a pass
 
 
 class Belief(NamedTuple):
@@ -47,8 +48,8 @@ class BeliefNetwork(nn.Module):
     """A few passes of label spreading and clustering, with learned weights.
 
     In each pass, a row's logit for a class is a weighted sum of the evidence's votes, and of messages from the last
-    pass: its neighbours' classes, and its cosine with the class's centre. A small network sets the weights from how far
-    the names and the labels can be trusted. Classes share all weights, so it takes any K.
+    pass: its neighbours' classes, its cosine with the class's centre, and Fisher's discriminant. A small network sets
+    the weights from how far the names and the labels can be trusted. Classes share all weights, so it takes any K.
     """
 
     def __init__(self) -> None:
@@ -58,46 +59,83 @@ class BeliefNetwork(nn.Module):
 
     def forward(self, evidence: Evidence) -> Belief:
         """Return the belief after the last pass."""
-        rows, n_classes = evidence.rows, evidence.classes.shape[1]
-        first_gates = torch.tensor(_FIRST_GATES).to(rows)
+        first_votes = torch.tensor(_FIRST_VOTES).to(evidence.rows)[:, None]
         # The junk rate so far, which the network corrects row by row.
         usual = (evidence.of_task[:, 2, None, None] / 3 + 0.02).logit() + 3 * evidence.of_rows[:, 4:5]
-        belief = Belief(evidence.softmax((first_gates[:_VOTES, None] * evidence.votes).sum(dim=2)), usual)
-        of_task = evidence.of_task[:, None]
+        answered = 10 * (evidence.answers[:, -1:] - evidence.answers[:, :-1].sum(1, keepdim=True))
+        belief = Belief(evidence.softmax((first_votes * evidence.votes).sum(dim=2)), usual)
         for gates, junk in zip(self.gates, self.junk, strict=True):
-            is_junk = belief.junk_logit.sigmoid()
-            members = torch.cat([belief.classes * (1 - is_junk), is_junk], dim=1) * rows
-            near, around, centred = (
-                members @ evidence.sharp.mT,
-                members @ evidence.wide.mT,
-                centre_cosines(members, evidence),
-            )
-            sizes = members[:, :-1].sum(2, keepdim=True) + 0.5
-            shares = (sizes / mean_over(sizes, evidence.classes, 1)).log()
-            sureness = mean_over(belief.classes, members[:, :-1])
-            tightness = 2 * mean_over(centred[:, :-1], members[:, :-1])
-            unevenness = mean_over(shares.abs(), evidence.classes, 1).expand_as(shares)
-            context = [evidence.of_classes, of_task.expand(-1, n_classes, -1), shares, unevenness, sureness, tightness]
-            weights = (first_gates + gates(torch.cat(context, dim=2)))[:, :, None]
-            messages = [soft_log(belief.classes), soft_log(near[:, :-1], 0.01), 2 * near[:, :-1]]
-            messages += [soft_log(around[:, :-1], 0.01), 5 * centred[:, :-1]]
-            logits = weights[..., :_VOTES] @ evidence.votes + weights[..., _VOTES:-1] @ torch.stack(messages, dim=2)
-            classes = evidence.softmax((logits + weights[..., -1:])[:, :, 0])
-
-            signs = [
-                near[:, -1:],
-                around[:, -1:],
-                2 * centred[:, -1:],
-                is_junk,
-                mean_over(is_junk, rows).expand_as(rows),
-            ]
-            signs += [
-                (classes * each).sum(1, keepdim=True) for each in (classes, 2 * centred[:, :-1], evidence.zero_shot)
-            ]
-            inputs = torch.cat([evidence.of_rows, *signs, of_task.mT.expand(-1, -1, rows.shape[2])], dim=1)
-            is_class = evidence.answers[:, :-1].sum(1, keepdim=True)
-            belief = Belief(classes, usual + 2 * junk(inputs.mT).mT + 10 * (evidence.answers[:, -1:] - is_class))
+            messages = Messages(belief, evidence)
+            classes = messages.classes(torch.tensor(_FIRST_GATES).to(usual) + gates(messages.context()))
+            belief = Belief(classes, usual + 2 * junk(messages.junk_signs(classes).mT).mT + answered)
         return belief
+
+
+class Messages:
+    """What the other rows say of each row, given a belief. Where a tensor has K + 1 classes, the last is junk."""
+
+    def __init__(self, belief: Belief, evidence: Evidence) -> None:
+        self._belief, self._evidence, self._is_junk = belief, evidence, belief.junk_logit.sigmoid()
+        self._real = (1 - self._is_junk) * evidence.rows
+        self._members = belief.classes * self._real
+        members = torch.cat([self._members, self._is_junk * evidence.rows], dim=1)
+        self._near, self._around = members @ evidence.sharp.mT, members @ evidence.wide.mT
+        self._centred, self._smoothed = centre_cosines(members, evidence), members @ evidence.hat
+        self._held_out = self._smoothed / (1 - evidence.leverage)  # a regression on the belief of all other rows
+
+    def context(self) -> Tensor:
+        """Describe how far each class's votes and messages can be trusted, shape `(B, K, _CONTEXT)`."""
+        evidence, shares = self._evidence, self._log_shares(self._belief.classes)
+        unevenness = mean_over(shares.abs(), evidence.classes, 1).expand_as(shares)
+        fits = (self._belief.classes, 2 * self._centred[:, :-1], 2 * self._held_out[:, :-1])
+        of_task = evidence.of_task[:, None].expand(-1, shares.shape[1], -1)
+        parts = [evidence.of_classes, of_task, shares, unevenness, *(mean_over(each, self._members) for each in fits)]
+        return torch.cat(parts, dim=2)
+
+    def classes(self, gates: Tensor) -> Tensor:
+        """Return new class probabilities `(B, K, N)`, given the weights `(B, K, len(_FIRST_GATES))`."""
+        evidence, near, held_out = self._evidence, self._near[:, :-1], self._held_out[:, :-1]
+        messages = [soft_log(self._belief.classes), soft_log(near, 0.01), 2 * near]
+        messages += [soft_log(self._around[:, :-1], 0.01), 5 * self._centred[:, :-1], 5 * held_out]
+        messages += [held_out / (mean_over(held_out.square(), evidence.rows) + 1e-4).sqrt(), *self._discriminant()]
+        of_votes, of_messages, bias, evening = gates.split([len(_FIRST_VOTES), len(messages), 1, 1], dim=2)
+        logits = of_votes[:, :, None] @ evidence.votes + of_messages[:, :, None] @ torch.stack(messages, dim=2)
+        logits = logits[:, :, 0] + bias
+        for _ in range(_EVENINGS):
+            logits = logits - 2 * (2 * evening).sigmoid() * self._log_shares(evidence.softmax(logits))
+        return evidence.softmax(logits)
+
+    def junk_signs(self, classes: Tensor) -> Tensor:
+        """Describe each row for the guess at junk, given its new `classes`, shape `(B, _JUNK_SIGNS, N)`."""
+        evidence, is_junk = self._evidence, self._is_junk
+        signs = [self._near[:, -1:], self._around[:, -1:], 2 * self._centred[:, -1:], 2 * self._held_out[:, -1:]]
+        signs += [is_junk, mean_over(is_junk, evidence.rows).expand_as(is_junk)]
+        fits = (classes, 2 * self._centred[:, :-1], evidence.zero_shot)
+        signs += [(classes * each).sum(1, keepdim=True) for each in fits]
+        return torch.cat([evidence.of_rows, *signs, evidence.of_task[:, :, None].expand(-1, -1, is_junk.shape[2])], 1)
+
+    def fisher(self) -> tuple[Tensor, Tensor]:
+        """Return Fisher's discriminant of each row `(B, K, N)`, and that of each class's own mean `(B, K, 1)`.
+
+        The covariance within classes is the pool's less that between them, so by Woodbury it takes a K × K inverse.
+        """
+        smoothed = self._smoothed[:, :-1]
+        sizes, between = self._members.sum(2, keepdim=True) + 0.5, smoothed @ self._members.mT
+        inverse = self._evidence.n_rows * torch.linalg.inv(torch.diag_embed(sizes[:, :, 0] + 1) - between)
+        return inverse @ smoothed, (inverse * between).sum(2, keepdim=True) / sizes
+
+    def _discriminant(self) -> tuple[Tensor, Tensor]:
+        """Return `fisher` on one scale for all pools, less the best class's, and how far each class lies apart."""
+        classes, (scores, lengths) = self._evidence.classes, self.fisher()
+        lengths = lengths.clamp(min=0.1) + 1
+        usual = mean_over(lengths, classes, 1)
+        scores = 4 * (scores - 0.6 * lengths) / (lengths * usual).sqrt()
+        best = (scores + RULED_OUT * (1 - classes)).amax(1, keepdim=True).detach()
+        return (scores - best).clamp(-12, 0), (lengths / usual).log().expand_as(scores)
+
+    def _log_shares(self, classes: Tensor) -> Tensor:
+        sizes = (classes * self._real).sum(2, keepdim=True) + 0.5
+        return (sizes / mean_over(sizes, self._evidence.classes, 1)).log()
 
 
 def centre_cosines(members: Tensor, evidence: Evidence) -> Tensor:

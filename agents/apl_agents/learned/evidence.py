@@ -13,6 +13,7 @@ from apl_gym.data.junk import JUNK
 from apl_gym.learners.residual import HALVED_AT, PRIOR_PRECISION
 
 RIDGE = 0.5  # of the policy's own regression, which stands in for whatever the learner is
+SHRINKAGE = 0.005  # added to the pool's covariance before whitening; a few times a typical eigenvalue
 TEXT_SCALE = 100.0  # CLIP's logit scale, and near SigLIP's
 RULED_OUT = -1e4  # the logit of a padded class
 
@@ -57,6 +58,18 @@ def count_copies(state: BatchState) -> Tensor:
     likeness.diagonal(dim1=1, dim2=2).zero_()
     copied = mean_over(likeness.amax(dim=2).floor(), state.row_mask.float())
     return 1 + likeness.sum(dim=2) * ((copied - _FEW_COPIED) / (_MANY_COPIED - _FEW_COPIED)).clamp(0, 1)
+
+
+def hat_matrix(state: BatchState) -> Tensor:
+    """Return the hat matrix `(B, N, N)` of ridge regression on the whole pool, which is its whitened inner products.
+
+    A few directions hold most of a pool's variance, and the classes often differ along the others.
+    """
+    ridge, shifted = RIDGE + SHRINKAGE * state.row_mask.sum(dim=1, keepdim=True), state.cosines.clone()
+    shifted.diagonal(dim1=1, dim2=2).add_(ridge)
+    hat = torch.cholesky_inverse(torch.linalg.cholesky(shifted)).mul_(-ridge[:, :, None])
+    hat.diagonal(dim1=1, dim2=2).add_(1)
+    return hat
 
 
 class Regression(NamedTuple):
@@ -115,9 +128,11 @@ class Evidence:
         probabilities: The learner's, with the answer in a row that has one.
         sharp: Each row's weights on its few nearest neighbours, shape `(B, N, N)`.
         wide: The same on many neighbours.
+        hat: The `hat_matrix` without its diagonal, so that no row confirms itself, shape `(B, N, N)`.
+        leverage: That diagonal, shape `(B, 1, N)`.
         asked: The regression on every row that has an answer.
         nearest: The cosine with the nearest other row that has each answer, at least 0, shape `(B, K + 1, N)`.
-        votes: Scores of each row's class from ten sources, shape `(B, K, 10, N)`.
+        votes: Scores of each row's class from twelve sources, shape `(B, K, 12, N)`.
         of_rows: Signs that a row is junk, shape `(B, 13, N)`.
         of_classes: How far a class's name and labels can be trusted, shape `(B, K, 6)`.
         of_task: The same for the whole task, and how far it has come, shape `(B, 8)`.
@@ -143,6 +158,10 @@ class Evidence:
         self.sharp = discount.add(logits, alpha=_SHARP).softmax(dim=2)
         self.wide = torch.add(discount, logits, alpha=_WIDE, out=logits).softmax(dim=2)
 
+        self.hat = hat_matrix(state)
+        self.leverage = self.hat.diagonal(dim1=1, dim2=2).clamp(0, 0.99)[:, None]
+        self.hat.diagonal(dim1=1, dim2=2).zero_()
+
         self.asked = asked = Regression.on(state.cosines, state.answers != UNASKED)
         predicted, self.nearest = asked.held_out(self.answers), self._nearest(asked)
         spread = once = self.answers @ self.sharp.mT
@@ -158,7 +177,8 @@ class Evidence:
         is_open = state.candidates.float()[:, None]
         votes = [soft_log(self.zero_shot, 1e-5), soft_log(self.debiased, 1e-5), self.debiased, soft_log(renamed)]
         votes += [soft_log(self.probabilities, 1e-5) * is_open, labels, soft_log(spread[:, :-1], 0.02), spread[:, :-1]]
-        self.votes = torch.stack([*votes, 3 * predicted[:, :-1], 2 * self.nearest[:, :-1]], dim=2)
+        votes += [3 * predicted[:, :-1], 2 * self.nearest[:, :-1], *self._whitened_votes(text)]
+        self.votes = torch.stack(votes, dim=2)
         self.of_rows = self._describe_rows(text, predicted, spread)
         self.of_classes, self.of_task = self._describe_labels(text, predicted)
 
@@ -176,6 +196,17 @@ class Evidence:
             for other in (labels, guesses)
         )
         return (agreement / size).clamp(0, 0.8) / (1 + expected / self.n_classes / HALVED_AT)
+
+    def _whitened_votes(self, text: Tensor) -> list[Tensor]:
+        """Score the rows by the names, and by each class's labels, in the whitened pool."""
+        names, labels = (
+            (text - mean_over(text, self.rows)) * self.rows.sign(),
+            self.answers[:, :-1] / (self.counts + 0.5),
+        )
+        names, labels = ((each - mean_over(each, self.classes, 1)) * self.classes for each in (names, labels))
+        votes = [names * (1 - self.leverage) - names @ self.hat, labels @ self.hat]
+        sizes = (mean_over(mean_over(vote.square(), self.rows), self.classes, 1) + 1e-9 for vote in votes)
+        return [vote / size.sqrt() for vote, size in zip(votes, sizes, strict=True)]
 
     def _nearest(self, asked: Regression) -> Tensor:
         others = asked.cosines.scatter(2, asked.rows[:, :, None], 0.0)
@@ -211,5 +242,5 @@ class Evidence:
         sureness = mean_over(self.debiased.amax(1, keepdim=True), self.rows)
         of_task = [(total / self.n_classes).log1p(), (total + junk == 0).float(), 3 * junk / (total + junk + 3)]
         of_task += [(junk > 0).float(), *(3 * each.sum(1, keepdim=True) / (total + 3) for each in (named, confirmed))]
-        of_task += [4 * (sureness - 0.7), (self.n_rows / self.n_classes / 30).log().clamp(-1, 1)]
+        of_task += [4 * (sureness - 0.7), (self.n_rows / self.n_classes / 30).log().clamp(-1, 1.4)]
         return torch.cat(of_classes, dim=2), torch.cat(of_task, dim=2)[:, 0]

@@ -19,7 +19,7 @@ FEATURES = (
     # Of the row. No pick changes these.
     *("real", "doubt", "log_doubt", "log_belief_doubt", "popularity", "density", "text_fit", "near_junk", "closeness"),
     *("confidence", "learner_agreement", "zero_shot_agreement", "neighbour_agreement", "centrality", "near_label"),
-    *("class_size", "uniqueness"),
+    *("class_size", "uniqueness", "leverage", "influence"),
     # Of the task.
     *("shots", "is_first_round", "names_trust", "labels_trust", "pool_per_class", "real_share", "unevenness"),
     *("mean_confidence", "concentration", "purity"),
@@ -179,6 +179,10 @@ class OpenQuery:
         popularity = torch.cat([rows @ evidence.sharp, rows @ evidence.wide], dim=1) / rows.clamp(min=1e-3)
         of_rows = [2 * self._real, 2 * self._doubt, soft_log(self._doubt), soft_log(doubt_of(classes))]
         of_rows += [(popularity + 0.1).log(), *(evidence.of_rows[:, sign, None] for sign in (0, 6, 9)), *expected, rows]
+        # How much of what is unknown a row bears on in the whitened pool, where the belief learns from it.
+        influence = self._unknown @ torch.mul(evidence.hat, evidence.hat, out=self._scratch) + 1e-12
+        leverage = evidence.leverage + 1e-3
+        of_rows += [(each / mean_over(each, rows)).log().clamp(-3, 3) for each in (leverage, influence / leverage)]
         of_task = [evidence.of_task[:, sign, None, None] for sign in (0, 1, 4, 5, 7)]
         of_task += [2 * mean_over(self._real, rows), mean_over(shares.abs(), evidence.classes, 1)]
         of_task += [mean_over(expected[0], real), 5 * evidence.concentration, mean_over(expected[3], real)]

@@ -53,7 +53,7 @@ _SHOTS, _FIRST_ROUND = FEATURES.index("shots"), FEATURES.index("is_first_round")
 _LAST_SHOTS = 2.3  # nine labels a class, beyond which no policy has been trained
 _MOST_SCORINGS = 16  # in a round. A larger query takes several rows after each, and steers away from their like
 _CROWDING = 4.0
-_WORK = 13_000  # rows times the root of (K + 20), for which a small query takes well under a second
+_WORK = 10_000  # rows times the root of (K + 20), for which a small query takes well under a second
 _FEWEST_ROWS, _ROWS_PER_PICK = 800, 40
 _MOST_ASKED, _ASKED_PER_PICK = 1024, 16  # of more answers than the larger of these allows, it sees a random sample
 

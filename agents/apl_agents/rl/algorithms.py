@@ -45,14 +45,14 @@ class HindsightLearning(OnPolicyAlgorithm[CandidatePolicy]):
 
     Args:
         policy: The policy.
-        learning_rate: Adam's.
+        learning_rate: Adam's for the network. The belief has fewer steps, and twice that.
     """
 
     def __init__(self, *, policy: CandidatePolicy, learning_rate: float = 2e-3) -> None:
         super().__init__(policy=policy)
-        adam = AdamOptimizerFactory(lr=learning_rate)
+        adam, faster = AdamOptimizerFactory(lr=learning_rate), AdamOptimizerFactory(lr=2 * learning_rate)
         self.gain_optimiser = self._create_optimizer(policy.network, adam, max_grad_norm=1.0)
-        self.belief_optimiser = self._create_optimizer(policy.belief, adam, max_grad_norm=1.0)
+        self.belief_optimiser = self._create_optimizer(policy.belief, faster, max_grad_norm=1.0)
 
     def _update_with_batch(self, batch: Any, batch_size: int | None, repeat: int) -> HindsightStats:
         decisions: list[Decision] = list(batch.obs)
