@@ -1,6 +1,7 @@
 """The pool of images as a learner sees it: embeddings by pool id, and the classes, but no labels."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -268,7 +269,8 @@ class _NormalisedView:
     """Gives the same bits as an array's unit fp32 copy, but reads the array itself, which workers can share."""
 
     def __init__(self, array: np.ndarray, lengths: Tensor) -> None:
-        self._vectors = torch.from_dlpack(array)  # unlike from_numpy, it takes a read-only array
+        with warnings.catch_warnings(action="ignore"):  # torch warns of a read-only array, but it is only read
+            self._vectors = torch.from_numpy(array)
         self._lengths = lengths
 
     def index_select(self, dim: int, index: Tensor) -> Tensor:

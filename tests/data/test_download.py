@@ -117,6 +117,8 @@ def test_the_files_are_those_that_torchvision_downloads(name, tmp_path, monkeypa
         monkeypatch.setattr(f"{LOADERS[name].__module__}.{function}", note, raising=False)
     with pytest.raises((RuntimeError, FileNotFoundError)):
         LOADERS[name](tmp_path, download=True)
+    if any("drive.google.com" in url for url in asked):
+        pytest.skip("this older torchvision has addresses that later ones gave up")
     assert asked == NAMED_SETS[name].download.files
 
 
