@@ -36,6 +36,7 @@ MAX_CLASS_LIST_BYTES = 20 * 10**6
 _UNREAD_SUFFIXES = (".rtf", ".doc", ".docx", ".odt", ".pages", ".pdf", ".yaml", ".yml", ".xml", ".npy", ".npz", ".pkl")
 _FILE_SUFFIXES = (*TABLE_SUFFIXES, *SPREADSHEET_SUFFIXES, *_UNREAD_SUFFIXES, ".json", ".names", ".md")
 _HEADINGS = ("classnames", "name", "names", "classes", "categories", *HEADINGS["label"])
+_ID_HEADING = re.compile(r"(class|label|category)?(id|idx|index|no|number|code)s?")
 _BULLET = re.compile(r"^[-*•]\s+")
 _NUMBER = re.compile(r"^(\d+)(?:[.):]\s+|[.)](?=[^\W\d])|\s+|[,;|]\s*)(?=\S)")
 
@@ -126,12 +127,12 @@ def _from_text(lines: list[str]) -> list[str]:
     elif len(lines) > 1 and lines[0].endswith(":"):
         lines = lines[1:]
     elif len(lines) > 2 and heading_key(lines[0]) in _HEADINGS:
-        warnings.warn(f"The first line, {lines.pop(0)!r}, is taken as a heading and not as a class.", stacklevel=2)
+        _warn_of_heading(lines.pop(0))
     if len(lines) == 1:
         line = re.sub(r"^\[([^]]*)]$", r"\1", lines[0])  # as Python prints a list
         names = _cells([line])[0]
     else:
-        names = [_BULLET.sub("", line).rstrip(",;").strip() for line in _unnumbered(lines)]
+        names = _without_id_heading([_BULLET.sub("", line).rstrip(",;").strip() for line in _unnumbered(lines)])
         if several := [name for name in names if "," in name and not name.startswith('"')]:
             warnings.warn(f"Each line is one class, also with commas in it, as in {several[0]!r}.", stacklevel=2)
     return [re.sub(r"""^(["'“‘])(.*)(\1|[”’])$""", r"\2", name) for name in names if name]
@@ -171,7 +172,23 @@ def _from_table(lines: list[str]) -> list[str]:
     column = min(words, default=0)
     names = [name for row in rows for name in (row if len(rows) == 1 else row[column : column + 1]) if name]
     has_pandas_header = len(rows) > 2 and names[:1] == ["0"] and not any(map(str.isdecimal, names[1:]))
-    return names[1:] if has_pandas_header else names
+    return names[1:] if has_pandas_header else _without_id_heading(names) if len(rows) > 1 else names
+
+
+def _without_id_heading(column: list[str]) -> list[str]:
+    """Refuse a column of ids. Above words, "id" is a heading too, while "index" or "no" may well be a class."""
+    if len(column) < 3 or not (heading := _ID_HEADING.fullmatch(heading_key(column[0]))):
+        return column
+    if all(re.search(r"\d", cell) for cell in column[1:]):
+        raise InputError(f"It has only the column {column[0]!r}, and no names. Put those under the heading 'class'.")
+    if heading[2] != "id":
+        return column
+    _warn_of_heading(column[0])
+    return column[1:]
+
+
+def _warn_of_heading(line: str) -> None:
+    warnings.warn(f"The first line, {line!r}, is taken as a heading and not as a class.", stacklevel=3)
 
 
 def _cells(lines: list[str]) -> list[list[str]]:

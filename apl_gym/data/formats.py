@@ -11,6 +11,7 @@ from pathlib import Path
 
 from apl_gym.data.image_folders import read_folder
 from apl_gym.data.label_tables import TABLE_SUFFIXES, read_label_table
+from apl_gym.data.layouts import read_folder_with_split_file
 from apl_gym.data.named import NAMED_SETS, read_named
 from apl_gym.data.source import Source
 from apl_gym.errors import InputError, unknown_name
@@ -42,7 +43,9 @@ def has_suffix(*suffixes: str) -> Callable[[Path], bool]:
 
 # The first that matches a path reads it.
 FORMATS = (
-    DataFormat("a folder of images", Path.is_dir, lambda path, _: read_folder(path)),
+    DataFormat(
+        "a folder of images", Path.is_dir, lambda path, _: read_folder_with_split_file(path) or read_folder(path)
+    ),
     DataFormat("a table (.csv, .tsv)", has_suffix(*TABLE_SUFFIXES), read_label_table),
     DataFormat("an embedding file (.npz)", has_suffix(".npz"), lambda path, _: path),
 )

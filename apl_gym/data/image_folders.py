@@ -94,7 +94,7 @@ def read_folder(path: Path) -> Source:
     if empty := tree.skipped["folders without images"]:
         notes.append(f"These folders hold no images, and are left out: {first_few(empty)}.")
     if split_file := next(path.glob("split_zhou_*.json"), None):
-        notes.append(f"{split_file.name} is not used. To use it, give the set's name, with this folder as data_root.")
+        notes.append(f"{split_file.name} is not used, since the first image that it lists is not in this folder.")
     if deeper:
         notes.append(f"Folders inside a class's folder count as that class, as for {deeper[0]}.")
     return make_source(path, tree.root, entries, tree.skipped, notes)

@@ -1,6 +1,7 @@
 """The reader for a label table, which has an image's path, its label and perhaps its split in each row."""
 
 import functools
+import itertools
 import posixpath
 import re
 from collections import defaultdict
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from apl_gym.data.junk import NONE_OF_THESE, means_junk
+from apl_gym.data.junk import JUNK, NONE_OF_THESE, means_junk
 from apl_gym.data.source import PART_NAMES, Source, make_source
 from apl_gym.errors import InputError
 from apl_gym.utils.text import Table, first_few, folded, from_cell, loose, read_table, reading
@@ -45,8 +46,6 @@ def read_label_table(path: Path, data_root: Path | None = None) -> Source:
         _check_rows(rows)
         root, find = _find_root(rows, [folder.expanduser().absolute() for folder in (path.parent, data_root) if folder])
         entries, repeats = _entries(rows, find)
-    if odd := [f"{row.label!r} in line {row.line}" for row in rows if NO_VALUE.fullmatch(row.label)]:
-        notes.append(f"These labels count as classes, but look like missing values: {first_few(odd, 3)}.")
     return make_source(path, root, entries, {"repeated rows": repeats}, notes)
 
 
@@ -61,8 +60,9 @@ def read_rows(path: Path) -> tuple[list[Row], list[str]]:
     """
     with reading(path, "table"):
         table = read_table(path, _has_header, refusal=_NO_HEADER)
-        rows = _whole_numbers(list(_parse_rows(table)))
-        notes = list(_column_notes(table))
+        columns = _used_columns(table)
+        rows = _whole_numbers(list(_parse_rows(table, columns)))
+        notes = list(_column_notes(table, columns))
     if note := table.source.encoding_note(path, (row.label for row in rows)):
         notes.append(note)
     return rows, notes
@@ -83,18 +83,27 @@ def _has_header(table: Table) -> bool:
     return all(header.intersection(HEADINGS[column]) for column in ("path", "label"))
 
 
-def _used_columns(header: list[str]) -> list[int]:
-    """Return the indices of the path column, the label column and any split column."""
+def _used_columns(table: Table) -> list[int]:
+    """Return the indices of the path column, the label column and any split column, whatever that is called."""
+    header = list(map(heading_key, table.header))
     used = [next((name for name in names if name in header), None) for names in HEADINGS.values()]
     if twice := [name for name in used if name and header.count(name) > 1]:
         raise InputError(f"Two columns are called {twice[0]!r}. Rename the one that should not be used.")
-    return [header.index(name) for name in used if name]
+    columns = [header.index(name) for name in used if name]
+    others = (column for column in range(len(header)) if column not in columns and _holds_split(table, column))
+    return columns + list(itertools.islice(others, len(HEADINGS) - len(columns)))
 
 
-def _parse_rows(table: Table) -> Iterator[Row]:
+def _holds_split(table: Table, column: int) -> bool:
+    """Tell whether a column has only names of parts: the pool's and another."""
+    cells = {row.cells[column] for row in table.body() if column < len(row.cells)} - {table.header[column]}
+    parts = {PART_NAMES.get(name) for cell in cells if (name := folded(cell))}
+    return {"pool"} < parts and None not in parts
+
+
+def _parse_rows(table: Table, columns: list[int]) -> Iterator[Row]:
     """Yield the rows that hold anything, without repeats of the header."""
     header, delimiter = list(map(heading_key, table.header)), table.delimiter
-    columns = _used_columns(header)
     for line, given in table.body():
         cells = given + [""] * len(header)
         values = [from_cell(cells[column]) for column in columns]
@@ -106,19 +115,15 @@ def _parse_rows(table: Table) -> Iterator[Row]:
             yield Row(line, *values)
 
 
-def _column_notes(table: Table) -> Iterator[str]:
+def _column_notes(table: Table, used: list[int]) -> Iterator[str]:
     """Yield a note for each column that is not used, though the user may expect it to be."""
-    titles, rows = table.header, [row.cells for row in table.body()]
+    titles = table.header
     header = list(map(heading_key, titles))
-    used = _used_columns(header)
     for (kind, names), chosen in zip(HEADINGS.items(), used, strict=False):
         for column in (column for column, name in enumerate(header) if name in names and column != chosen):
             yield f"The {kind} comes from the column {titles[chosen]!r}; {titles[column]!r} is not used."
-    if len(used) < len(HEADINGS):
-        for column in sorted(set(range(len(titles))) - set(used)):
-            values = {folded(row[column]) for row in rows if column < len(row)} - {"", folded(titles[column])}
-            if values and values <= PART_NAMES.keys():
-                yield f"The column {titles[column]!r} looks like a split, but is not used. To use it, call it 'split'."
+        if header[chosen] not in names:
+            yield f"The {kind} comes from the column {titles[chosen]!r}. To use another, call that one {kind!r}."
 
 
 def _whole_numbers(rows: list[Row]) -> list[Row]:
@@ -132,12 +137,18 @@ def _check_rows(rows: list[Row]) -> None:
     if not rows:
         raise InputError("It has a header, but no rows.")
     split = any(row.split for row in rows)
+    has_words = any(re.search(r"[^\W\d]", row.label) for row in rows if not means_junk(row.label))
     faults = []
     for row in rows:
         if not row.path or "\0" in row.path:
             faults.append(f"line {row.line} has no path")
         elif not folded(row.label):
             faults.append(f"line {row.line} ({row.path!r}) has no label")
+        elif NO_VALUE.fullmatch(row.label) and not (row.label.isalpha() and row.label.istitle()):
+            hint = f" (spell a class as {row.label.title()!r})" * row.label.isalpha()
+            faults.append(f"line {row.line} has the missing value {row.label!r} for a label{hint}")
+        elif has_words and row.label == str(JUNK):
+            faults.append(f"line {row.line} has the label -1 among names (junk is labelled {NONE_OF_THESE})")
         elif split and folded(row.split) not in PART_NAMES and (row.split or not means_junk(row.label)):
             faults.append(f"line {row.line} has the split {row.split!r}, not train, val or test")
     if faults:

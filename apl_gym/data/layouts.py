@@ -11,9 +11,9 @@ from typing import NamedTuple
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from apl_gym.data.image_folders import FolderTree, folder_name
-from apl_gym.data.source import ImageList
+from apl_gym.data.source import ImageList, Source
 from apl_gym.errors import InputError
-from apl_gym.utils.text import first_few, read_text, readable
+from apl_gym.utils.text import check_class_count, first_few, read_text, readable
 
 EUROSAT_NAMES = {
     "AnnualCrop": "Annual Crop Land",
@@ -65,6 +65,20 @@ def read_split_file(file: Path) -> Listing:
             for part, entries in parts.items()
         },
     )
+
+
+def read_folder_with_split_file(path: Path) -> Source | None:
+    """Read a folder by the CoOp split file in it, if the images that it lists are there or in a subfolder."""
+    for file in sorted(path.glob("split_zhou_*.json")):
+        listing = read_split_file(file)
+        check_class_count(len(listing.class_names))
+        first = next(name for images in listing.parts.values() for name in images.names)
+        for root in (path.absolute() / folder for folder in ("", *FolderTree(path).children()[0])):
+            if (root / first).is_file():
+                return Source(
+                    name=path.resolve().name, root=root, class_names=tuple(listing.class_names), listed=listing.parts
+                )
+    return None
 
 
 def read_dtd(folder: Path, images: Path) -> Listing:

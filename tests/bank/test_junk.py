@@ -62,9 +62,12 @@ def test_a_table_marks_junk_as_people_type_it(typed, tmp_path):
     assert source.skipped["junk in val or test"] == ["d.png"]
 
 
-def test_minus_one_in_a_table_is_a_class_with_a_note(tmp_path):
-    write_lines(write_images(tmp_path, ["a.png", "b.png"]) / "t.csv", ["path,label", "a.png,-1", "b.png,cat"])
+def test_minus_one_in_a_table_is_a_class_only_among_numbers(tmp_path):
+    write_lines(write_images(tmp_path, ["a.png", "b.png"]) / "t.csv", ["path,label", "a.png,-1", "b.png,1"])
     assert "'-1' counts as a class" in parts_of(tmp_path / "t.csv")[0].notes[0]
+    write_lines(tmp_path / "t.csv", ["path,label", "a.png,-1", "b.png,cat"])
+    with pytest.raises(InputError, match="line 2 has the label -1 among names"):
+        parts_of(tmp_path / "t.csv")
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,8 @@ def test_a_file_in_a_legacy_encoding_is_read_with_a_warning(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "names", [["1 euro", "2 euro"], ["2012 BMW M3", "2007 Audi S4"], ["#1", "C#"], ["label", "box"]]
+    "names",
+    [["1 euro", "2 euro"], ["2012 BMW M3", "2007 Audi S4"], ["#1", "C#"], ["label", "box"], ["no", "yes", "maybe"]],
 )
 def test_names_that_only_look_like_clutter_stay(names):
     assert class_list("\n".join(names)) == names
@@ -76,6 +77,7 @@ def test_names_that_only_look_like_clutter_stay(names):
         ("tench, Tinca tinca\ngoldfish", ["tench, Tinca tinca", "goldfish"], "Each line is one class"),
         ("Boeing, 747\nBoeing, 737", ["Boeing, 747", "Boeing, 737"], "Each line is one class"),
         ("Class\ncat\ndog", ["cat", "dog"], "taken as a heading"),
+        ("class_id\ncat\ndog", ["cat", "dog"], "taken as a heading"),
     ],
 )
 def test_what_could_be_meant_otherwise_is_said(typed, names, message):
@@ -112,4 +114,12 @@ def test_refused(given, message):
 def test_a_file_that_would_be_misread_is_refused(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=message):
+        class_list(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+@pytest.mark.parametrize("text", ["id\n0\n1\n2", "Class ID\nn0144\nn0153", "index,\n1,\n2,"])
+def test_a_column_of_ids_is_not_taken_for_names(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match="and no names"):
         class_list(tmp_path / name)

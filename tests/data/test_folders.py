@@ -1,3 +1,4 @@
+import json
 import unicodedata
 
 import pytest
@@ -82,10 +83,15 @@ def test_train_alone_is_split_and_deeper_folders_get_a_note(tmp_path):
     assert "dog/puppies/0.png" in source.notes[0]
 
 
-def test_a_split_file_that_is_passed_over_gets_a_note(tmp_path):
-    class_folders(tmp_path / "2750")
-    write_lines(tmp_path / "split_zhou_EuroSAT.json", ["{}"])
-    assert "split_zhou_EuroSAT.json is not used" in read_folder(tmp_path).notes[0]
+def test_a_split_file_in_the_folder_is_used_unless_it_is_of_other_images(tmp_path):
+    class_folders(tmp_path / "images")
+    split = {"train": [["dog/0.png", 0, "hound"]], "val": [], "test": [["cat/1.png", 1, "cat"]]}
+    write_lines(tmp_path / "split_zhou_Mine.json", [json.dumps(split)])
+    source = find_data(tmp_path, None, download=False)
+    assert (source.root, source.split, source.class_names) == (tmp_path / "images", "given", ("hound", "cat"))
+    assert [images.names for images in source.listed.values()] == [["dog/0.png"], [], ["cat/1.png"]]
+    (tmp_path / "images/dog").rename(tmp_path / "images/fox")
+    assert "split_zhou_Mine.json is not used" in find_data(tmp_path, None, download=False).notes[0]
 
 
 def test_a_linked_class_folder_is_followed(tmp_path):

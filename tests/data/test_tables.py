@@ -1,3 +1,4 @@
+import re
 import unicodedata
 
 import pytest
@@ -10,9 +11,9 @@ from apl_gym.errors import InputError
 
 ROWS = [
     ("img/a 1.png", "café", "train"),
-    ("img/b.png", "NA", "train"),
+    ("img/b.png", "Na", "train"),
     ("img/d.png", "café", "val"),
-    ("img/é.png", "NA", "test"),
+    ("img/é.png", "Na", "test"),
 ]
 EXPECTED = {"pool": [ROWS[0][:2], ROWS[1][:2]], "val": [ROWS[2][:2]], "test": [ROWS[3][:2]]}
 CLEAN = "path,label,split\n" + "".join(",".join(row) + "\n" for row in ROWS)
@@ -31,6 +32,8 @@ FORMS = {
     "empty rows": CLEAN.replace("\n", "\n,,\n\n"),
     "empty columns": CLEAN.replace("\n", ",,\n"),
     "other headings": CLEAN.replace("path,label,split", "File Name,CLASS,Set"),
+    "a split under any heading": CLEAN.replace("split", "Usage"),
+    "a split without a heading": CLEAN.replace("split", ""),
     "letter case": CLEAN.replace("train", "Train")
     .replace("café,val", "Café,VALIDATION")
     .replace("img/b.png", "IMG/B.PNG"),
@@ -57,7 +60,7 @@ def read(tmp_path):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_table_as_people_save_it_reads_like_the_clean_one(read, form):
     source = read(FORMS[form])
-    assert (source.class_names, source.split) == (("café", "NA"), "given")
+    assert (source.class_names, source.split) == (("café", "Na"), "given")
     assert labelled(source) == EXPECTED
 
 
@@ -92,9 +95,10 @@ def test_a_class_number_is_the_same_with_a_decimal_point(read):
 
 
 @pytest.mark.parametrize("label", ["NA", "NaN", "n/a", "NULL", "#N/A", "#DIV/0!", "#NAME?"])
-def test_a_label_that_looks_like_a_missing_value_gets_a_note(read, label):
-    assert f"missing values: {label!r} in line 3" in read(CLEAN.replace("NA", label)).notes[0]
-    assert not read(CLEAN.replace("NA", "banana")).notes
+def test_a_missing_value_is_no_class(read, label):
+    with pytest.raises(InputError, match=re.escape(f"line 3 has the missing value {label!r}")):
+        read(CLEAN.replace("Na", label))
+    assert not read(CLEAN.replace("Na", "banana")).notes
 
 
 @pytest.mark.parametrize(
@@ -108,10 +112,10 @@ def test_a_label_that_looks_like_a_missing_value_gets_a_note(read, label):
         (CLEAN + "img/x.png,,train\n,cat,test\n", r"line 6 \('img/x.png'\) has no label; line 7 has no path"),
         (CLEAN.replace("val", "holdout"), "line 4 has the split 'holdout'"),
         (CLEAN.replace("val", ""), "line 4 has the split ''"),
-        (CLEAN + "img/b.png,café,train\n", "img/b.png is 'NA' in line 3, but 'café' in line 6"),
+        (CLEAN + "img/b.png,café,train\n", "img/b.png is 'Na' in line 3, but 'café' in line 6"),
         (CLEAN + "img/x.png,cat, black,train\n", "Line 6 has more cells"),
-        (CLEAN.replace("b.png,NA", 'b.png,"NA'), "Line 3 opens a quotation mark"),
-        (CLEAN.replace("NA", "café"), "At least two classes"),
+        (CLEAN.replace("b.png,Na", 'b.png,"Na'), "Line 3 opens a quotation mark"),
+        (CLEAN.replace("Na", "café"), "At least two classes"),
     ],
 )
 def test_an_unclear_table_names_the_cause(read, content, message):
@@ -121,10 +125,16 @@ def test_an_unclear_table_names_the_cause(read, content, message):
 
 @pytest.mark.parametrize(
     ("header", "note"),
-    [("path,label,fold", "'fold' looks like a split"), ("path,label,Class", "column 'label'; 'Class' is not used")],
+    [("path,label,fold", "from the column 'fold'"), ("path,label,Class", "column 'label'; 'Class' is not used")],
 )
 def test_a_column_that_might_have_been_meant_gets_a_note(read, header, note):
     assert any(note in each for each in read(CLEAN.replace("path,label,split", header)).notes)
+
+
+@pytest.mark.parametrize("values", [("train", "pool"), ("train", "bus"), ("test", "test")])
+def test_a_column_that_makes_no_split_is_ignored(read, values):
+    source = read("path,label,kind\nimg/b.png,cat,{}\nimg/d.png,dog,{}\n".format(*values))
+    assert (source.split, source.notes) == ("by content", ())
 
 
 def test_paths_may_start_at_apl_data(tmp_path, monkeypatch):
