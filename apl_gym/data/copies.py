@@ -24,7 +24,9 @@ SKETCH = np.dtype(
 )
 """What is kept of an image to compare it with others."""
 
-_MIN_CORRELATION, _MIN_STRICT_CORRELATION = 0.8, 0.9
+_MIN_CORRELATION = 0.8
+# A strict search asks for more, and for `_HIGH_CORRELATION` if the mean colours differ by more than JPEG changes them.
+_MIN_STRICT_CORRELATION, _STRICT_COLOUR_TOLERANCE = 0.9, 2
 # In grey levels. A thumbnail's cell averages fewer pixels of a small image, so resizing and JPEG change it more.
 _TOLERANCE, _TOLERANCE_TIMES_SIDE = 4, 500
 # Resizing without a filter changes every cell a little, and an added object only a few. So above this correlation, the
@@ -63,12 +65,11 @@ def group_copies(sketches: np.ndarray, *, strict: bool = False) -> np.ndarray:
     last = np.zeros(place.max() + 1, int)
     np.maximum.at(last, place, np.arange(len(place)))
     groups = np.empty(len(order), np.uint64)
-    least = _MIN_STRICT_CORRELATION if strict else _MIN_CORRELATION
-    groups[order] = sketches["pixels"][_join_near_copies(sketches, last[place], least)]
+    groups[order] = sketches["pixels"][_join_near_copies(sketches, last[place], strict)]
     return groups
 
 
-def _join_near_copies(sketches: np.ndarray, leaders: np.ndarray, least: float) -> np.ndarray:
+def _join_near_copies(sketches: np.ndarray, leaders: np.ndarray, strict: bool) -> np.ndarray:
     """Return the last row of each row's group. `leaders` gives that for the groups so far, and is changed."""
     from scipy.spatial import KDTree
 
@@ -82,7 +83,7 @@ def _join_near_copies(sketches: np.ndarray, leaders: np.ndarray, least: float) -
         others = rows[tree.query_ball_point(coarse[row], 1, p=np.inf, return_sorted=False)]
         others = others[others > row]
         others = others[_find(leaders, others) != _find(leaders, row)]
-        if len(others) and len(copies := _near_copies(sketches, detail, row, others, least)):
+        if len(others) and len(copies := _near_copies(sketches, detail, row, others, strict)):
             joined = leaders[[row, *copies]]
             leaders[joined] = joined.max()
     return _find(leaders, np.arange(len(leaders)))
@@ -95,7 +96,7 @@ def _find(leaders: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return above
 
 
-def _near_copies(sketches: np.ndarray, detail: np.ndarray, row: int, others: np.ndarray, least: float) -> np.ndarray:
+def _near_copies(sketches: np.ndarray, detail: np.ndarray, row: int, others: np.ndarray, strict: bool) -> np.ndarray:
     """Return those of `others` that, in one of the eight orientations, have this row's detail and differ nowhere much.
 
     The first test parts faint textures, such as tiles of sea. The second parts images that share most of their detail,
@@ -104,6 +105,10 @@ def _near_copies(sketches: np.ndarray, detail: np.ndarray, row: int, others: np.
     own, theirs = sketches["grey"][row][_ORIENTATIONS], sketches["grey"][others].astype(np.float32)
     products = theirs @ (own @ _weights() @ _weights().T).T
     correlations = products / (detail[row] * detail[others, None])
+    least = np.array(_MIN_CORRELATION)
+    if strict:
+        shifts = abs(sketches["colour"][others].astype(int) - sketches["colour"][row]).max(axis=1, keepdims=True)
+        least = np.where(shifts > _STRICT_COLOUR_TOLERANCE, _HIGH_CORRELATION, _MIN_STRICT_CORRELATION)
     found, turn = np.nonzero(correlations >= least)
     if not len(others := others[found]):
         return others

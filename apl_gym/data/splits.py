@@ -10,6 +10,7 @@ from apl_gym.data.source import ImageList, Source, image_key
 
 _POOL, _VAL, _TEST = range(3)
 _BOUNDS = {"val and test": (0.5, 0.7), "val": (0.8, np.inf)}
+_MIN_GROUPS_FOR_VAL = 4  # a smaller class needs its images for the pool and the test set
 
 
 def draw_parts(source: Source, digests: Mapping[str, bytes], groups: Mapping[bytes, int]) -> dict[str, ImageList]:
@@ -35,15 +36,17 @@ def assign_parts(groups: np.ndarray, labels: np.ndarray, bounds: tuple[float, fl
 
     A group's number, as a share of 2⁶⁴, falls below, between or above the `bounds`. Exact shares in each class would
     make an image's part depend on the others. Only a class that is left without a pool or a test image gets a stand-in:
-    its lowest or its highest group.
+    its lowest or its highest group. Validation gets stand-ins only if it lacks the two classes that any task needs.
     """
     numbers, group_of = np.unique(groups, return_inverse=True)
-    parts = np.searchsorted(bounds, numbers / 2.0**64, side="right")
+    shares = numbers / 2.0**64
+    parts = np.searchsorted(bounds, shares, side="right")
     parts[group_of[labels == JUNK]] = _POOL
     pairs = np.unique(np.stack([labels, group_of], axis=1), axis=0)
     is_shared = np.bincount(pairs[:, 1]) > 1  # to move such a group could leave another class without
     pairs = pairs[pairs[:, 0] != JUNK]
-    for own in np.split(pairs[:, 1], np.flatnonzero(np.diff(pairs[:, 0])) + 1):
+    classes = np.split(pairs[:, 1], np.flatnonzero(np.diff(pairs[:, 0])) + 1)
+    for own in classes:
         if not len(movable := own[~is_shared[own]]):
             continue
         if _POOL not in parts[own]:
@@ -51,6 +54,11 @@ def assign_parts(groups: np.ndarray, labels: np.ndarray, bounds: tuple[float, fl
         leaves_pool = _POOL in parts[own[own != movable[-1]]]
         if bounds[1] < 1 and _TEST not in parts[own] and leaves_pool:
             parts[movable[-1]] = _TEST
+    if sum(_VAL in parts[own] for own in classes) < 2:
+        for own in classes:
+            spare = own[~is_shared[own] & (np.bincount(parts[own])[parts[own]] > 1)]
+            if len(own) >= _MIN_GROUPS_FOR_VAL and len(spare) and _VAL not in parts[own]:
+                parts[spare[abs(shares[spare] - bounds[0]).argmin()]] = _VAL
     return parts[group_of]
 
 

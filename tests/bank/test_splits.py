@@ -152,6 +152,15 @@ def test_a_small_class_gets_a_pool_and_a_test_image_and_only_stand_ins_ever_move
     assert ((parts != own).sum(axis=1) <= lacking).all()
 
 
+@pytest.mark.parametrize("size", [4, 5, 10])
+def test_two_small_classes_are_both_in_every_part_whatever_their_order(size):
+    for seed in range(50):
+        groups, labels = random_groups(2 * size, seed), np.arange(2 * size) % 2
+        parts = assign_parts(groups, labels, BOUNDS)
+        assert len(set(zip(labels, parts, strict=True))) == 6
+        assert (assign_parts(groups, 1 - labels, BOUNDS) == parts).all()
+
+
 def test_a_stand_in_never_parts_copies_nor_robs_another_class_and_junk_keeps_its_copies_in_the_pool():
     low, high, higher, highest = (int(share * 2**64) for share in (0.1, 0.8, 0.85, 0.9))
     groups = np.array([low, high, high, higher, higher, highest, highest], np.uint64)

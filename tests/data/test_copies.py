@@ -67,11 +67,14 @@ def test_images_that_only_look_alike_stay_apart(kind):
     assert len(set(found)) == len(found)
 
 
-def test_a_doubtful_pair_is_joined_for_a_split_but_not_counted():
+@pytest.mark.parametrize(
+    ("noise", "shift", "counted"), [(1.7, 0, False), (0.8, 4, False), (0.8, 0, True), (0, 4, True)]
+)
+def test_a_doubtful_pair_is_joined_for_a_split_but_not_counted(noise, shift, counted):
     rng = np.random.default_rng(0)
     shared = rng.normal(100, 4, (16, 16))
-    pair = [Image.fromarray((shared + rng.normal(0, 1.7, (16, 16))).astype("u1")) for _ in range(2)]
-    assert [len(set(groups(pair, strict=strict))) for strict in (False, True)] == [1, 2]
+    pair = [Image.fromarray((shared + rng.normal(mean, noise, (16, 16))).astype("u1")) for mean in (0, shift)]
+    assert [len(set(groups(pair, strict=strict))) for strict in (False, True)] == [1, 2 - counted]
 
 
 def test_blanks_with_the_same_pixels_are_copies():
@@ -98,6 +101,8 @@ def test_real_copies_are_found_and_the_sea_is_not_one_chain(shared_data):
         return [decode(file.read_bytes()) for file in sorted(shared_data.glob(pattern))[:count]]
 
     assert len(set(groups(read("eurosat/2750/SeaLake/*", 400)))) >= 390
+    shores = [read(f"eurosat/2750/SeaLake/SeaLake_{number}.jpg", 1)[0] for number in (53, 1130, 232, 246)]
+    assert len(set(groups(shores, strict=True))) == 4
     textures = read("dtd/images/*/*", 100)
     found = groups([*textures, *(as_jpeg(scaled(image, 0.5), 75) for image in textures)])
     assert np.mean(np.equal(found[:100], found[100:])) >= 0.95
