@@ -13,6 +13,7 @@ import os
 import secrets
 import tempfile
 import threading
+import warnings
 import webbrowser
 from collections.abc import Iterator
 from pathlib import Path
@@ -52,18 +53,19 @@ class AddressRecord:
     def secret_for(self, port: int) -> str:
         """Store the port, and return the secret. That depends on the port, so a tab on another is of no use to relay.
 
-        Raises:
-            AplError: If it cannot be stored where other accounts are kept out.
+        If it cannot be stored where other accounts are kept out, the secret is new, and lasts for this start only.
         """
         try:
             self._file.parent.mkdir(0o700, parents=True, exist_ok=True)
             self._file.parent.chmod(0o700)
-        except OSError as error:
-            raise AplError(
-                f"Cannot keep the page's secret in {self._file.parent}: {error.strerror}. "
-                "On Linux, set $XDG_STATE_HOME to a folder of your own."
-            ) from None
-        atomic_write(self._file, json.dumps({"key": self._key, "port": port}).encode())
+            atomic_write(self._file, json.dumps({"key": self._key, "port": port}).encode())
+        except (OSError, AplError) as error:
+            self._key = secrets.token_hex()
+            warnings.warn(
+                f"The page's secret cannot be stored, so a restart will give another address. {error} "
+                "On Linux, set $XDG_STATE_HOME to a folder of your own.",
+                stacklevel=2,
+            )
         return sign(self._key, str(port))[:32]
 
 

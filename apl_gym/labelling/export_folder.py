@@ -49,13 +49,14 @@ class ExportFolder:
         self._record(self._classifier)
 
     def _own(self) -> dict[str, str]:
-        return self._db.fact("exported") or {}
+        # Under the store's path, since a copy of a project is another project.
+        return (self._db.fact("exported") or {}).get(str(self._db.file), {})
 
     def _record(self, file: Path) -> None:
         self.files.append(file)
         if self._db.is_writable:
             with self._db.transaction():
-                self._db.set_fact("exported", self._own() | {str(file): _digest(file)})
+                self._db.set_fact("exported", {str(self._db.file): self._own() | {str(file): _digest(file)}})
 
 
 def _digest(file: Path) -> str | None:

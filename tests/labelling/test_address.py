@@ -85,6 +85,13 @@ def test_the_secret_is_the_accounts_own(label, photos, tmp_path, monkeypatch):
     assert len({mine, renewed, label(photos, "--no-browser", "--port", str(mine.port))}) == 3
 
 
+@pytest.mark.filterwarnings("ignore:The page's secret cannot be stored")
+def test_without_a_writable_home_each_start_has_its_own_secret(label, photos, monkeypatch):
+    monkeypatch.setattr(platformdirs, "user_state_path", lambda _: photos / "red-0.png")
+    first = label(photos)
+    assert label(photos, "--no-browser", "--port", str(first.port)).fragment != first.fragment
+
+
 @posix
 def test_the_browser_is_given_a_private_file_and_not_the_secret(label, photos, tmp_path, monkeypatch):
     def look():

@@ -1,5 +1,6 @@
 import csv
 import os
+import shutil
 
 import pytest
 from labelling.colours import CLASSES, swatch
@@ -135,6 +136,14 @@ def test_an_export_keeps_all_that_its_project_cannot_write_again(start, tmp_path
     assert contents("-3") == seconds
     (out / "predictions.csv").write_text("my notes")
     assert [file.read_text() for file in first.export(out)[1:-2]] == ["my notes"]
+
+
+def test_a_copy_of_a_project_is_another_project_to_an_export(start, tmp_path):
+    classifier = start(store=tmp_path / "first.sqlite").export(tmp_path)[-1].read_bytes()
+    copy = start(store=shutil.copy(tmp_path / "first.sqlite", tmp_path / "copy.sqlite"))
+    copy.tell("red-0.png", "blue")
+    copy.export(tmp_path)
+    assert (tmp_path / "classifier-1.safetensors").read_bytes() == classifier
 
 
 def test_junk_is_imported_as_people_type_it_and_exported_as_data(start, table, photos, tmp_path):
