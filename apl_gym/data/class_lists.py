@@ -162,7 +162,8 @@ def _from_table(lines: list[str]) -> list[str]:
         titles = list(map(heading_key, row))
         title = next((name for name in (*HEADINGS["label"][:2], *_HEADINGS) if name in titles), None)
         # In an only row, or below the top of an only column, "target" or "label" is more likely a class.
-        if title and (title.startswith("class") or (len(rows) > 1 and (number == 0 or len(row) > 1))):
+        is_placed = len(rows) > 1 and (number == 0 or len(row) > 1)
+        if title and (title.startswith("class") or titles[0] == "id" or is_placed):
             column = titles.index(title)
             below = (cells[column] for cells in rows[number + 1 :] if column < len(cells))
             return [name for name in below if name and name != row[column]]

@@ -4,7 +4,7 @@ import functools
 import itertools
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -95,10 +95,10 @@ def _used_columns(table: Table) -> list[int]:
 
 
 def _holds_split(table: Table, column: int) -> bool:
-    """Tell whether a column has only names of parts: the pool's and another."""
-    cells = {row.cells[column] for row in table.body() if column < len(row.cells)} - {table.header[column]}
-    parts = {PART_NAMES.get(name) for cell in cells if (name := folded(cell))}
-    return {"pool"} < parts and None not in parts
+    """Tell whether most of a column names parts, the pool and another. A stray value is then a row's error."""
+    names = (folded(row.cells[column]) for row in table.body() if column < len(row.cells))
+    parts = Counter(PART_NAMES.get(name) for name in names if name)
+    return parts.pop(None, 0) < parts.total() and {"pool"} < parts.keys()
 
 
 def _parse_rows(table: Table, columns: list[int]) -> Iterator[Row]:

@@ -123,3 +123,9 @@ def test_a_column_of_ids_is_not_taken_for_names(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match="and no names"):
         class_list(tmp_path / name)
+
+
+def test_a_header_alone_is_no_list(tmp_path):
+    (tmp_path / "a.csv").write_text("id,name\n")
+    with pytest.raises(InputError, match="there are none"):
+        class_list(tmp_path / "a.csv")

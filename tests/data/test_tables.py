@@ -111,6 +111,7 @@ def test_a_missing_value_is_no_class(read, label):
         ("path,label,Label\na,b,c\n", "Two columns are called 'label'"),
         (CLEAN + "img/x.png,,train\n,cat,test\n", r"line 6 \('img/x.png'\) has no label; line 7 has no path"),
         (CLEAN.replace("val", "holdout"), "line 4 has the split 'holdout'"),
+        (CLEAN.replace("split", "fold").replace("val", "holdout"), "line 4 has the split 'holdout'"),
         (CLEAN.replace("val", ""), "line 4 has the split ''"),
         (CLEAN + "img/b.png,café,train\n", "img/b.png is 'Na' in line 3, but 'café' in line 6"),
         (CLEAN + "img/x.png,cat, black,train\n", "Line 6 has more cells"),
