@@ -14,12 +14,17 @@ from apl_gym.utils.text import shown
 class ExportFolder:
     """Writes an export's three files. The store has the digests of the predictions and classifiers that it wrote.
 
+    Args:
+        folder: Where to write.
+        database: The project's store.
+        settings_key: A digest of the learner and its settings. Files made with others are kept, like a copied store's.
+
     Attributes:
         files: The files that were written so far, with the earlier ones' new paths after the first.
     """
 
-    def __init__(self, folder: Path, database: Database) -> None:
-        self._db = database
+    def __init__(self, folder: Path, database: Database, settings_key: str) -> None:
+        self._db, self._maker = database, f"{database.file} {settings_key}"
         self._labels, self._predictions, self._classifier = (
             folder / name for name in ("labels.csv", "predictions.csv", MODEL_NAME)
         )
@@ -49,14 +54,13 @@ class ExportFolder:
         self._record(self._classifier)
 
     def _own(self) -> dict[str, str]:
-        # Under the store's path, since a copy of a project is another project.
-        return (self._db.fact("exported") or {}).get(str(self._db.file), {})
+        return (self._db.fact("exported") or {}).get(self._maker, {})
 
     def _record(self, file: Path) -> None:
         self.files.append(file)
         if self._db.is_writable:
             with self._db.transaction():
-                self._db.set_fact("exported", {str(self._db.file): self._own() | {str(file): _digest(file)}})
+                self._db.set_fact("exported", {self._maker: self._own() | {str(file): _digest(file)}})
 
 
 def _digest(file: Path) -> str | None:

@@ -110,7 +110,7 @@ class Project(LabelledDataset):
 
         Args:
             folder: Where to write them. An earlier labels.csv that differs is kept, as labels-1.csv. So are predictions
-                and a classifier, unless this project wrote them and they are unchanged.
+                and a classifier, unless this project wrote them with the same settings and they are unchanged.
 
         Returns:
             The paths of labels.csv, of any earlier files that were moved, of the predictions, and of the classifier.
@@ -119,7 +119,7 @@ class Project(LabelledDataset):
             AplError: If a file cannot be written, the backbone cannot be loaded, or the learner has no `head` method.
                 The message names the files that were written before that.
         """
-        out, labels = ExportFolder(absolute(folder), self.database), self.labels()
+        out, labels = ExportFolder(absolute(folder), self.database, self._settings_key), self.labels()
         out.begin(labels)  # first, since they need no model
         written = f"{out.files[0]} is written"
         kept = "".join(f" An earlier file is kept as {file.name}." for file in out.files[1:])

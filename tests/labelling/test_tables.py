@@ -138,12 +138,19 @@ def test_an_export_keeps_all_that_its_project_cannot_write_again(start, tmp_path
     assert [file.read_text() for file in first.export(out)[1:-2]] == ["my notes"]
 
 
-def test_a_copy_of_a_project_is_another_project_to_an_export(start, tmp_path):
+@pytest.mark.parametrize(("store", "keywords"), [("copy.sqlite", {}), ("first.sqlite", {"template": "a {} thing"})])
+def test_an_export_by_a_copy_of_the_project_or_with_other_settings_keeps_the_first(start, tmp_path, store, keywords):
     classifier = start(store=tmp_path / "first.sqlite").export(tmp_path)[-1].read_bytes()
-    copy = start(store=shutil.copy(tmp_path / "first.sqlite", tmp_path / "copy.sqlite"))
-    copy.tell("red-0.png", "blue")
-    copy.export(tmp_path)
+    shutil.copy(tmp_path / "first.sqlite", tmp_path / "copy.sqlite")
+    second = start(store=tmp_path / store, **keywords)
+    second.tell("red-0.png", "blue")
+    second.export(tmp_path)
     assert (tmp_path / "classifier-1.safetensors").read_bytes() == classifier
+
+
+def test_a_project_that_is_opened_again_replaces_its_own_export(start, tmp_path):
+    start(template="a {} thing").export(tmp_path)
+    assert len(start(None).export(tmp_path)) == 3
 
 
 def test_junk_is_imported_as_people_type_it_and_exported_as_data(start, table, photos, tmp_path):
