@@ -105,7 +105,8 @@ def _unpack(file: Path, folder: Path) -> None:
                 zipped.extractall(folder)
         else:
             with gzip.open(file) as content, tarfile.open(fileobj=content) as archive:
-                archive.extractall(folder, filter="data")
+                archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python lacks it
+                archive.extractall(folder)
                 content.read()  # gzip's own checksum is at the very end
     except _DAMAGE_ERRORS as error:
         file.unlink()
