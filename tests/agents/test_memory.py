@@ -74,6 +74,8 @@ def test_psps_algorithm_keeps_its_agent_and_trains_only_that_one():
     assert not agent.pop_metrics()
     assert not twin.algorithm.q.last.weight.equal(algorithm.q.last.weight)
     assert "policy.actor.last.weight" in algorithm.state_dict()
+    agent.algorithm.eval().note = "kept"
+    assert (agent.algorithm.training, agent.algorithm.note, twin.algorithm.training) == (False, "kept", True)
     del agent
     with policy_within_training_step(algorithm.policy):
         assert alive().is_within_training_step

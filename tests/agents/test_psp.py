@@ -22,7 +22,7 @@ def vectors(psp):
 
 def spy_on_steps(psp):
     given = []
-    psp._unbound.step = lambda *transition: given.append(transition)
+    psp.algorithm.step = lambda *transition: given.append(transition)
     return given
 
 

@@ -9,6 +9,7 @@ import torch
 from tianshou.algorithm.algorithm_base import LaggedNetworkPolyakUpdateAlgorithmMixin, OffPolicyAlgorithm, TrainingStats
 from tianshou.algorithm.optim import TorchOptimizerFactory
 from torch import Tensor, nn
+from typing_extensions import override
 
 from apl_agents.base import as_tensor, states_of
 from apl_agents.psp.actor import ActorAgent, centre_scores, log_prior
@@ -105,8 +106,14 @@ class VectorisedSAC(OffPolicyAlgorithm[ActorAgent], LaggedNetworkPolyakUpdateAlg
         An agent and an algorithm that held each other would stay in memory until a full garbage collection.
         """
         bound = copy.copy(self)
-        bound._modules = self._modules | {"policy": policy}
+        vars(bound).update(_modules=self._modules | {"policy": policy}, _unbound=None if policy is None else self)
         return bound
+
+    @override
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name != "policy" and (unbound := vars(self).get("_unbound")) is not None:
+            setattr(unbound, name, value)  # so that `agent.algorithm.name = value` outlasts this copy
 
     def _update_with_batch(self, batch: Any) -> Losses:
         actions, rewards = batch.act, batch.rew
