@@ -5,22 +5,23 @@ module counts whole, with all that it imports, from anywhere. A library from a p
 Sources are read, and nothing is imported.
 """
 
+import argparse
 import ast
-import contextlib
 import functools
 import hashlib
 import importlib.metadata
 import importlib.util
 import os
-import pathlib
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from importlib.machinery import PathFinder
-from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from apl_gym.utils.plugins import OUR_PACKAGES
 from apl_gym.utils.syntax import Source
@@ -77,6 +78,11 @@ def changed_code(earlier: Mapping[str, str], current: Mapping[str, str]) -> list
     return sorted(name for name in {*earlier, *current} if earlier.get(name) != current.get(name))
 
 
+def is_users_source(key: str) -> bool:
+    """Say whether a key of `digest_code` is a user's module or notebook, and neither apl-gym's nor a library."""
+    return key == NOTEBOOK or (key.endswith(".py") and key.partition("/")[0] not in OUR_PACKAGES)
+
+
 def source_digest(content: bytes) -> str:
     """Digest what a module's source does, or its bytes if it is not Python."""
     try:
@@ -99,6 +105,7 @@ class _Walk:
 
     def add_root(self, root: Any) -> None:
         if isinstance(root, functools.partial):
+            self._parts[NOTEBOOK].add(self._describe(root, NOTEBOOK))
             root = root.func
         if not isinstance(root, str):
             root = root if hasattr(root, "__qualname__") else type(root)
@@ -169,7 +176,7 @@ class _Walk:
         except OSError:  # such as a module in a zip file
             return
         self._parts[_label(module)].add(source.whole.digest)
-        self._added_folders += [*_folders_put_on_path(source, module), str(module.root)]
+        self._added_folders += [*_folders_put_on_path(source, module.name, file), str(module.root)]
         self._waiting += sorted(name for name in source.imports if not _is_ours(name))
         self._waiting += filter(_is_ours, (*source.whole.uses, *source.aliases.get("*", ())))
 
@@ -229,12 +236,16 @@ class _Walk:
             parts = [value.co_code, value.co_names, value.co_consts]
         elif isinstance(value, classmethod | staticmethod | property):
             parts = [value.fget if isinstance(value, property) else value.__func__]
+        elif isinstance(value, functools.partial):
+            parts = [value.func, value.args, value.keywords]
         elif isinstance(value, dict | list | tuple):
             parts = value.items() if isinstance(value, dict) else value
         elif isinstance(value, set | frozenset):
             parts = sorted(self._describe(each, home) for each in value)
-        elif isinstance(value, str | bytes | int | float):
+        elif isinstance(value, str | bytes | int | float | PurePath | np.generic):
             return repr(value)
+        elif isinstance(value, SimpleNamespace | argparse.Namespace) or _is_object_from(home, value):
+            parts = [type(value), vars(value) if self._is_new(id(value)) else ()]
         else:
             return self._describe(type(value), home)
         return f"({' '.join(self._describe(part, home) for part in parts)})"
@@ -246,6 +257,11 @@ def _hash(content: bytes) -> str:
 
 def _is_ours(name: str) -> bool:
     return name.partition(".")[0] in OUR_PACKAGES
+
+
+def _is_object_from(home: str, value: object) -> bool:
+    """Say whether it is an object of one of the module's classes, or one of its functions behind a cache."""
+    return getattr(value, "__module__", None) == home and hasattr(value, "__dict__")
 
 
 def _label(module: _Module) -> str:
@@ -266,14 +282,17 @@ def _source_in_use(name: str, file: Path) -> bytes:
     return _loaded_sources[name][1]
 
 
-def _folders_put_on_path(source: Source, module: _Module) -> list[str]:
-    """Work out what a module adds to `sys.path`, which it may do only inside the function that imports from there."""
-    names = {"os": os, "pathlib": pathlib, "Path": Path, "__file__": str(module.file)}
-    names |= getattr(sys.modules.get(module.name), "__dict__", {})
-    folders = []
-    for expression in source.path_changes:
-        with contextlib.suppress(Exception):  # it may need a local variable
-            folders.append(os.fspath(eval(compile(ast.Expression(expression), "", "eval"), names)))
+def _folders_put_on_path(source: Source, name: str, file: Path) -> list[str]:
+    """List the folders that a module may add to `sys.path` inside a function, which has not run yet.
+
+    The strings and paths in each addition are joined, and tried from the module's folder upwards and from here.
+    """
+    known, folders = getattr(sys.modules.get(name), "__dict__", {}) | {"__file__": None}, []
+    for pieces in source.path_changes:
+        values = (known.get(piece.id) if isinstance(piece, ast.Name) else piece.value for piece in pieces)
+        parts = [os.path.expanduser(value) for value in values if isinstance(value, str | PurePath)]  # noqa: PTH111 (never raises)
+        for joined in (Path(*parts), Path(".", *(part.lstrip("/") for part in parts))):  # as in `folder + "/lib"`
+            folders += [str(start / joined) for start in (*file.parents, Path.cwd())]
     return folders
 
 

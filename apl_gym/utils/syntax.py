@@ -5,7 +5,7 @@ import functools
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 _OUR_CLASS = re.compile(r"apl_\w+(\.\w+)+:\w+")
@@ -38,7 +38,6 @@ class Source:
     Attributes:
         aliases: For each name that an import binds, at any depth, the dotted names that it may stand for.
         imports: The dotted name of all that it imports, also inside functions and by `import_module("name")`.
-        path_changes: The expressions that it adds to `sys.path`.
 
     Raises:
         SyntaxError: If it is not Python.
@@ -51,7 +50,8 @@ class Source:
         self._readings: dict[str, Reading] = {}
         self.aliases: dict[str, set[str]] = defaultdict(set)
         self.imports: set[str] = set()
-        self.path_changes: list[ast.expr] = []
+        self._added_paths: list[ast.expr] = []
+        self._locals: dict[str, ast.expr] = {}
         for statement in self._body:
             for defined, node in _definitions(statement):
                 self._statements[defined].append(node)
@@ -74,6 +74,11 @@ class Source:
         """All of the module but its `if __name__ == "__main__"` block, which an import does not run."""
         return self._read(self._body, trim=False)
 
+    @property
+    def path_changes(self) -> list[list[ast.Constant | ast.Name]]:
+        """For each addition to `sys.path`, the constants and global names that it is made of, from left to right."""
+        return [list(_pieces(expression, self._locals)) for expression in self._added_paths]
+
     def _note_imports(self, node: ast.AST) -> None:
         if isinstance(node, ast.Import):
             for alias in node.names:
@@ -91,7 +96,9 @@ class Source:
             if called.endswith(("import_module", "__import__")) and isinstance(first, ast.Constant):
                 self.imports.add(self._package * str(first.value).startswith(".") + str(first.value))
             elif called in ("sys.path.insert", "sys.path.append"):
-                self.path_changes.append(node.args[-1])
+                self._added_paths.append(node.args[-1])
+        elif isinstance(node, ast.Assign) and (name := _dotted(node.targets[0])) not in self._statements:
+            self._locals[name] = node.value
 
     def _read(self, statements: Iterable[ast.AST], *, trim: bool) -> Reading:
         words: list[str] = []
@@ -144,6 +151,16 @@ def _definitions(statement: ast.stmt) -> Iterator[tuple[str, ast.AST]]:
             for key, value in zip(table.keys, table.values, strict=True):
                 if isinstance(key, ast.Constant):
                     yield f"{target.id}[{key.value!s}]", value
+
+
+def _pieces(node: ast.AST, variables: Mapping[str, ast.expr]) -> Iterator[ast.Constant | ast.Name]:
+    if isinstance(node, ast.Name) and node.id in variables:
+        yield from _pieces(variables[node.id], {name: each for name, each in variables.items() if name != node.id})
+    elif isinstance(node, ast.Constant | ast.Name):
+        yield node
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from _pieces(child, variables)
 
 
 def _dotted(node: ast.AST) -> str:

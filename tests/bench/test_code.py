@@ -13,7 +13,7 @@ from apl_bench.analysis.stats import group_results
 from apl_bench.results.csv_io import read_results
 from apl_bench.runner.code import code_digest, run_code
 from apl_gym.learners import LEARNERS
-from apl_gym.utils.code_digest import changed_code
+from apl_gym.utils.code_digest import changed_code, source_digest
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -130,6 +130,8 @@ def test_a_noise_study_plays_again_with_a_changed_loss(monkeypatch):
         ("", "from lab import first"),
         ("import importlib", "importlib.import_module('lab.first')"),
         ("", "import sys; sys.path.append(str(Path(__file__).parent / 'hidden')); import helper"),
+        ("import os, sys", "lib = os.path.dirname(__file__) + '/hidden'; sys.path.insert(0, lib); import helper"),
+        ("import os, sys; HIDDEN = os.path.abspath('hidden')", "sys.path.append(HIDDEN); import helper"),
     ],
 )
 def test_a_helper_counts_wherever_and_whenever_it_is_imported(monkeypatch, top, inside):
@@ -142,6 +144,16 @@ def test_a_helper_counts_wherever_and_whenever_it_is_imported(monkeypatch, top, 
         write("elsewhere/lab/second.py", source)
         digests.append(code_digest("mine:Mine"))
     assert digests[0] == digests[1] != digests[2]
+
+
+def test_reading_a_module_runs_none_of_its_functions():
+    write("mine.py", AGENT.format(top="import os, sys", inside="sys.path.append(os.mkdir('made'))"))
+    code_digest("mine:Mine")
+    assert not Path("made").exists()
+
+
+def test_the_digest_of_a_users_module_is_the_one_that_training_folders_store():
+    assert source_digest(AGENT.format(top="", inside="").encode())[:16] == "5029ca576148a5e0"
 
 
 def test_a_helper_that_is_imported_late_from_the_current_folder_runs_and_counts(played):
@@ -197,6 +209,11 @@ def test_classes_and_factories_of_a_notebook_count_by_their_code(monkeypatch):
 
     cell = AGENT.format(top="RATE = 1\ndef rate(): return RATE\nfactory = lambda *_: 1", inside="rate()")
     edits = ("RATE = 2", "def rate(): return -RATE", "factory = lambda *_: 2", cell.replace("0]", "1]"))
+    for rate in (1, 2):
+        edits += (f"import types; RATE = types.SimpleNamespace(value={rate})",)
+        edits += (f"class Config: pass\nRATE = Config(); RATE.value = {rate}; RATE.own = RATE",)
+        edits += (f"import functools; RATE = functools.cache(lambda: {rate})",)
+        edits += (f"import functools; factory = functools.partial(rate, value={rate})",)
     digests = [digest_after(each) for each in (cell, f"# a comment{cell}", *edits)]
     assert digests[0] == digests[1]
     assert len(set(digests)) == 1 + len(edits)

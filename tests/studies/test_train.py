@@ -325,26 +325,28 @@ def test_the_advice_for_an_edited_plugin_starts_a_new_run_from_the_weights(apl, 
     apl(f"{command} --out next {advice}")
 
 
-def test_changed_built_in_code_stops_the_run_unless_it_is_another_agents(apl, monkeypatch):
-    command = f"train {LINEAR} --rounds 1 --out run --episodes"
-    apl(f"{command} 4")
-    edit_built_in(monkeypatch, "apl_agents.psp.sac", "\ndef ", "\n@list\ndef ")
-    assert "from episode 4" in apl(f"{command} 8")
+def test_a_run_goes_on_after_an_upgrade_but_not_after_an_edit_of_a_helper(apl, monkeypatch, write_module):
+    command, upgraded = f"train {LINEAR} --rounds 1 --reward mine:Reward --out run --episodes", "apl-gym or a library"
+    write_module("mine", f"{PLUGINS}\ndef later():\n    import helper\n")
+    write_module("my_constants", "SCALE = 1.0")
+    write_module("helper", "RATE = 1")
+    assert upgraded not in apl(f"{command} 4")
     edit_built_in(monkeypatch, "apl_agents.rl.pgpe", "\nclass ", "\n@list\nclass ")
-    assert "apl_agents/rl/pgpe.py changed after the training in run began" in apl(f"{command} 12", status=1)
+    output = apl(f"{command} 8")
+    assert upgraded in output
+    assert "from episode 4" in output
+    assert upgraded not in apl(f"{command} 12")
+    write_module("helper", "RATE = 2")
+    assert "helper.py changed after the training in run began" in apl(f"{command} 16", status=1)
 
 
-def test_weights_that_no_checkpoint_has_or_that_unrecorded_code_made_are_kept(apl, tmp_path):
-    command, run = f"train {LINEAR} --rounds 1 --out run --episodes", tmp_path / "run"
-    apl(f"{command} 8")
-    latest, earlier = (run / "agent.safetensors").read_bytes(), (run / "checkpoint-00000004.safetensors").read_bytes()
+def test_weights_that_no_checkpoint_has_are_kept(apl, tmp_path):
+    command, run = f"train {LINEAR} --rounds 1 --out run --episodes 8", tmp_path / "run"
+    apl(command)
+    latest = (run / "agent.safetensors").read_bytes()
     (run / "checkpoint-00000008.safetensors").unlink()
-    stored = json.loads((run / "training.json").read_text())
-    (run / "training.json").write_text(json.dumps({name: stored[name] for name in stored.keys() - {"code"}}))
-    apl(f"{command} 8")
+    apl(command)
     assert (run / "agent-1.safetensors").read_bytes() == latest
-    assert (run / "agent-of-earlier-code.safetensors").read_bytes() == earlier
-    assert json.loads((run / "training.json").read_text()) == stored
 
 
 def test_a_run_keeps_the_defaults_that_it_began_with(apl, tmp_path):

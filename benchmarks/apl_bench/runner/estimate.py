@@ -28,7 +28,7 @@ _QUICK_STAND_IN = {"learner": "residual", "training": "plain", "self_training": 
 # Setups with a quick learner that agree on these take about as long, and share one trial.
 _SETTINGS_THAT_DECIDE_TIME = (
     *("learner", "training", "rounds", "query_size", "shots", "self_training", "max_candidates", "rules", "wrappers"),
-    *("long_tail", "junk", "near_copies", "pool_share"),
+    *("preset", "initial_labels", "reward", "long_tail", "junk", "near_copies", "pool_share"),
     *("residual.by_gradient", "residual.schedule", "residual.steps", "residual.epochs"),
 )
 

@@ -28,14 +28,14 @@ from apl_agents.rl.per_candidate import CandidateTrainer
 from apl_agents.rl.trainer import LinearTrainer, PSPTrainer, Trainer, derive_seed
 from apl_bench.analysis import stats
 from apl_bench.results.records import read_json, write_file, write_json, writing
-from apl_bench.runner.code import Code, chosen_code, list_files, shipped_descriptions
+from apl_bench.runner.code import Code, chosen_code, list_files
 from apl_bench.runner.identity import plugin_files, plugin_sources
 from apl_gym.bank.bank import Bank
 from apl_gym.config.names import plugin_names
 from apl_gym.config.overrides import deep_merge, flatten_keys, nest_keys
 from apl_gym.envs.active_prompt import ActivePromptEnv
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.utils.code_digest import changed_code, digest_code
+from apl_gym.utils.code_digest import changed_code, digest_code, is_users_source
 from apl_gym.utils.files import file_lock, set_aside
 from apl_gym.utils.plugins import is_plugin, load_plugin
 from apl_gym.utils.progress import progress_bar
@@ -48,8 +48,6 @@ _CHECKPOINT = re.compile(r"checkpoint-(\d+)\.safetensors")
 _USE_ANOTHER_FOLDER = "Give this run another --out."
 _NOT_RECORDED = ("data", "data_root", "device")  # they may change when a run is resumed
 _ABSENT = "not set"
-# The folder records every setting, so a changed default is no change of code.
-_SETTINGS_CODE = ("apl_gym.config.env_settings", "apl_gym.config.learner_settings", "apl_agents.settings")
 
 # Release 214020c's folders do not say which settings were given. These are its defaults that have changed since,
 _FIRST_DEFAULTS = {
@@ -125,11 +123,9 @@ class TrainingRun:
 
     def code(self) -> Code:
         """Digest, file by file, the code that decides what it learns."""
-        keywords = vars(self.sampler.settings)
-        roots = [self.trainer, self.trainer.agent, self.sampler, *chosen_code(keywords)]
+        roots = [self.trainer, self.trainer.agent, self.sampler, *chosen_code(vars(self.sampler.settings))]
         roots += [self.agent.replace(":", ".")] * is_plugin(self.agent)
-        skip = (*_SETTINGS_CODE, "apl_gym.learners.registry.LEARNERS", "apl_agents.learned.policy.SHIPPED")
-        return digest_code(roots, skip) | shipped_descriptions(keywords)
+        return digest_code(roots)
 
     def given(self) -> list[str]:
         """Return the names in `settings()` whose values the user chose."""
@@ -166,7 +162,6 @@ class TrainingFolder:
         self._settings_file = path / "training.json"
         self._steps_file = path / "steps.json"
         self._sources = path / "sources"
-        self._unrecorded: dict[str, Any] = {}
         self._lock = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -185,7 +180,7 @@ class TrainingFolder:
             The run to go on with, and the settings that it keeps from the folder, as their defaults have changed since.
 
         Raises:
-            InputError: If the folder holds another run, or its code has changed. Nothing is written then.
+            InputError: If the folder holds another run, or the user's own code has changed. Nothing is written then.
         """
         if not self.checkpoints():
             if self.agent_file.exists():
@@ -219,24 +214,19 @@ class TrainingFolder:
             settings = _ADDED_SINCE | settings
         settings = _BEFORE_FAMILIES | settings
         self._check_settings(settings, current, {*given, *given_now})
+        if code:
+            self._refuse_edits(run, list(filter(is_users_source, changed_code(code, run.code()))))
+        else:  # an earlier release recorded only the plug-ins' files
+            self._refuse_edits(run, changed_code(sources, plugin_sources(run.plugins)))
         changed = {name: value for name, value in settings.items() if current.get(name, value) != value}
-        run = run.with_settings(changed) if changed else run
-        self._check_code(
-            run, changed_code(code, run.code()) if code else changed_code(sources, plugin_sources(run.plugins))
-        )
-        self._unrecorded = {} if code else stored
-        return run, kept | changed
+        return run.with_settings(changed) if changed else run, kept | changed
 
-    def record_code(self, run: TrainingRun) -> None:
-        """Record the code that a folder from before there was such a record goes on with, and keep its weights."""
-        if self._unrecorded:
-            kept = self.agent_file.with_stem("agent-of-earlier-code")
-            write_file(kept, self.agent_file.read_bytes())
-            write_json(self._settings_file, self._unrecorded | {"code": run.code()}, indent=1)
-            warnings.warn(
-                f"{self.path} does not record the code that began its training. Those weights are kept as {kept.name}.",
-                stacklevel=2,
-            )
+    def update_code(self, run: TrainingRun) -> bool:
+        """Record the code that the run goes on with, and return whether it was trained with other code so far."""
+        stored, code = read_json(self._settings_file) or {}, run.code()
+        if is_other := stored.get("code") != code:
+            write_json(self._settings_file, stored | {"code": code}, indent=1)
+        return is_other
 
     def checkpoints(self) -> dict[int, Path]:
         """Return the checkpoint files by their number of episodes."""
@@ -295,7 +285,7 @@ class TrainingFolder:
             listed = "; ".join(changes[:5])
             raise InputError(f"{self.path} holds a run with other settings: {listed}. {_USE_ANOTHER_FOLDER}")
 
-    def _check_code(self, run: TrainingRun, edited: list[str]) -> None:
+    def _refuse_edits(self, run: TrainingRun, edited: list[str]) -> None:
         if edited:
             has_copies = all((self._sources / name).is_file() for name in edited)
             copies = f" ({self._sources} has the code as it was)" * has_copies
@@ -332,7 +322,8 @@ def train(run: TrainingRun, episodes: int, out: Path, console: Console, check_ev
         if done.episodes >= episodes:
             console.print(f"{out} has been trained for {done.episodes} episodes already. Raise --episodes to go on.")
             return folder.agent_file
-        folder.record_code(run)
+        if folder.update_code(run):
+            console.print("apl-gym or a library has changed since this run was last trained. It uses the new code.")
         start = done.episodes
         console.print(f"Going on from episode {start}." if start else f"Training {run.agent} in {out}.")
         for note in run.notes:
