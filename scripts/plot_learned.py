@@ -14,11 +14,11 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 from apl_bench.analysis import stats
 from apl_gym.bank.build import open_bank
 from apl_gym.envs.tasks import task_settings
-from apl_perf.families import BASELINE, RULES, Cell, Player, play_all
+from apl_perf.families import BASELINE, PROTOCOL, RULES, Cell, Player, play_all
 
 FAMILIES, TASKS, ROUNDS = ("clean", "long_tail", "junk"), 30, 8
-EPISODES = (512, 2048, 4096, 5632)
-KEYWORDS = {"learner": "residual", "evaluate_on": "test", "balanced": True, "reward": "hybrid", "self_training": False}
+EPISODES = (512, 2048, 5632)
+KEYWORDS = {"learner": "residual", "evaluate_on": "test", **PROTOCOL}
 
 
 def main(run, results, picture, *paths):

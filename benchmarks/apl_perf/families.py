@@ -56,6 +56,7 @@ FULL_SIZE: dict[str, dict[str, Any]] = {
 }
 """The environment's keywords that make each family out of a whole set."""
 
+PROTOCOL = {"balanced": True, "self_training": False, "reward": "hybrid"}  # the reward that needs no validation set
 POOL_SHARE = 0.8  # at full size; on one fixed pool, all the episodes of a deterministic agent would be the same
 TASKS, FULL_SIZE_TASKS = 100, 5
 
@@ -171,9 +172,7 @@ def families(
         raise unknown_name("family", family, FAMILIES)
     for name in names:
         apl_agents.resolve(name)
-    # The paper's reward is the one that needs no validation set.
-    keywords: dict[str, Any] = {"learner": learner, "evaluate_on": evaluate_on, "reward": "hybrid"}
-    keywords = apply_assignments(keywords | {"balanced": True, "self_training": False}, assignments or (), names)
+    keywords = apply_assignments({"learner": learner, "evaluate_on": evaluate_on, **PROTOCOL}, assignments or (), names)
     groups = {name: keywords.pop(name, {}) for name in dict.fromkeys(names)}
     for name, group in (groups | {"tasks": keywords.get("tasks", {})}).items():
         if not isinstance(group, Mapping):
