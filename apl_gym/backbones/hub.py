@@ -6,6 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+KINDS_OF_NAMES = (
+    "`backbone` (--backbone) takes an open_clip name:tag, a transformers id such as google/siglip-base-patch16-224, "
+    "or a local folder."
+)
 _ANSWER_SECONDS = 2  # all that a warm cache waits where the network swallows requests
 _LOG_IN = "log in with `hf auth login`, or set $HF_TOKEN"
 _WITHOUT_NETWORK = (
@@ -46,7 +50,7 @@ def explain_failure(error: BaseException) -> str | None:
     if status == 401 or find(errors.RepositoryNotFoundError, errors.HFValidationError):  # 401 hides what is private
         return (
             "no folder and no public model on the Hugging Face hub has this name. Check its spelling. "
-            f"For a private model, {_LOG_IN}."
+            f"For a private model, {_LOG_IN}. {KINDS_OF_NAMES}"
         )
     if refusal:
         if isinstance(refusal, errors.RemoteEntryNotFoundError):

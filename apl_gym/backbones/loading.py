@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from apl_gym.backbones.hub import explain_failure
+from apl_gym.backbones.hub import KINDS_OF_NAMES, explain_failure
 from apl_gym.backbones.identity import Identity, Record, Revision, read_record, write_record
 from apl_gym.errors import BackboneError
 
@@ -21,10 +21,6 @@ if TYPE_CHECKING:
 DEFAULT_BACKBONE = "ViT-B-32:openai"
 
 _PAPER_NAME = re.compile(r"RN(50|101)|ViT-(B[-/]32|B[-/]16|L[-/]14)")
-_OTHER_NAMES = (
-    "`backbone` (--backbone) takes an open_clip name:tag, a transformers id such as google/siglip-base-patch16-224, "
-    "or a local folder."
-)
 
 
 def canonical_name(name: str) -> str:
@@ -102,14 +98,14 @@ def _load(name: str, files: Revision | None, device: str, precision: str) -> "Ba
 
     folder = Path(name)
     if folder.is_absolute() and not folder.is_dir():
-        raise BackboneError(f"Could not load the backbone {name!r}: there is no such folder. {_OTHER_NAMES}")
+        raise BackboneError(f"Could not load the backbone {name!r}: there is no such folder. {KINDS_OF_NAMES}")
     is_open_clip = (folder / "open_clip_config.json").is_file() if folder.is_absolute() else ":" in name
     source = ModelSource(name, device, precision, _unpickle)
     try:
         return _loader(is_open_clip)(source)
     except Exception as error:  # the two libraries and the hub client share no narrower base
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        advice = explain_failure(error) or f"{cause}. {_OTHER_NAMES}"
+        advice = explain_failure(error) or f"{cause}. {KINDS_OF_NAMES}"
         raise BackboneError(f"Could not load the backbone {name!r}: {advice}") from error
 
 

@@ -299,5 +299,5 @@ def test_each_failure_of_the_hub_has_its_own_message(hub, name, fault, message, 
 
 
 def test_a_misspelt_relative_folder_is_a_wrong_name(hub):
-    with pytest.raises(BackboneError, match="no folder and no public model"):
+    with pytest.raises(BackboneError, match=r"no folder and no public model.*takes an open_clip name:tag"):
         loading.load_backbone("./models/mine")

@@ -202,7 +202,7 @@ class Planner:
             "revision": REVISION,
             "bank": fingerprint,
             "env": env_changes(keywords) | {"device": keywords["device"].partition(":")[0]},
-            "agent": [row.agent, None, *filter(None, [agent.weights_digest])],
+            "agent": [row.agent, None, *filter(None, [agent.weights_digest])],  # None keeps the earlier ids
             "agent_settings": changes_from(defaults, changes),
         }
         if env.weights_digest != bank.weights_digest:  # the vectors do not tell which text encoder they meet
