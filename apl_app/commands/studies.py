@@ -88,18 +88,20 @@ def noise(
     trainings = split(training) or TRAININGS
     check_study_keywords(keywords, trainings)
 
+    from apl_bench.runner.grid import plugins_beside
     from apl_bench.studies.noise import print_trials, run_study
 
     console = plain_console()
-    trials = run_study(
-        split_paths(data),
-        conditions,
-        trainings=trainings,
-        seeds=seeds,
-        keywords=keywords,
-        out=out.expanduser(),
-        console=console,
-    )
+    with plugins_beside(None):
+        trials = run_study(
+            split_paths(data),
+            conditions,
+            trainings=trainings,
+            seeds=seeds,
+            keywords=keywords,
+            out=out.expanduser(),
+            console=console,
+        )
     print_trials(trials, console)
 
 
@@ -162,12 +164,14 @@ def train(
     )
     out = (out or Path("trained", re.sub("[.:]", "-", agent))).expanduser()  # Windows refuses a colon
 
+    from apl_bench.runner.grid import plugins_beside
     from apl_bench.studies import train as training
 
     console = plain_console()
     try:
-        run = training.TrainingRun(agent, split_paths(data), seed, keywords)
-        file = training.train(run, episodes, out, console, check_every)
+        with plugins_beside(None):
+            run = training.TrainingRun(agent, split_paths(data), seed, keywords)
+            file = training.train(run, episodes, out, console, check_every)
     except KeyboardInterrupt:
         console.print("Stopped. The same command goes on from the last checkpoint.")
         raise typer.Exit(130) from None

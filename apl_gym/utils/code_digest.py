@@ -244,6 +244,12 @@ class _Walk:
             parts = sorted(self._describe(each, home) for each in value)
         elif isinstance(value, str | bytes | int | float | PurePath | np.generic):
             return repr(value)
+        elif isinstance(value, np.ndarray):
+            return f"{value.shape} {_hash(value.tobytes())}"
+        elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor | torch.nn.Module):
+            is_tensor = isinstance(value, torch.Tensor)
+            parts = [type(value), value.detach().cpu().double().numpy() if is_tensor else value.state_dict()]
+            parts += [vars(value)] if _is_object_from(home, value) and self._is_new(id(value)) else []
         elif isinstance(value, SimpleNamespace | argparse.Namespace) or _is_object_from(home, value):
             parts = [type(value), vars(value) if self._is_new(id(value)) else ()]
         else:

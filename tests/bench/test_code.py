@@ -214,6 +214,8 @@ def test_classes_and_factories_of_a_notebook_count_by_their_code(monkeypatch):
         edits += (f"class Config: pass\nRATE = Config(); RATE.value = {rate}; RATE.own = RATE",)
         edits += (f"import functools; RATE = functools.cache(lambda: {rate})",)
         edits += (f"import functools; factory = functools.partial(rate, value={rate})",)
+        edits += (f"import numpy; RATE = numpy.eye(2) * {rate}", f"import torch; RATE = torch.eye(2) * {rate}")
+        edits += (f"import torch; RATE = torch.nn.PReLU(init={rate})",)
     digests = [digest_after(each) for each in (cell, f"# a comment{cell}", *edits)]
     assert digests[0] == digests[1]
     assert len(set(digests)) == 1 + len(edits)

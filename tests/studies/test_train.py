@@ -340,6 +340,15 @@ def test_a_run_goes_on_after_an_upgrade_but_not_after_an_edit_of_a_helper(apl, m
     assert "helper.py changed after the training in run began" in apl(f"{command} 16", status=1)
 
 
+def test_a_plugin_may_import_from_the_current_folder_as_it_plays(apl, write_module):
+    late = "class Late(Reward):\n    def __init__(self, *given):\n        import late\n\n        super().__init__(*given)\n"
+    write_module("mine", f"{PLUGINS}\n{late}")
+    write_module("my_constants", "SCALE = 1.0")
+    write_module("late", "open('imported', 'w').close()")
+    apl(f"train {LINEAR} --rounds 1 --reward mine:Late --out run --episodes 4")
+    assert Path("imported").exists()
+
+
 def test_weights_that_no_checkpoint_has_are_kept(apl, tmp_path):
     command, run = f"train {LINEAR} --rounds 1 --out run --episodes 8", tmp_path / "run"
     apl(command)
