@@ -341,7 +341,7 @@ def test_a_run_goes_on_after_an_upgrade_but_not_after_an_edit_of_a_helper(apl, m
 
 
 def test_a_plugin_may_import_from_the_current_folder_as_it_plays(apl, write_module):
-    late = "class Late(Reward):\n    def __init__(self, *given):\n        import late\n\n        super().__init__(*given)\n"
+    late = "class Late(Reward):\n    def __init__(self, *rest):\n        import late\n        super().__init__(*rest)\n"
     write_module("mine", f"{PLUGINS}\n{late}")
     write_module("my_constants", "SCALE = 1.0")
     write_module("late", "open('imported', 'w').close()")
