@@ -23,11 +23,12 @@ pytestmark = pytest.mark.usefixtures("folder")
 def cluster(monkeypatch):
     """A scheduler on loopback. `play` runs four seeds on it, and `news` has what the command said."""
     distributed = pytest.importorskip("distributed")
+    import dask
     from rich.console import Console
 
     monkeypatch.setattr("apl_bench.runner.cluster._SECONDS_BETWEEN_ROLL_CALLS", 0.01)
     loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
-    with distributed.LocalCluster(n_workers=0, processes=False, **loopback) as local:
+    with contextlib.ExitStack() as closing, distributed.LocalCluster(n_workers=0, processes=False, **loopback) as local:
         workers, news = [], []
 
         def wait_for(work):
@@ -56,6 +57,8 @@ def cluster(monkeypatch):
             here=distributed.get_worker,
             lose=lambda worker: wait_for(local.scheduler.remove_worker(worker.address, stimulus_id="test")),
         )
+        if local.scheduler.status != distributed.Status.running:  # or closing would try to reach it for 30 s
+            closing.enter_context(dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}))
         for worker in workers:
             wait_for(worker.close())
 
