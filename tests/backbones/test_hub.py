@@ -76,6 +76,9 @@ def hub(tmp_path, monkeypatch):
     server.folder, server.requests, server.refusal = tmp_path / "model", [], None
     url, resolve = f"http://127.0.0.1:{server.server_port}", socket.getaddrinfo
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    # These clients keep the endpoint that they were made with, which must not outlive the mock.
+    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", url)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
     for name, value in {
         "ENDPOINT": url,
         "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
@@ -84,7 +87,6 @@ def hub(tmp_path, monkeypatch):
         "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
     }.items():
         monkeypatch.setattr(huggingface_hub.constants, name, value)
-    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", url)
     monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
     monkeypatch.setattr(
         socket, "getaddrinfo", lambda host, *rest: resolve(host, *rest) if host == "127.0.0.1" else pytest.fail(host)
