@@ -21,7 +21,7 @@ from apl_gym.utils.tensor_files import load_tensors, save_tensors
 
 KEPT_AT = (512, 2048)  # episodes, for the learning curve
 SMALL = {"merged": (1, 3)}
-LARGE = {"merged": (1, 4), "pool_per_class": (20, 130)}  # about four times as slow, so they come last
+LARGE = {"merged": (1, 4), "pool_per_class": (20, 130)}  # two to three times as slow, so they come last
 FINE_TUNING = {"tasks_per_update": 16, "learning_rate": 0.3, "network_rate": 1e-3}
 DIRECTIONS, REST, VAGUENESS = 12, 0.45, 0.45
 
