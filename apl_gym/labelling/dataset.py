@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
@@ -28,7 +28,8 @@ from apl_gym.data.class_lists import ClassList, class_list, class_name
 from apl_gym.data.junk import NONE_OF_THESE
 from apl_gym.envs.keywords import Changes, PathLike, resolve_settings
 from apl_gym.errors import InputError
-from apl_gym.labelling.fitting import Embeddings, settings_key
+from apl_gym.labelling.embeddings import Embeddings
+from apl_gym.labelling.fitting import settings_key
 from apl_gym.labelling.import_export import LabelTable, import_table
 from apl_gym.labelling.settings import choose_keywords, keywords_to_store
 from apl_gym.labelling.store import (
@@ -120,16 +121,17 @@ class Location:
         """Whether the images come as embeddings, and not as a folder."""
         return isinstance(self.data, Bank) or not self.data.is_dir()
 
-    def read(self, images: Path | None) -> tuple[ImageCollection, Bank | None]:
+    def read(self, images: Path | None, *, quick: bool = False) -> tuple[ImageCollection, Bank | None]:
         """List the images, and load their bank if they come as embeddings.
 
         Args:
             images: The folder from which an embedding file's `pool_names` start; by default the file's own.
+            quick: Whether to list a folder's images without decoding them.
         """
         if isinstance(self.data, Path) and not self.is_embedded:
             if images:
                 raise InputError("`images` (--images) is for an embedding file. A folder is its own.")
-            return ImageCollection.of_folder(self.data), None
+            return ImageCollection.of_folder(self.data, quick=quick), None
         bank = usable_data(BankSettings(data=self.data))
         assert isinstance(bank, Bank)
         root = images or (self.data.parent if isinstance(self.data, Path) else None)
@@ -161,6 +163,7 @@ class LabelledDataset:
         labels: PathLike | None = None,
         overwrite: bool = False,
         seed: int | None = None,
+        background: bool = False,
         **keywords: Unpack[LabellingKeywords],
     ) -> None:
         location = Location.of(data, store)
@@ -180,7 +183,7 @@ class LabelledDataset:
         self._settings_key = settings_key(chosen)
         self.seed: int = stored.get("seed", 0) if seed is None else int(seed)
         root = images or (stored.get("images") if location.is_embedded else None)
-        self.collection, bank = location.read(absolute(root) if root else None)
+        self.collection, bank = location.read(absolute(root) if root else None, quick=background)
         self.embeddings = Embeddings(self.collection, bank, self.settings)
 
         self.database = existing or Database(location.store)  # only now, so that a wrong argument leaves no file
@@ -203,11 +206,19 @@ class LabelledDataset:
             "images": root and str(absolute(root)),
         }
         self._store_arguments(listed, to_store, table, overwrite=overwrite)
+        if background:
+            known = [self.collection.rows[image] for image in self.database.asked_or_answered()]
+            self.embeddings.embed_in_background(self.seed, known, self.database.set_absent)
 
     @property
     def classes(self) -> tuple[str, ...]:
         """The names of the classes."""
         return self._classes.names()
+
+    @property
+    def number_keys(self) -> list[str | None]:
+        """The class of each of the page's number keys, or None. It is empty if the keys go to the likeliest classes."""
+        return self._classes.keys()
 
     def tell(self, image: Image, label: str) -> None:
         """Record an answer for any image, asked or not, in place of an earlier one. It is on disk when this returns.
@@ -221,6 +232,21 @@ class LabelledDataset:
             AplError: If the store cannot be written.
         """
         self.record(self.find(image), label, "answer")
+
+    def tell_many(self, images: Iterable[Image], label: str) -> None:
+        """Record one answer for many images, in place of earlier ones: for all or for none. One `undo` takes it back.
+
+        Args:
+            images: Each is a `Question`, or an image's name or path.
+            label: The name of a class, in any letter case, or "(none of these)".
+
+        Raises:
+            InputError: If an image or the class is unknown.
+            AplError: If the store cannot be written.
+        """
+        if isinstance(images, str) or not isinstance(images, Iterable):
+            raise InputError(f"Give a list of images, not {images!r:.60}. `tell` takes a single one.")
+        self.record_many(map(self.find, images), label)
 
     def skip(self, image: Image) -> None:
         """Leave an image without a label. It is not asked again until `unskip`.
@@ -259,6 +285,8 @@ class LabelledDataset:
     def undo(self) -> Answer | None:
         """Take back the latest answer, also one from an earlier start. An answer that it replaced counts again.
 
+        Answers that were given at once are taken back together.
+
         Returns:
             The answer, or None if there is none or it was imported.
         """
@@ -267,14 +295,14 @@ class LabelledDataset:
         return last
 
     def unskip(self) -> None:
-        """Let the skipped images be asked again."""
+        """Bring back the skipped questions, as the batch that `ask` gives next."""
         self.answers.unskip()
 
     def add_class(self, name: str) -> str:
         """Add a class, unless it exists in some letter case.
 
         Args:
-            name: Words that can stand in a prompt. Underscores become spaces.
+            name: Words that can stand in a prompt. Underscores become spaces. It is one name, also with commas in it.
 
         Returns:
             The class's name as it is stored.
@@ -290,6 +318,8 @@ class LabelledDataset:
 
     def remove_class(self, name: str) -> None:
         """Remove a class that has no labels. An unknown name changes nothing.
+
+        It stays removed at later starts that still list it in `classes`, until `add_class` brings it back.
 
         Args:
             name: The class.
@@ -322,7 +352,7 @@ class LabelledDataset:
         Returns:
             The number of images, of labels for each class, and of right guesses.
         """
-        return self.answers.progress(len(self.collection.names))
+        return self.answers.progress(self.embeddings.total)
 
     def labels(self) -> dict[str, str]:
         """List the answers.
@@ -341,8 +371,13 @@ class LabelledDataset:
         """Store an answer for an image's id. `source` and `request` become the `Answer`'s `source` and `id`."""
         self.answers.add(image, shown(self.collection.names[image][0]), label, source, request)
 
+    def record_many(self, images: Iterable[str], label: str, request: str | None = None) -> None:
+        """Store one answer for many images' ids, with the source "bulk". `request` becomes the group's id."""
+        self.answers.add_many({image: shown(self.collection.names[image][0]) for image in images}, label, request)
+
     def close(self) -> None:
-        """Close the store, as leaving a `with` block does."""
+        """Stop any background work and close the store, as leaving a `with` block does."""
+        self.embeddings.close()
         self.database.close()
 
     def __enter__(self) -> Self:

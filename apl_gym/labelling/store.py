@@ -25,6 +25,11 @@ SKIPPED = "(skipped)"
 NO_CLASS = (NONE_OF_THESE, SKIPPED)
 """The answers that name no class."""
 
+BULK = "bulk"
+"""The `source` of answers that were given for many images at once, which the person chose and no agent."""
+
+NUMBER_KEYS = 10
+
 APPLICATION_ID, VERSION = int.from_bytes(b"aplL"), 1
 _WAIT_SECONDS = 20
 _TABLES = """
@@ -60,6 +65,7 @@ _HAS_LABELS = "EXISTS (SELECT 1 FROM answers WHERE class = classes.id AND status
 _IN_USE = f"(origin != 'dropped' OR {_HAS_LABELS})"
 _ANSWERS = "SELECT request, image, label, source FROM standing"
 _LABEL = "(SELECT label FROM standing WHERE standing.image = questions.image)"
+_IN_GROUP = "(request = ? OR request BETWEEN ? AND ?)"
 _PRESENT = "+image IN present"  # the plus keeps SQLite from looking up every image of the folder among the questions
 
 
@@ -71,7 +77,7 @@ class Answer:
         id: The answer's own id.
         image: The image's id.
         label: A class, "(none of these)" or "(skipped)".
-        source: How it was given: "answer", "review" or "import".
+        source: How it was given: "answer", "review", "import", or "bulk" for one of many at once.
     """
 
     id: str
@@ -88,7 +94,7 @@ class Question:
         id: The image's id. For a folder it is a digest of the file's content, so renaming does not change it.
         name: The image's path within its folder, or its name in the embedding file.
         path: The image's file, or None if that is not known.
-        guesses: Up to ten classes with their probabilities, the likeliest first.
+        guesses: Up to ten classes with their probabilities, the likeliest first. "(none of these)" may be among them.
         label: The image's current answer, or None.
     """
 
@@ -205,6 +211,16 @@ class Database:
         with self.transaction(write=False):
             self._connection.executemany("INSERT INTO present VALUES (?)", zip(images))
 
+    def set_absent(self, images: Iterable[str]) -> None:
+        """Take back some of `set_present`'s images. Their answers stay in the file."""
+        with self.transaction(write=False):
+            self._connection.executemany("DELETE FROM present WHERE image = ?", zip(images))
+
+    def asked_or_answered(self) -> list[str]:
+        """List the present images that have a question or an answer."""
+        rows = self.execute(f"SELECT image FROM questions WHERE {_PRESENT} UNION SELECT image FROM standing")
+        return [image for (image,) in rows]
+
     def fact(self, name: str) -> Any:
         """Read a stored JSON value, such as the project's "settings", or None if there is none."""
         return json.loads(self.value("SELECT json FROM facts WHERE name = ?", name) or "null")
@@ -265,20 +281,53 @@ class ClassTable:
         names = self.names()
         raise unknown_name("class", str(label), names) if len(names) <= 30 else InputError(f"Unknown class {label!r}.")
 
+    def removed(self) -> tuple[str, ...]:
+        """List the listed classes that were removed since, and that `set_listed` therefore passes over."""
+        in_use = set(map(folded, self.names()))
+        return tuple(name for name in self._db.fact("removed") or () if folded(name) not in in_use)
+
+    def keys(self) -> list[str | None]:
+        """List the class of each number key, or None for a free key. A class keeps its key while it is in use.
+
+        The list is empty in a project that began with more classes than there are keys.
+        """
+        with self._db.transaction(write=False):
+            names, stored = self.names(), self._db.fact("keys")
+        if stored is None:
+            return list(names) if len(names) <= NUMBER_KEYS else []
+        by_key = {folded(name): name for name in names}
+        return [name and by_key.get(folded(name)) for name in stored]
+
     def set_listed(self, names: Sequence[str]) -> list[str]:
-        """Replace the listed classes, and return those that are no longer listed but stay for their labels."""
+        """Replace the listed classes, and return those that are no longer listed but stay for their labels.
+
+        A class that was removed stays so for as long as it is listed, so that the same command can resume.
+        """
         with self._db.transaction():
+            before, keys, removed = self.names(), self.keys(), set(map(folded, self.removed()))
             self._db.execute("UPDATE classes SET origin = 'dropped' WHERE origin = 'listed'")
+            if len({*map(folded, (*names, *self.names()))} - removed) < 2:
+                removed = set()
             for name in names:
-                self._put(name, "listed")
+                if folded(name) not in removed:
+                    self._put(name, "listed")
+            if self._db.fact("removed"):
+                listed = set(map(folded, names))
+                self._db.set_fact("removed", [name for name in self._db.fact("removed") if folded(name) in listed])
+            if self.names() != before:
+                self._hand_out_keys(before, keys)
+                if not any(self.keys()):  # other classes altogether, so no habit is left to keep
+                    self._db.set_fact("keys", None)
             rows = self._db.execute(f"SELECT name FROM classes WHERE origin = 'dropped' AND {_HAS_LABELS}")
         return [name for (name,) in rows]
 
     def add(self, name: str) -> None:
         """Add a class that a later `set_listed` does not drop."""
         with self._db.transaction():
-            if folded(name) not in map(folded, self.names()):
+            if folded(name) not in map(folded, before := self.names()):
+                keys = self.keys()
                 self._put(name, "added")
+                self._hand_out_keys(before, keys)
 
     def remove(self, name: str) -> bool:
         """Remove a class that has no labels, and return whether there was such a class."""
@@ -289,8 +338,20 @@ class ClassTable:
                 raise InputError(f"The class {name!r} has labels, so it stays. Give those images another class first.")
             if len(names) <= 2:
                 raise InputError("At least two classes are needed. Add another first.")
+            self._db.set_fact("keys", self.keys())
+            if self._db.value("SELECT origin = 'listed' FROM classes WHERE folded = ?", folded(name)):
+                self._db.set_fact("removed", [*(self._db.fact("removed") or ()), name])
             self._db.execute("UPDATE classes SET origin = 'dropped' WHERE folded = ?", folded(name))
         return True
+
+    def _hand_out_keys(self, before: Sequence[str], keys: list[str | None]) -> None:
+        """Store the keys from before a change of the classes, and give the free ones to the new classes."""
+        self._db.set_fact("keys", keys)
+        if any(keys := self.keys()):
+            known = set(map(folded, before))
+            new = (name for name in self.names() if folded(name) not in known)
+            keys += [None] * (NUMBER_KEYS - len(keys))
+            self._db.set_fact("keys", [name or next(new, None) for name in keys])
 
     def _put(self, name: str, origin: str) -> None:
         if folded(name) in NO_CLASS:
@@ -316,9 +377,24 @@ class AnswerTable:
         """Return an image's current answer, or None."""
         return self._db.value("SELECT label FROM standing WHERE image = ?", image)
 
+    def with_label(self, label: str) -> list[str]:
+        """List the images whose current answer is a class or one of `NO_CLASS`, the latest first."""
+        rows = self._db.execute(
+            "SELECT image FROM standing WHERE class = ? ORDER BY id DESC", self._classes.id_of(label)
+        )
+        return [image for (image,) in rows]
+
+    def reviewed(self) -> set[str]:
+        """Return the images whose current label was kept or given after a second look."""
+        rows = self._db.execute(
+            "SELECT image FROM standing WHERE (image, class) IN "
+            "(SELECT image, class FROM answers WHERE source = 'review' AND status != 'undone')"
+        )
+        return {image for (image,) in rows}
+
     def has(self, request: str) -> bool:
-        """Return whether an answer with this id was ever stored, even if it has been undone."""
-        return bool(self._db.execute("SELECT 1 FROM answers WHERE request = ?", request))
+        """Return whether an answer or a group of answers with this id was ever stored, even if it has been undone."""
+        return bool(self._db.execute(f"SELECT 1 FROM answers WHERE {_IN_GROUP} LIMIT 1", *_group_bounds(request)))
 
     def add(self, image: str, file: str, label: str, source: str, request: str | None = None) -> None:
         """Store an answer, in place of the image's current one.
@@ -327,7 +403,7 @@ class AnswerTable:
             image: The image's id.
             file: Its name, which is only for someone who reads the database.
             label: A class, or one of `NO_CLASS`.
-            source: "answer", "review" or "import".
+            source: As in `Answer`.
             request: The answer's id; by default a new one.
         """
         with self._db.transaction():
@@ -339,23 +415,41 @@ class AnswerTable:
                 *(request or uuid.uuid4().hex, image, file, number, source, earlier),
             )
 
+    def add_many(self, files: Mapping[str, str], label: str, request: str | None = None) -> None:
+        """Store one answer for many images, given as names by id, as a group that is stored and undone as a whole."""
+        group = request or uuid.uuid4().hex
+        with self._db.transaction():
+            for number, (image, file) in enumerate(files.items()):
+                self.add(image, file, label, BULK, f"{group}/{number}")
+
     def last(self) -> Answer | None:
         """Return the answer that undo would take back, or None. Undo stops at an import."""
         rows = self._db.execute(f"{_ANSWERS} ORDER BY id DESC LIMIT 1")
         return Answer(*rows[0]) if rows and rows[0][-1] != "import" else None
 
-    def undo(self, request: str) -> None:
-        """Take back the answer with this id, and restore the one that it replaced. A repeat changes nothing."""
+    def undo(self, request: str) -> int:
+        """Take back the answer with this id, or its whole group, and restore those that were replaced.
+
+        Returns:
+            How many answers were taken back. One that has been replaced or undone since is left as it is.
+        """
         with self._db.transaction():
-            for number, earlier in self._db.execute("SELECT id, replaces FROM standing WHERE request = ?", request):
+            # The plus keeps SQLite to the index of ids.
+            rows = self._db.execute(
+                f"SELECT id, replaces FROM answers WHERE {_IN_GROUP} AND +status = 'standing'",
+                *_group_bounds(request),
+            )
+            for number, earlier in rows:
                 self._db.execute("UPDATE answers SET status = 'undone' WHERE id = ?", number)
                 self._db.execute("UPDATE answers SET status = 'standing' WHERE id = ?", earlier)
+        return len(rows)
 
     def unskip(self) -> None:
-        """Undo every skip, and forget those questions, so that an agent may pick the images anew."""
+        """Undo every skip, and make those questions a batch that comes before all others."""
         with self._db.transaction():
             skipped = "(SELECT {} FROM standing WHERE label = ?)"
-            self._db.execute(f"DELETE FROM questions WHERE image IN {skipped.format('image')}", SKIPPED)
+            first = self._db.value("SELECT min(coalesce(min(batch), 0), 0) - 1 FROM questions")
+            self._db.execute(f"UPDATE questions SET batch = ? WHERE image IN {skipped.format('image')}", first, SKIPPED)
             self._db.execute(f"UPDATE answers SET status = 'undone' WHERE id IN {skipped.format('id')}", SKIPPED)
 
     def count_absent(self) -> int:
@@ -369,8 +463,8 @@ class AnswerTable:
             counts = dict(self._db.execute("SELECT label, count(*) FROM standing GROUP BY class"))
             [(guessed, right)] = self._db.execute(
                 "SELECT count(*), total(guess = class) FROM questions CROSS JOIN standing USING (image) "
-                "WHERE source != 'import' AND label NOT IN (?, ?)",
-                *NO_CLASS,
+                "WHERE source NOT IN ('import', ?) AND label NOT IN (?, ?)",
+                *(BULK, *NO_CLASS),
             )
         return Progress(
             images=images,
@@ -383,14 +477,17 @@ class AnswerTable:
 
 
 class QuestionTable:
-    """The questions that were asked, in numbered batches, with the guesses that were made at the time."""
+    """The questions that were asked, in numbered batches, with the guesses that were made at the time.
+
+    A batch of skipped questions that were brought back has a negative number.
+    """
 
     def __init__(self, database: Database, classes: ClassTable) -> None:
         self._db, self._classes = database, classes
 
     def count_batches(self) -> int:
         """Return the number of the latest batch, or 0."""
-        return self._db.value("SELECT coalesce(max(batch), 0) FROM questions")
+        return self._db.value("SELECT coalesce(max(batch), 0) FROM questions WHERE batch > 0")
 
     def open_batch(self) -> int | None:
         """Find the earliest batch that lacks an answer, if any. Undo thus leads back through the batches."""
@@ -410,7 +507,7 @@ class QuestionTable:
         with self._db.transaction():
             if self.open_batch() is not None:
                 return
-            number, names = self.count_batches() + 1, set(self._classes.names())
+            number, names = self.count_batches() + 1, {*self._classes.names(), NONE_OF_THESE}
             for image, best in guesses.items():
                 if best[0][0] in names and not self._db.execute("SELECT 1 FROM standing WHERE image = ?", image):
                     self._db.execute(
@@ -441,5 +538,12 @@ class SnapshotTable:
             self._db.execute("INSERT OR REPLACE INTO snapshot VALUES (1, ?, ?, ?)", setup_key, answers_key, content)
 
 
+def _group_bounds(request: str) -> tuple[str, str, str]:
+    """Give the values of `_IN_GROUP`. A group's answers have the ids "ID/0", "ID/1" and so on, and "0" follows "/"."""
+    group = request.partition("/")[0]
+    return group, f"{group}/", f"{group}0"
+
+
 def _guesses_among(guesses: Iterable[tuple[str, float]], names: tuple[str, ...]) -> Guesses:
-    return tuple((name, share) for name, share in guesses if name in names) or ((names[0], 0.0),)
+    kept = tuple((name, share) for name, share in guesses if name in names or name == NONE_OF_THESE)
+    return kept or ((names[0], 0.0),)
