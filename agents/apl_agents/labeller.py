@@ -25,6 +25,8 @@ from apl_gym.labelling.store import NO_CLASS, Answer, Question
 from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.plugins import is_plugin
 
+_LEAST_CANDIDATES = 24  # that a batch waits for, while images are still being embedded
+
 
 class _PendingStep(NamedTuple):
     """The agent's last step, whose reward is known only once its batch has been answered."""
@@ -56,6 +58,9 @@ class Labeller(Project):
         labels: A table with the columns `path` and `label`, to import.
         overwrite: Whether that table replaces answers that differ.
         seed: The seed of every random choice. By default the stored one, or else 0.
+        background: Whether to embed a folder's images in a background thread, as `apl label` does. Batches are then
+            picked among those that are done, so a seed no longer fixes them. `predictions`, `classifier` and `export`
+            wait for all.
         **keywords: Keywords of `ActivePromptEnv`, except those of simulated episodes such as `rounds`, `reward`,
             `oracle`, `wrappers` and `rules`. Some have other defaults here: `learner="transductive"`,
             `query_size=10`, `max_candidates=10_000`, SigLIP as the `backbone`, and `self_training` only for an agent
@@ -84,6 +89,7 @@ class Labeller(Project):
         labels: PathLike | None = None,
         overwrite: bool = False,
         seed: int | None = None,
+        background: bool = False,
         **keywords: Unpack[LabellingKeywords],
     ) -> None:
         if not isinstance(agent_settings, Mapping | None):
@@ -91,20 +97,21 @@ class Labeller(Project):
         if agent is not None:
             keywords.setdefault("self_training", resolve(agent).self_training)
         super().__init__(
-            data, classes, store=store, images=images, labels=labels, overwrite=overwrite, seed=seed, **keywords
+            data,
+            classes,
+            store=store,
+            images=images,
+            labels=labels,
+            overwrite=overwrite,
+            seed=seed,
+            background=background,
+            **keywords,
         )
-        stored_name, stored_settings = self.database.fact("agent") or (DEFAULT_AGENT, {})
-        if is_plugin(stored_name):  # a store must not be able to make us import a module
-            if agent is None:
-                warn_not_loaded("agent", stored_name, DEFAULT_AGENT)
-            stored_name, stored_settings = DEFAULT_AGENT, {}
-        self.agent_name: str = agent or stored_name
-        kept_settings: dict[str, Any] = stored_settings if self.agent_name == stored_name else {}
-        self._agent_settings = deep_merge(kept_settings, agent_settings or {})
-        self._reward = HybridReward(self.settings.hybrid)  # it needs no label but the answers
-        self._start_agent(self.classes)
-        if self.database.set_fact("agent", [self.agent_name, to_json(self._agent_settings)]):
-            self.questions.drop_unanswered()
+        try:
+            self._choose_agent(agent, agent_settings)
+        except BaseException:
+            self.close()  # or the background work would go on
+            raise
 
     def ask(self) -> list[Question]:
         """Give the images to label next. Once the open batch is answered, this refits the learner and picks another.
@@ -128,6 +135,21 @@ class Labeller(Project):
         """
         return [self._question(*row) for row in self.questions.batch(self.questions.open_batch())]
 
+    def _choose_agent(self, agent: str | None, agent_settings: Mapping[str, Any] | None) -> None:
+        """Make the agent from the given and the stored choices, and store them."""
+        stored_name, stored_settings = self.database.fact("agent") or (DEFAULT_AGENT, {})
+        if is_plugin(stored_name):  # a store must not be able to make us import a module
+            if agent is None:
+                warn_not_loaded("agent", stored_name, DEFAULT_AGENT)
+            stored_name, stored_settings = DEFAULT_AGENT, {}
+        self.agent_name: str = agent or stored_name
+        kept_settings: dict[str, Any] = stored_settings if self.agent_name == stored_name else {}
+        self._agent_settings = deep_merge(kept_settings, agent_settings or {})
+        self._reward = HybridReward(self.settings.hybrid)  # it needs no label but the answers
+        self._start_agent(self.classes)
+        if self.database.set_fact("agent", [self.agent_name, to_json(self._agent_settings)]):
+            self.questions.drop_unanswered()
+
     def _start_agent(self, names: tuple[str, ...]) -> None:
         text = self.embeddings.classes(names).text
         task = Task.from_settings(
@@ -145,10 +167,11 @@ class Labeller(Project):
     @deterministic_cuda()
     def _pick_batch(self) -> None:
         """Finish the last round with its answers, and begin the next with the agent's query."""
+        self.embeddings.wait(_LEAST_CANDIDATES, [self.collection.rows[each.image] for each in self.answers.current()])
         names, answers = self._classes_and_answers()
         if names != self._agent_classes:
             self._start_agent(names)
-        fit, n_batches = self._fitter.fit(names, answers), self.questions.count_batches()
+        fit, n_batches = self._fitter.fit(names, answers, fresh=True), self.questions.count_batches()
         episode = fit.episode
         set_aside = fit.ids(rows_with_label(answers, self.collection.rows, *NO_CLASS))
         episode.next_round(min(n_batches, self.settings.rounds - 1), set_aside)  # a person's episode has no known end
@@ -174,7 +197,7 @@ class Labeller(Project):
         it as labelled with its guess, or it would take that part of the pool for unexplored, and keep asking about it.
         """
         state, names = fit.episode.state(), fit.episode.pool.classes.names
-        junk = np.array(rows_with_label(answers, self.collection.rows, NONE_OF_THESE), np.int64)
+        junk = fit.embedded(rows_with_label(answers, self.collection.rows, NONE_OF_THESE))
         samples = self.embeddings.pool(names, junk).samples(np.arange(len(junk)))
         state = dataclasses.replace(
             state,

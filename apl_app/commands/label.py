@@ -20,7 +20,18 @@ if TYPE_CHECKING:
     from apl_agents.labeller import Labeller
 
 _REMEMBERED = "A built-in name is remembered, but your own module:Class must be given each time."
-_NOT_FOR_SET = ("self", "data", "classes", "agent_settings", "store", "images", "labels", "overwrite", "device")
+_NOT_FOR_SET = (
+    "self",
+    "data",
+    "classes",
+    "agent_settings",
+    "store",
+    "images",
+    "labels",
+    "overwrite",
+    "device",
+    "background",
+)
 
 Folder = Annotated[Path, typer.Argument(help="A folder of images, or an embedding file (.npz).", show_default=False)]
 Store = Annotated[Path | None, option("The SQLite file that holds the answers.", "apl-labels.sqlite in FOLDER")]
@@ -77,7 +88,15 @@ def label(
         from apl_app.page.api import make_app
 
         labeller = Labeller(
-            folder, classes, store=store, images=images, labels=table, overwrite=overwrite, device=device, **keywords
+            folder,
+            classes,
+            store=store,
+            images=images,
+            labels=table,
+            overwrite=overwrite,
+            device=device,
+            background=True,
+            **keywords,
         )
         stack.enter_context(labeller)
         _print_summary(labeller)

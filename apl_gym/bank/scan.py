@@ -37,6 +37,7 @@ MAX_IMAGE_BYTES = 2 * 10**9
 # File times are coarse: a file written this recently could change again and keep its times.
 SETTLED_NANOSECONDS = 2 * 10**9
 _BATCH_FILES = 512
+_NOT_DECODED = b"\0"  # before the path in a known file's key, so that a full check does not trust a quick one
 _LARGE_GROUP = 20  # more files than one picture usually has copies
 
 
@@ -145,11 +146,14 @@ def scan_images(source: Source, settings: BankSettings) -> ScannedImages:
     )
 
 
-def check_images(root: Path, names: Sequence[str]) -> tuple[dict[str, bytes], dict[str, str]]:
-    """Return the digests of the images that can be read, and the reasons why the others cannot, both by name."""
+def check_images(root: Path, names: Sequence[str], *, quick: bool = False) -> tuple[dict[str, bytes], dict[str, str]]:
+    """Return the digests of the images that can be read, and the reasons why the others cannot, both by name.
+
+    A `quick` check decodes nothing, and so passes a damaged image.
+    """
     digests: dict[str, bytes] = {}
     with _open_known_files() as known:
-        return digests, _check_new(root, names, known, digests)
+        return digests, _check_new(root, names, known, digests, quick=quick)
 
 
 def read_image_file(path: Path) -> bytes:
@@ -196,20 +200,24 @@ def _open_known_files() -> AbstractContextManager[KeyValueStore]:
     return open_store(cache_folder() / f"files-v{VERSION}.sqlite")
 
 
-def _check_new(root: Path, names: Sequence[str], known: KeyValueStore, digests: dict[str, bytes]) -> dict[str, str]:
+def _check_new(
+    root: Path, names: Sequence[str], known: KeyValueStore, digests: dict[str, bytes], *, quick: bool = False
+) -> dict[str, str]:
     """Add to `digests`, and return the faults. A file whose size and times are as last seen is not read again."""
-    faults = {}
+    faults, prefix = {}, _NOT_DECODED if quick else b""
     with progress_bar("Checking images", len(names)) as bar, ThreadPoolExecutor(thread_count()) as threads:
         for batch in batched(names, _BATCH_FILES):
             files = {name: os.fsencode(os.path.join(root, name)) for name in batch}  # noqa: PTH118 (5 times as fast)
             with known.reading():
-                last_seen = {name: known.get(file) for name, file in files.items()}
+                last_seen = {
+                    name: (quick and known.get(prefix + file)) or known.get(file) for name, file in files.items()
+                }
             pending = {}
             for name, file in files.items():
                 if last_seen[name] and last_seen[name][DIGEST_BYTES:] == _file_stamp(file):
                     digests[name] = last_seen[name][:DIGEST_BYTES]
                 else:
-                    pending[name] = threads.submit(_read_and_check, file)
+                    pending[name] = threads.submit(_read_and_check, file, quick=quick)
             seen = []
             for name, result in pending.items():
                 try:
@@ -217,7 +225,7 @@ def _check_new(root: Path, names: Sequence[str], known: KeyValueStore, digests: 
                 except InputError as error:
                     faults[name] = str(error)
                 else:
-                    seen += [(files[name], digests[name] + stamp)] if stamp else []
+                    seen += [(prefix + files[name], digests[name] + stamp)] if stamp else []
             known.put(seen)
             bar.advance(len(batch))
     return faults
@@ -268,8 +276,9 @@ def _file_stamp(file: bytes) -> bytes | None:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
 
 
-def _read_and_check(file: bytes) -> tuple[bytes, bytes | None]:
+def _read_and_check(file: bytes, *, quick: bool) -> tuple[bytes, bytes | None]:
     stamp = _file_stamp(file)
     content = read_image_file(Path(os.fsdecode(file)))
-    decode(content, rough=True)
+    if not quick:
+        decode(content, rough=True)
     return digest_of(content), stamp

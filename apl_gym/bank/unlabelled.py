@@ -15,7 +15,7 @@ from PIL.Image import Image
 
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.scan import batched, check_images, digest_of, format_faults
-from apl_gym.bank.vectors import CPU_BATCH, EmbeddingCache
+from apl_gym.bank.vectors import CPU_BATCH, EmbeddingCache, WantedImage
 from apl_gym.config.env_settings import BankSettings
 from apl_gym.data.image_folders import FolderTree
 from apl_gym.data.images import upright_rgb, view_numbers
@@ -41,10 +41,13 @@ class ImageCollection:
     ids: Mapping[str, str]
 
     @classmethod
-    def of_folder(cls, folder: Path) -> Self:
-        """Collect every readable image in a folder, at any depth, with the digest of its content as its id."""
+    def of_folder(cls, folder: Path, *, quick: bool = False) -> Self:
+        """Collect every readable image in a folder, at any depth, with the digest of its content as its id.
+
+        With `quick`, no image is decoded, so damaged ones are among them.
+        """
         names = list(FolderTree(folder).images(""))
-        digests, faults = check_images(folder, names)
+        digests, faults = check_images(folder, names, quick=quick)
         unreadable = format_faults({shown(name): fault for name, fault in faults.items()}, 10)
         if not digests:
             raise InputError(f"{folder} has no images" + (f" that can be read:{unreadable}" if faults else "."))
@@ -97,28 +100,30 @@ class ImageCollection:
         paths = (Path(os.path.normpath(self.root / name)) for name in self.names.get(image, ()))
         return [path for path in paths if path.is_relative_to(self.root)]
 
-    def embed(self, vectors: EmbeddingCache, settings: BankSettings) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """Embed the images, computing only what the cache lacks.
+    def wanted(self, settings: BankSettings) -> list[WantedImage]:
+        """List the images in the order of the rows, with the views that the settings ask for."""
+        views = view_numbers(settings.views or 0, settings.train_views or 0).values()
+        return [(names[0], bytes.fromhex(image), views) for image, names in self.names.items()]
 
-        Returns:
-            The embeddings, shape `(N, D)`, and any views, shape `(N, L, D)`, by their field's name in a bank.
-        """
-        augmented = view_numbers(settings.views or 0, settings.train_views or 0)
-        digests = list(map(bytes.fromhex, self.names))
-        wanted = [
-            (names[0], digest, augmented.values()) for names, digest in zip(self.names.values(), digests, strict=True)
-        ]
+    def embed(self, vectors: EmbeddingCache, settings: BankSettings) -> dict[str, np.ndarray]:
+        """Embed the images, computing only what the cache lacks, and return them as `read_vectors` does."""
+        wanted = self.wanted(settings)
         vectors.embed_missing(self.root or Path(), lambda: wanted)
-        arrays = {
-            name: np.concatenate(list(vectors.image_embeddings(digests, numbers)))
-            for name, numbers in {"pool": range(1), **augmented}.items()
-        }
-        return arrays.pop("pool")[:, 0], arrays
+        return read_vectors(vectors, [digest for _, digest, _ in wanted], settings)
 
     def bank_rows(self) -> Sequence[int]:
         """Return, for each row, its row in the bank that it came from: the place of its first name in `ids`."""
         places = {name: place for place, name in enumerate(self.ids)}
         return [places[names[0]] for names in self.names.values()]
+
+
+def read_vectors(vectors: EmbeddingCache, digests: Sequence[bytes], settings: BankSettings) -> dict[str, np.ndarray]:
+    """Read cached embeddings, shape `(n, D)`, and any views, shape `(n, L, D)`, by their fields' names in a bank."""
+    arrays = {
+        name: np.concatenate(list(vectors.image_embeddings(digests, numbers)))
+        for name, numbers in {"pool": range(1), **view_numbers(settings.views or 0, settings.train_views or 0)}.items()
+    }
+    return arrays | {"pool": arrays["pool"][:, 0]}
 
 
 def embed_pictures(
@@ -139,7 +144,7 @@ def embed_pictures(
         named = {shown(path): faults[place] for path, place in places.items() if place in faults}
         raise InputError(f"{len(named):,} of the images cannot be read:{format_faults(named, 10)}")
     files = ImageCollection(Path(), {place: digest.hex() for place, digest in digests.items()})
-    from_files = files.embed(vectors, settings)[0] if places else np.zeros(0)
+    from_files = files.embed(vectors, settings)["pool"] if places else np.zeros(0)
     from_memory = _embed_in_memory([item for item in items if isinstance(item, Image)], vectors)
     row_of = {path: files.rows[files.ids[place]] for path, place in places.items()}
     rows = [from_files[row_of[item]] if isinstance(item, str) else next(from_memory) for item in items]

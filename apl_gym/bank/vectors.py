@@ -115,22 +115,28 @@ class EmbeddingCache:
             root: The folder at which the images' names start.
             wanted: Lists the images. It is called more than once: to count the work, and to do it.
         """
+        total = sum(self.missing(root, wanted).values())
+        if total:
+            self.backbone  # noqa: B018 (before the bar, whose clock would count a download)
+            with progress_bar("Embedding images", total, keep=True) as bar:
+                self.embed(root, wanted(), bar.advance)
+                bar.update(completed=total)  # Copies of one image may have been embedded twice.
+
+    def missing(self, root: Path, wanted: Callable[[], Iterable[WantedImage]]) -> dict[bytes, int]:
+        """Count the vectors that the cache lacks, by the image's digest. The arguments are `embed_missing`'s."""
         if self._identity and self._old_file.exists():
             self._adopt(root, wanted)
-        total = sum(len(job.views) for job in self._jobs(root, wanted()))
-        if not total:
-            return
+        return {job.digest: len(job.views) for job in self._jobs(root, wanted())}
+
+    def embed(self, root: Path, wanted: Iterable[WantedImage], advance: Callable[[int], None] = lambda _: None) -> None:
+        """Do the work of `embed_missing` without a progress bar, and tell `advance` the size of each batch."""
+        backbone, recipe = self.backbone, self._settings.view_recipe
         from apl_gym.utils.devices import choose_device
 
-        backbone, on_gpu = self.backbone, choose_device(self._settings.device).type == "cuda"
-        with progress_bar("Embedding images", total, keep=True) as bar:
-            for jobs, vectors in _encode(
-                self._jobs(root, wanted()), backbone, self._settings.view_recipe, on_gpu=on_gpu
-            ):
-                self._put([self._key(job.digest, view) for job in jobs for view in job.views], vectors.astype("<f2"))
-                bar.advance(len(vectors))
-                total -= len(vectors)
-            bar.advance(total)  # Copies of one image were counted, but needed no work.
+        on_gpu = choose_device(self._settings.device).type == "cuda"
+        for jobs, vectors in _encode(self._jobs(root, wanted), backbone, recipe, on_gpu=on_gpu):
+            self._put([self._key(job.digest, view) for job in jobs for view in job.views], vectors.astype("<f2"))
+            advance(len(vectors))
 
     def image_embeddings(self, digests: Iterable[bytes], views: range) -> Iterator[np.ndarray]:
         """Yield stored fp16 embeddings in blocks of shape `(images, views, D)`. View 0 is the image itself."""

@@ -9,6 +9,7 @@ from typing import Unpack
 import numpy as np
 
 from apl_gym.bank.bank import Bank
+from apl_gym.bank.scan import batched
 from apl_gym.config.overrides import override
 from apl_gym.data.class_lists import ClassList
 from apl_gym.envs.keywords import PathLike
@@ -46,10 +47,19 @@ class Project(LabelledDataset):
         labels: PathLike | None = None,
         overwrite: bool = False,
         seed: int | None = None,
+        background: bool = False,
         **keywords: Unpack[LabellingKeywords],
     ) -> None:
         super().__init__(
-            data, classes, store=store, images=images, labels=labels, overwrite=overwrite, seed=seed, **keywords
+            data,
+            classes,
+            store=store,
+            images=images,
+            labels=labels,
+            overwrite=overwrite,
+            seed=seed,
+            background=background,
+            **keywords,
         )
         self._fit_lock = threading.RLock()
         self._fitter = Fitter(self.embeddings, self.settings, self.seed, self._settings_key, self.database)
@@ -85,7 +95,7 @@ class Project(LabelledDataset):
             return self._with_guesses(self._review_fitter.fit(names, answers), matching[:most])
 
     def classifier(self) -> Classifier:
-        """Fit the learner to all the answers so far.
+        """Fit the learner to all the answers so far, once every image is embedded.
 
         Returns:
             A classifier that can be saved, and can classify other images.
@@ -93,15 +103,21 @@ class Project(LabelledDataset):
         Raises:
             InputError: If the learner is your own and has no `head` method.
         """
+        self.embeddings.wait()  # without the lock, so that batches go on meanwhile
         with self._fit_lock:
             return Classifier.of(self._fit().episode)
 
-    def predictions(self) -> list[Prediction]:
+    def predictions(self, *, wait: bool = True) -> list[Prediction]:
         """Classify all the project's images, with the learner fitted to all the answers so far.
+
+        Args:
+            wait: Whether to wait for the images that are still being embedded. Otherwise they are left out.
 
         Returns:
             A prediction for every file, labelled or not. Its `path` is the image's name.
         """
+        if wait:
+            self.embeddings.wait()
         with self._fit_lock:
             return self._predictions(self._fit())
 
@@ -124,6 +140,7 @@ class Project(LabelledDataset):
         written = f"{out.files[0]} is written"
         kept = "".join(f" An earlier file is kept as {file.name}." for file in out.files[1:])
         try:
+            self.embeddings.wait()
             with self._fit_lock:
                 fit = self._fit()
                 out.write_predictions(self._predictions(fit), labels)
@@ -144,21 +161,24 @@ class Project(LabelledDataset):
         return best_guesses(fit.episode, pool.samples(np.arange(pool.size)))
 
     def _with_guesses(self, fit: Fit, answers: list[Answer]) -> list[Question]:
-        guesses = self._guesses(fit, [self.collection.rows[answer.image] for answer in answers])
-        return [self._question(each.image, best, each.label) for each, best in zip(answers, guesses, strict=True)]
+        row_of, no_guess = self.collection.rows, ((fit.episode.pool.classes.names[0], 0.0),)
+        rows = fit.embedded([row_of[answer.image] for answer in answers]).tolist()
+        guesses = dict(zip(rows, self._guesses(fit, rows), strict=True))
+        return [self._question(each.image, guesses.get(row_of[each.image], no_guess), each.label) for each in answers]
 
     def _predictions(self, fit: Fit) -> list[Prediction]:
         """Predict with the exported classifier, so as to agree with `apl predict`, or else with the learner itself."""
-        rows = range(len(self.collection.names))
+        rows = np.flatnonzero(fit.is_embedded).tolist()
         try:
             classifier = Classifier.of(fit.episode)
         except InputError:  # a user's learner without a `head`
-            batches = (rows[start : start + _PREDICTION_BATCH] for start in rows[::_PREDICTION_BATCH])
-            by_row = [Prediction(None, *guesses[0]) for batch in batches for guesses in self._guesses(fit, batch)]
+            batches = batched(rows, _PREDICTION_BATCH)
+            found = [Prediction(None, *guesses[0]) for batch in batches for guesses in self._guesses(fit, batch)]
         else:
-            by_row = classifier.predictions([None] * len(rows), self.embeddings.features())
-        row_of = self.collection.rows
-        return [dataclasses.replace(by_row[row_of[image]], path=name) for name, image in self.collection.ids.items()]
+            found = classifier.predictions([None] * len(rows), self.embeddings.features()[rows])
+        by_row, row_of = dict(zip(rows, found, strict=True)), self.collection.rows
+        named = ((name, row_of[image]) for name, image in self.collection.ids.items())
+        return [dataclasses.replace(by_row[row], path=name) for name, row in named if row in by_row]
 
 
 def _doubtful_answers(fit: Fit) -> list[Answer]:

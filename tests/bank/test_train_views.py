@@ -62,7 +62,8 @@ def test_images_without_labels_get_the_same_training_views(images, model, opened
     bank = opened(images, backbone="some/model", views=0, train_views=2)
     collection = ImageCollection.of_folder(images)
     with open_embedding_cache("some/model", settings := BankSettings(train_views=2)) as vectors:
-        pool, views = collection.embed(vectors, settings)
+        views = collection.embed(vectors, settings)
+    pool = views.pop("pool")
     rows = [collection.rows[collection.ids[name]] for name in bank.pool_names]
     assert list(views) == ["pool_train_views"]
     np.testing.assert_array_equal(pool[rows], bank.pool)
