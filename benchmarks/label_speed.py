@@ -1,4 +1,4 @@
-"""Time the labelling page's server on a large pool. docs/results.md has the method."""
+"""Time `apl label` on a large pool of vectors, or on a folder of large photos. docs/results.md has the method."""
 
 import statistics
 from typing import Annotated
@@ -10,18 +10,23 @@ from apl_app.commands.options import option
 
 
 def label_speed(
-    images: Annotated[int, option("In the pool.", True, min=1000)] = 100_000,
+    images: Annotated[int, option("Made-up vectors in the pool.", True, min=1000)] = 100_000,
+    photos: Annotated[int | None, option("Use this many made-up photos instead, and a real model.", min=1)] = None,
+    megapixels: Annotated[float, option("Of each photo.", True, min=0.01, max=100)] = 12,
+    backbone: Annotated[str | None, option("For the photos. Download it first.", "that of `apl label`")] = None,
     classes: Annotated[int, option("In the list.", True, min=2)] = 10,
     batches: Annotated[int, option("Of ten answers.", True, min=1, max=90)] = 8,
 ) -> None:
-    """Print the waits for an answer and for a batch, with the defaults of `apl label`."""
-    from apl_perf.labelling import BATCH, measure_latency
+    """Print the waits for the page, for an answer and for a batch, with the defaults of `apl label`."""
+    from apl_perf.label_speed import TARGETS, time_photos, time_vectors
 
-    for work, seconds in measure_latency(images, classes, batches).items():
-        median, longest, target = 1000 * statistics.median(seconds), 1000 * max(seconds), 2000 if work == BATCH else 100
-        typer.echo(
-            f"{work:25} median {median:5.0f} ms, longest {longest:5.0f} ms of {len(seconds)}; target {target} ms"
-        )
+    if photos:
+        timings = time_photos(photos, megapixels, classes, batches, backbone)
+    else:
+        timings = time_vectors(images, classes, batches)
+    for wait, seconds in timings.items():
+        figures = f"median {statistics.median(seconds):7.3f} s, longest {max(seconds):7.3f} s of {len(seconds)}"
+        typer.echo(f"{wait:25} {figures}" + (f"; target {TARGETS[wait]} s" if wait in TARGETS else ""))
 
 
 if __name__ == "__main__":
