@@ -20,6 +20,7 @@ from apl_app.commands.options import given_flags, option, split, split_or_none, 
 from apl_gym.errors import AplError, InputError
 
 if TYPE_CHECKING:
+    from apl_bench.analysis.comparison import Comparison
     from apl_bench.experiment import Experiment
     from apl_bench.runner.session import Outcome
 
@@ -31,6 +32,10 @@ _AGENTS_HELP = (
 _LEARNER_HELP = (
     "coop, cocoop, upl and distilled learn prompts; residual and transductive are far faster, and need no model; "
     "module:Class is your own. Several, with commas between, get a table each."
+)
+_VARIES_HELP = (
+    "The settings of the task that the comparison is about, with commas between, such as budget, learner or "
+    "self_training. A row that differs in any other is shown, but not ranked."
 )
 _OVERLAP_HELP = (
     "Seeds whose queries are compared with those of entropy, coreset and badge. With prompts all are, unless this is 0."
@@ -51,6 +56,7 @@ _STORED_PLUGINS_HELP = (
 ResultsFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that `apl compare` wrote.")]
 RowNames = Annotated[str | None, option("Only these rows, with commas between.", "all")]
 Baseline = Annotated[str | None, option("The row that the others are tested against.", "random, or else the first")]
+Varies = Annotated[str | None, option(_VARIES_HELP, "none", metavar="SETTINGS")]
 
 
 class SelfTraining(StrEnum):
@@ -148,6 +154,7 @@ def compare(
         option("Add rows without queries, by labels for each class: 0,8,all is zero-shot, 8-shot and fully labelled."),
     ] = None,
     baseline: Baseline = None,
+    varies: Varies = None,
     overlap_seeds: Annotated[int | None, option(_OVERLAP_HELP, "1")] = None,
     keep_models: Annotated[bool, typer.Option("--keep-models", help=_KEEP_MODELS_HELP)] = False,
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help=_TENSORBOARD_HELP)] = False,
@@ -217,6 +224,7 @@ def compare(
         "bounds": None if bounds is None else [_count_or_all(each, "--bounds") for each in split(bounds)],
         "seeds": seeds,
         "baseline": baseline,
+        "varies": [*experiment.varies, *split(varies or "")],
         "overlap_seeds": overlap_seeds,
     }
     groups = setting_groups([*names, *(variant.agent for variant in all_variants(experiment))])
@@ -238,7 +246,7 @@ def compare(
     outcome = session.run_experiment(
         experiment, out, cluster=cluster, tensorboard=tensorboard, console=console, **shared
     )
-    _print_comparison(outcome, experiment, console)
+    _print_comparison(outcome, console)
     _print_files(outcome, console, keep_models=keep_models, tensorboard=tensorboard)
     if failed := outcome.failed:
         typer.echo(f"\n{failed[0].traceback}".rstrip(), err=True)
@@ -253,6 +261,7 @@ def report(
     out: Annotated[Path | None, option("The folder for the page, the figures and the tables.", "DIR/report")] = None,
     baseline: Baseline = None,
     agents: RowNames = None,
+    varies: Varies = None,
 ) -> None:
     """Test the differences between agents, and write one HTML page, PDF figures, and LaTeX and Markdown tables."""
     from apl_bench.report.document import write_report
@@ -260,10 +269,10 @@ def report(
 
     folder = folder.expanduser()
     out = out.expanduser() if out else (folder.parent if folder.is_file() else folder) / "report"
-    for chapter in write_report(folder, out, baseline, split(agents or "") or None):
-        lines = [f"{data}: {' '.join(sentences)}" for data, sentences in chapter.verdicts.items()]
-        typer.echo("".join(f"{line}\n" for line in [chapter.heading, *lines, *chapter.cautions] if line))
-    typer.echo(f"Wrote {out / PAGE}, with its figures and tables beside it.")
+    console = options.plain_console()
+    for chapter in write_report(folder, out, baseline, split(agents or "") or None, split(varies or "")):
+        _print_verdicts(chapter.comparison, chapter.heading, console)
+    typer.echo(f"\nWrote {out / PAGE}, with its figures and tables beside it.")
 
 
 def replay(
@@ -331,19 +340,30 @@ def _import_runner() -> None:
     atexit.register(gc.freeze)
 
 
-def _print_comparison(outcome: "Outcome", experiment: "Experiment", console: Console) -> None:
-    from apl_bench.analysis.significance import setting_cautions, unmarked_cautions, verdict
-    from apl_bench.analysis.stats import group_results
+def _print_comparison(outcome: "Outcome", console: Console) -> None:
+    """Print the runs that were asked for, and then the verdicts on all of results.csv, which the report gives too."""
+    from apl_bench.analysis.sources import read_sources
     from apl_bench.results.terminal import print_results
 
     print_results(outcome.results, console)
-    for comparison in group_results(outcome.results, experiment.baseline):
-        for data in comparison.datasets:
-            if sentences := verdict(comparison, data):
-                name = ", ".join(filter(None, (data, comparison.condition)))
-                console.print("\n  ".join([f"\nFinal accuracy on {name}, by paired tests:", *sentences]))
-        for caution in (*setting_cautions(comparison), *unmarked_cautions(comparison)):
-            console.print(f"\n{caution}")
+    [source] = read_sources(outcome.path)
+    if len(source.results) > len(outcome.results):
+        console.print(f"\n{outcome.path} has more runs than this command asked for. What follows is about them all.")
+    for comparison in source.comparisons():
+        _print_verdicts(comparison, comparison.condition, console)
+
+
+def _print_verdicts(comparison: "Comparison", heading: str, console: Console) -> None:
+    from apl_bench.analysis import verdicts
+
+    for verdict in verdicts.verdicts(comparison):
+        title = f"\nFinal accuracy on {verdict.scope}" + f" ({heading})" * bool(heading) + ":"
+        console.print("\n  ".join([title, verdict.answer, *verdict.details]))
+    is_tested = any(standing.ranking.is_tested for standing in comparison.standings.values())
+    notes = [verdicts.INTERVALS] * is_tested + verdicts.mark_notes(comparison)
+    notes += [f"Caution: {' '.join(caution).strip()}" for caution in verdicts.cautions(comparison)]
+    if notes:
+        console.print("\n".join(["", *([f"Notes on {heading}:"] if heading else []), *notes]))
 
 
 def _print_files(outcome: "Outcome", console: Console, *, keep_models: bool, tensorboard: bool) -> None:

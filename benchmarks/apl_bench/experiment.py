@@ -171,6 +171,9 @@ class Experiment(_Table):
         overlap_seeds: The number of seeds whose queries are compared with the heuristics'. With a slow learner all
             are, unless this is 0.
         baseline: The row that the others are tested against. By default `random`, or else the first row.
+        varies: The settings of the task that the experiment is about, such as "budget", "learner", "noise" or
+            "prompt.length". Rows that differ in these are ranked together, and marked. A row that differs in any other
+            is shown, but not ranked. An agent's settings, the reward, the sampling and the rules need no mention.
         settings: Keywords of the environment for every row, and each agent's settings under its name. They are stored,
             so they can be text, paths, numbers and arrays, and a plug-in is given as `"module:Class"`.
             `self_training` may also be "published": each agent then has it or not, as in its own paper.
@@ -192,6 +195,7 @@ class Experiment(_Table):
     seeds: Annotated[Count, Field(ge=1)] | None = None
     overlap_seeds: Count = 1
     baseline: Name | None = None
+    varies: Names = []
     settings: Keywords = {}
     grid: Keywords = {}
     published: Published = Published()

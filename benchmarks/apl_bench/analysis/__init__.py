@@ -1,1 +1,1 @@
-"""Statistics on the results of an experiment: confidence intervals, paired tests and ranks. It needs no torch."""
+"""What an experiment's results show: which rows compare, their tests, and the verdicts. It needs no torch."""

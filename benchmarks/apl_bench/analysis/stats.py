@@ -1,31 +1,23 @@
-"""Results as arrays with one row per seed, and the confidence intervals and p-values computed from them.
+"""Confidence intervals, paired tests and aggregates, on arrays with a line for each seed."""
 
-A "row" is a row of the results table: an agent or a bound, under the name that the experiment gives it.
-"""
-
-import dataclasses
+import bisect
 import math
-import operator
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy import special, stats
 
-from apl_bench.results.records import MEASURES, Result
-from apl_gym.errors import InputError
-
-CONFIDENCE = 0.95
 SIGNIFICANCE_LEVEL = 0.05
 MIN_SEEDS = 5
 """The fewest seeds that are tested. With fewer, a test rests on the shape that it assumes for the noise."""
-DEFAULT_BASELINE = "random"
+MAX_SEEDS = 1000
+"""The most seeds that `seeds_needed` considers."""
+POWER = 0.8
+"""The chance of a finding for which `seeds_needed` plans."""
+
+_RESAMPLES = 10_000
 _TOLERANCE = 1e-12  # a smaller difference is rounding error
-_measures_of = operator.attrgetter(*MEASURES)
 
 
 class Interval(NamedTuple):
@@ -36,171 +28,68 @@ class Interval(NamedTuple):
     high: float
 
 
-class Runs:
-    """The episodes of one row on one data set, indexed by measure: `runs["accuracy"]`.
+def band(values: np.ndarray, level: float = SIGNIFICANCE_LEVEL) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean over seeds (axis 0) and the half width of its Student's t interval, which is NaN for one seed.
 
-    Args:
-        results: Every round of every seed.
-
-    Attributes:
-        facts: One of the results, for the fields that they all share, such as `agent` and `data`.
-        seeds: The seeds of the finished episodes, ascending.
-        failures: The cause of each failed run, by seed. A row with a failure has no mean, because its other runs
-            are not a fair sample.
-        is_bound: Whether the row makes no queries, as zero-shot and full supervision do.
-
-    Raises:
-        InputError: If there are two different results for one seed and round.
+    The interval misses the true mean with the chance `level`.
     """
-
-    def __init__(self, results: Sequence[Result]) -> None:
-        self.facts = results[0]
-        self.failures = {each.seed: each.error or each.status for each in results if each.status != "finished"}
-        episodes = _by_seed_and_round(each for each in results if each.seed not in self.failures)
-        rounds = sorted({number for episode in episodes.values() for number in episode})
-        self.failures |= {
-            seed: "Some of its rounds are missing." for seed in episodes if len(episodes[seed]) < len(rounds)
-        }
-        self.seeds = np.array(sorted(episodes.keys() - self.failures.keys()), int)
-        rows = [_measures_of(episodes[seed][number]) for seed in self.seeds for number in rounds]
-        self._values = np.array(rows, float).reshape(len(self.seeds), len(rounds), len(MEASURES))
-        self.is_bound = self.facts.is_bound or rounds == [0]
-
-    def __getitem__(self, measure: str) -> np.ndarray:
-        """Return one of `MEASURES` as (seeds, rounds), NaN where unrecorded, or "final" or "area" as (seeds,)."""
-        if measure == "final":
-            return self["accuracy"][:, -1]
-        if measure == "area":
-            return area(self.labels, self["accuracy"])
-        return self._values[:, :, MEASURES.index(measure)]
-
-    @property
-    def labels(self) -> np.ndarray:
-        """The mean number of labels after each round, shape (rounds,)."""
-        return self["labels"].mean(axis=0)
-
-    @property
-    def n_played(self) -> int:
-        """The number of runs, finished or failed."""
-        return len(self.seeds) + len(self.failures)
-
-    @property
-    def is_deterministic(self) -> bool:
-        """Whether there are several seeds, and all give the same learning curve."""
-        return len(self.seeds) > 1 and bool((self["accuracy"] == self["accuracy"][0]).all())
-
-    def shared_seed_indices(self, other: "Runs") -> tuple[np.ndarray, np.ndarray]:
-        """Return the positions of the seeds that both have, in `self.seeds` and in `other.seeds`."""
-        return np.intersect1d(self.seeds, other.seeds, return_indices=True)[1:]
-
-    def paired_differences(self, other: "Runs", measure: str) -> np.ndarray:
-        """Return this row's measure minus the other's, for each seed that both have."""
-        own, others = self.shared_seed_indices(other)
-        return self[measure][own] - other[measure][others]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Comparison:
-    """The rows that may be compared with each other: those of one combination of an experiment's grid.
-
-    Attributes:
-        condition: The grid's values for these rows, as text; empty without a grid.
-        runs: The episodes, by the names of the row and the data set.
-        chosen_baseline: The row that the user asked to test against, if any.
-    """
-
-    condition: str
-    runs: dict[tuple[str, str], Runs]
-    chosen_baseline: str | None = None
-
-    @cached_property
-    def names(self) -> list[str]:
-        """The names of all the rows."""
-        return list(dict.fromkeys(name for name, _ in self.runs))
-
-    @cached_property
-    def datasets(self) -> list[str]:
-        """The names of the data sets."""
-        return list(dict.fromkeys(data for _, data in self.runs))
-
-    @cached_property
-    def bounds(self) -> list[str]:
-        """The rows that make no queries."""
-        return [name for name in self.names if all(runs.is_bound for runs in self.row_runs(name))]
-
-    @cached_property
-    def agents(self) -> list[str]:
-        """The rows that make queries."""
-        return [name for name in self.names if name not in self.bounds]
-
-    @cached_property
-    def baseline(self) -> str:
-        """The row that the others are tested against: the chosen one, else `random`, else the first."""
-        wanted = (name for name in (self.chosen_baseline, DEFAULT_BASELINE) if name in self.names)
-        return next(wanted, (self.agents or self.names)[0]) or ""
-
-    @cached_property
-    def contenders(self) -> list[str]:
-        """The rows that are tested. Bounds are among them only if the baseline is one."""
-        return self.names if self.baseline in self.bounds else self.agents
-
-    def finished(self, name: str, data: str) -> Runs | None:
-        """Return a row's runs on a data set, or None if it has none there or one of them failed."""
-        runs = self.runs.get((name, data))
-        return runs if runs and not runs.failures else None
-
-    def row_runs(self, name: str) -> list[Runs]:
-        """Return a row's runs on each data set where it has any."""
-        return [runs for (row, _), runs in self.runs.items() if row == name]
-
-    def row_facts(self, name: str) -> Result:
-        """Return one result of a row, for the fields that hold on all its data sets, such as `self_training`."""
-        return self.row_runs(name)[0].facts
-
-
-def group_results(results: Iterable[Result], baseline: str | None = None) -> list[Comparison]:
-    """Group results into one comparison for each combination of the grid.
-
-    Where files were joined, one name may stand for several setups. Each is then a row of its own, with the setup's id
-    after its name, so that runs of other code or settings share no mean.
-
-    Args:
-        results: The lines of a results file.
-        baseline: The row to test against, in the comparisons that have it.
-
-    Returns:
-        The comparisons, in the order in which their conditions first occur.
-
-    Raises:
-        InputError: If there are two different results for one row, data set, seed and round.
-    """
-    grouped: dict[str, dict[tuple[str, str], list[Result]]] = {}
-    results, setups = list(results), defaultdict(set)
-    for each in results:
-        setups[each.condition, each.agent, each.data].add(each.setup)
-    for each in results:
-        if len(setups[each.condition, each.agent, each.data]) > 1:
-            each = dataclasses.replace(each, agent=f"{each.agent} [{each.setup or 'no id'}]")
-        grouped.setdefault(each.condition, {}).setdefault((each.agent, each.data), []).append(each)
-    return [
-        Comparison(condition=condition, runs={key: Runs(some) for key, some in cells.items()}, chosen_baseline=baseline)
-        for condition, cells in grouped.items()
-    ]
-
-
-def band(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mean over seeds (axis 0) and the half width of its Student's t interval, which is NaN for one seed."""
     mean = values.mean(axis=0)
     if len(values) < 2:
         return mean, np.full_like(mean, np.nan)
-    quantile = stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1)
-    return mean, quantile * values.std(axis=0, ddof=1) / math.sqrt(len(values))
+    return mean, special.stdtrit(len(values) - 1, 1 - level / 2) * values.std(axis=0, ddof=1) / math.sqrt(len(values))
 
 
-def interval(values: np.ndarray) -> Interval:
-    """Return the mean of `values`, shape (seeds,), with its Student's t interval."""
-    mean, half = map(float, band(values))
+def paired_p_value(differences: np.ndarray) -> float:
+    """Return the p-value of the two-sided paired t-test on `differences`, shape (seeds,).
+
+    Where the difference is the same for every seed, t is undefined, and the sign test stands in.
+    """
+    count = len(differences)
+    if np.ptp(differences) <= _TOLERANCE:
+        return 1.0 if abs(differences[0]) <= _TOLERANCE else 2.0 ** (1 - count)
+    t = math.sqrt(count) * differences.mean() / differences.std(ddof=1)
+    return float(2 * special.stdtr(count - 1, -abs(t)))
+
+
+def paired_interval(differences: np.ndarray, level: float) -> Interval:
+    """Return the mean difference, with the interval that excludes 0 exactly if `paired_p_value` is below `level`."""
+    mean, half = map(float, band(differences, level))
+    if np.ptp(differences) <= _TOLERANCE:
+        if abs(mean) <= _TOLERANCE:
+            return Interval(0.0, 0.0, 0.0)
+        half = 0.0 if paired_p_value(differences) < level else math.inf
     return Interval(mean, mean - half, mean + half)
+
+
+def holm(p_values: ArrayLike) -> np.ndarray:
+    """Apply Holm's correction, so that the significance level bounds the chance of any false finding among them."""
+    p = np.asarray(p_values, np.float64)
+    order, adjusted = np.argsort(p), np.empty_like(p)
+    adjusted[order] = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1))
+    return adjusted.clip(max=1)
+
+
+def seeds_needed(differences: np.ndarray, level: float) -> float:
+    """Find the fewest seeds with which a test at `level` has the chance `POWER` to find a gap like this one.
+
+    Args:
+        differences: Paired differences, shape (seeds,). Their mean and spread are taken as the true ones.
+        level: The error rate of the test.
+
+    Returns:
+        The number of seeds in all, or infinity if it is beyond `MAX_SEEDS`.
+    """
+    if abs(differences.mean()) <= _TOLERANCE:
+        return math.inf
+    if np.ptp(differences) <= _TOLERANCE:
+        return math.floor(2 - math.log2(level))
+    effect = abs(differences.mean()) / differences.std(ddof=1)
+
+    def is_enough(seeds: int) -> bool:
+        return stats.nct.sf(special.stdtrit(seeds - 1, 1 - level / 2), seeds - 1, effect * math.sqrt(seeds)) >= POWER
+
+    seeds = bisect.bisect_left(range(MAX_SEEDS + 1), True, lo=2, key=is_enough)
+    return seeds if seeds <= MAX_SEEDS else math.inf
 
 
 def recorded_mean(values: np.ndarray) -> np.ndarray:
@@ -222,42 +111,26 @@ def area(labels: np.ndarray, accuracy: np.ndarray) -> np.ndarray:
     return np.trapezoid(accuracy, labels, axis=-1) / span if span else accuracy[..., -1]
 
 
-def labels_to_reach(labels: np.ndarray, accuracy: np.ndarray, goals: np.ndarray) -> Interval:
-    """Find the number of labels at which the mean learning curve first reaches the mean goal.
+def labels_to_reach(labels: np.ndarray, accuracy: np.ndarray, goals: np.ndarray, level: float | None) -> Interval:
+    """Find the number of labels from which the mean learning curve stays at the mean goal or above it.
 
-    Taking each seed's own crossing would have to drop the seeds that never cross, and so flatter a poor agent.
+    Taking each seed's own crossing would have to drop the seeds that never cross, and so flatter a poor agent. So would
+    the first crossing of a curve that falls back.
 
     Args:
         labels: The number of labels after each round, shape (rounds,).
         accuracy: The curves, shape (seeds, rounds).
         goals: The accuracy to reach, paired by seed, shape (seeds,).
+        level: The error rate of the paired band, or None for no interval.
 
     Returns:
-        Where the mean reaches the goal, and where the edges of its paired band do. Infinity means never. With one
-        seed, the ends are NaN.
+        Where the mean gets there, and where the edges of its paired band do, or NaN. Infinity means never.
     """
-    lead, half = band(accuracy - goals[:, None])
-    if len(accuracy) < 2:
-        return Interval(_first_zero(labels, lead), math.nan, math.nan)
-    return Interval(*(_first_zero(labels, curve) for curve in (lead, lead + half, lead - half)))
-
-
-def paired_p_value(differences: np.ndarray) -> float:
-    """Return the p-value of the two-sided paired t-test on `differences`, shape (seeds,).
-
-    Where the difference is the same for every seed, t is undefined, and the sign test stands in.
-    """
-    if np.ptp(differences) > _TOLERANCE:
-        return float(stats.ttest_1samp(differences, 0).pvalue)
-    return 1.0 if abs(differences[0]) <= _TOLERANCE else float(stats.binomtest(0, len(differences)).pvalue)
-
-
-def holm(p_values: ArrayLike) -> np.ndarray:
-    """Apply Holm's correction, so that the significance level bounds the chance of any false finding among them."""
-    p = np.asarray(p_values, np.float64)
-    order, adjusted = np.argsort(p), np.empty_like(p)
-    adjusted[order] = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1))
-    return adjusted.clip(max=1)
+    leads = accuracy - goals[:, None]
+    if level is None:
+        return Interval(_last_zero(labels, leads.mean(axis=0)), math.nan, math.nan)
+    lead, low, high = np.transpose([paired_interval(column, level) for column in leads.T]).clip(-1, 1)
+    return Interval(*(_last_zero(labels, curve) for curve in (lead, high, low)))
 
 
 def mean_ranks(scores: np.ndarray) -> np.ndarray:
@@ -265,21 +138,46 @@ def mean_ranks(scores: np.ndarray) -> np.ndarray:
     return stats.rankdata(-scores.round(10), axis=0).mean(axis=1)
 
 
-def _by_seed_and_round(results: Iterable[Result]) -> dict[int, dict[int, Result]]:
-    episodes: dict[int, dict[int, Result]] = {}
-    for each in results:
-        if episodes.setdefault(each.seed, {}).setdefault(each.round, each) != each:
-            raise InputError(
-                f"There are two results for {each.agent} on {each.data}, seed {each.seed}, round {each.round}. "
-                "Keep comparisons with other settings in files of their own."
-            )
-    return episodes
+def interquartile_mean(scores: np.ndarray) -> Interval:
+    """Return the mean of the middle half of `scores`, shape (sets, seeds), with a stratified bootstrap interval."""
+    sets, seeds = scores.shape
+    resampled = scores[np.arange(sets)[:, None], _resampled_seeds(sets, seeds)].reshape(_RESAMPLES, -1)
+    return _bootstrap_interval(stats.trim_mean(scores.ravel(), 0.25), stats.trim_mean(resampled, 0.25, axis=1), seeds)
 
 
-def _first_zero(labels: np.ndarray, curve: np.ndarray) -> float:
-    """Find where a curve first reaches 0, interpolating between rounds."""
-    reached = np.flatnonzero(curve >= -_TOLERANCE)
-    if len(reached) == 0:
-        return math.inf
-    around = slice(max(reached[0] - 1, 0), reached[0] + 1)
-    return float(np.interp(0, curve[around], labels[around]))
+def probability_of_improvement(one: np.ndarray, other: np.ndarray) -> Interval:
+    """Return the chance that a run of `one` scores above a run of `other` on a data set that is picked at random.
+
+    It is Mann and Whitney's statistic, averaged over the sets, and a tie counts as half. Both have the shape
+    (sets, seeds). The stratified bootstrap draws the same seeds for both, since they are paired.
+    """
+    sets, seeds = one.shape
+    wins = (1 + np.sign((one[:, :, None] - other[:, None, :]).round(10))) / 2  # (sets, seeds, seeds)
+    shares = np.zeros((sets, _RESAMPLES, seeds))
+    np.add.at(
+        shares, (np.arange(sets)[:, None], np.arange(_RESAMPLES)[:, None, None], _resampled_seeds(sets, seeds)), 1
+    )
+    resampled = ((shares @ wins) * shares).sum(axis=2).mean(axis=0) / seeds**2
+    return _bootstrap_interval(wins.mean(), resampled, seeds)
+
+
+def _resampled_seeds(sets: int, seeds: int) -> np.ndarray:
+    """Draw seeds with replacement within each set, shape (resamples, sets, seeds). A report always draws the same."""
+    return np.random.default_rng(0).integers(seeds, size=(_RESAMPLES, sets, seeds))
+
+
+def _bootstrap_interval(value: float, resampled: np.ndarray, seeds: int) -> Interval:
+    """Take percentiles that are moved out as far as t is from the normal. Plain ones are too narrow for few seeds."""
+    if seeds < MIN_SEEDS:
+        return Interval(float(value), math.nan, math.nan)
+    tail = special.ndtr(math.sqrt(seeds / (seeds - 1)) * special.stdtrit(seeds - 1, SIGNIFICANCE_LEVEL / 2))
+    return Interval(float(value), *np.quantile(resampled, [tail, 1 - tail]).tolist())
+
+
+def _last_zero(labels: np.ndarray, curve: np.ndarray) -> float:
+    """Find where a curve reaches 0 for good, interpolating between rounds."""
+    below = np.flatnonzero(curve < -_TOLERANCE)
+    if len(below) == 0:
+        return float(labels[0])
+    around = slice(below[-1], below[-1] + 2)
+    return math.inf if below[-1] == len(curve) - 1 else float(np.interp(0, curve[around], labels[around]))

@@ -3,7 +3,6 @@
 import base64
 import io
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,38 +11,19 @@ from typing import Any
 import jinja2
 import matplotlib
 
-from apl_bench.analysis import significance
-from apl_bench.analysis.stats import Comparison, group_results
+from apl_bench.analysis import verdicts
+from apl_bench.analysis.comparison import Comparison
+from apl_bench.analysis.sources import Source, read_sources
 from apl_bench.report import figures, published, tables
 from apl_bench.report.figures import Plot
 from apl_bench.report.output import write_output
 from apl_bench.report.tables import Cell, Table
-from apl_bench.results.csv_io import read_results
-from apl_bench.results.records import Manifest, Record, Result, record_path, results_files
-from apl_gym.errors import InputError, unknown_name
+from apl_bench.results.records import Record, record_path
+from apl_gym.errors import unknown_name
 
 _MISSING_GLYPHS = (
     "Some letters of a name are not in the figures' font. Add one that has them to font.family in matplotlibrc."
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Source:
-    """One results file that the report shows.
-
-    Attributes:
-        path: The CSV file.
-        results: Its lines, for the rows that were asked for.
-        manifest: The JSON file beside it. None for version 1, or for a file that was copied alone.
-        left_out: The number of its rows that were not asked for.
-        of_other_code: The rows that were played by other code than a later file's.
-    """
-
-    path: Path
-    results: list[Result]
-    manifest: Manifest | None
-    left_out: int = 0
-    of_other_code: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +33,7 @@ class Chapter:
     Attributes:
         heading: The results file and the grid's values; empty if the page has only one part.
         notes: The experiment's own notes.
+        comparison: Its rows, and what their tests find.
         cautions: Warnings of what makes the rows hard to compare.
         verdicts: What the significance tests found, in sentences, by data set.
         sections: The tables and figures under their headings, as the page's template takes them.
@@ -60,13 +41,14 @@ class Chapter:
 
     heading: str
     notes: str
+    comparison: Comparison
     cautions: list[str]
     verdicts: dict[str, list[str]]
     sections: list[dict[str, Any]]
 
 
 def write_report(
-    place: Path, out: Path, baseline: str | None = None, only: Sequence[str] | None = None
+    place: Path, out: Path, baseline: str | None = None, only: Sequence[str] | None = None, varies: Sequence[str] = ()
 ) -> list[Chapter]:
     """Write the page `out/index.html`, and beside it each figure as a PDF and each table as LaTeX and Markdown.
 
@@ -75,6 +57,7 @@ def write_report(
         out: The folder to write in. An earlier report there is replaced, and any other file is kept.
         baseline: The row that the others are tested against; by default the experiment's, or else `random`.
         only: The rows to show; by default all.
+        varies: Settings of the task in which rows are compared, beside those that the experiment names.
 
     Returns:
         A chapter for each results file and each combination of its grid.
@@ -83,13 +66,7 @@ def write_report(
         InputError: If there are no results, a row's name is unknown, or a file cannot be read or written.
     """
     sources = read_sources(place, only)
-    parts = [
-        (source, comparison)
-        for source in sources
-        for comparison in group_results(
-            source.results, baseline or (source.manifest.baseline if source.manifest else None)
-        )
-    ]
+    parts = [(source, comparison) for source in sources for comparison in source.comparisons(baseline, varies)]
     names = {name for _, comparison in parts for name in comparison.names}
     if baseline is not None and baseline not in names:
         raise unknown_name("baseline", baseline, names)
@@ -108,45 +85,6 @@ def write_report(
     title = (sources[0].manifest.title if sources[0].manifest else "") or "A comparison of sampling agents"
     write_output(out, templates.get_template("page.html").render(title=title, chapters=chapters), files)
     return chapters
-
-
-def read_sources(place: Path, only: Sequence[str] | None = None) -> list[Source]:
-    """Read a results file, or those of a folder, latest first. One is skipped if a later one has all its runs."""
-    paths = [place] if place.is_file() else results_files(place, ".csv")
-    if not paths:
-        raise InputError(f"There is no results.csv in {place}. Give the folder that `apl compare --out` wrote.")
-    sources: list[Source] = []
-    shown: list[set[tuple[str, str, str, str]]] = []
-    known: set[str] = set()
-    for path in paths:
-        results, manifest = read_results(path), Manifest.read(path.with_suffix(".json"))
-        finished = {(each.setup, each.agent, each.condition, str(each.seed)) for each in results if not each.error}
-        if manifest and {each.setup for each in results} <= {cell.setup for cell in manifest.cells}:
-            if any(finished <= later for later in shown):
-                continue
-            shown.append(finished)
-        else:
-            manifest = None
-        names = {each.agent for each in results}
-        known |= names
-        if kept := [each for each in results if only is None or each.agent in only]:
-            left_out, other = len(names - set(only or names)), _of_other_code(kept, manifest, sources)
-            sources.append(Source(path=path, results=kept, manifest=manifest, left_out=left_out, of_other_code=other))
-    if not known:
-        raise InputError(f"No run in {place} has finished yet.")
-    for name in set(only or ()) - known:
-        raise unknown_name("row", name, known)
-    return sources
-
-
-def _of_other_code(results: Sequence[Result], manifest: Manifest | None, later: Sequence[Source]) -> frozenset[str]:
-    """Return the rows that the latest file to have them has from other code. All are, if the environment's differs."""
-    if later and later[0].manifest and later[0].manifest.code != (manifest.code if manifest else ""):
-        return frozenset(each.agent for each in results)
-    codes = {(each.condition, each.agent, each.learner): each.code for one in later[::-1] for each in one.results}
-    return frozenset(
-        each.agent for each in results if codes.get((each.condition, each.agent, each.learner), each.code) != each.code
-    )
 
 
 def _sections(source: Source, comparison: Comparison) -> Iterator[tuple[str, Iterable[Table | Plot], str]]:
@@ -186,15 +124,16 @@ def _chapter(
         ]
         if items or otherwise:
             sections.append({"heading": heading, "content": items, "otherwise": otherwise})
-    verdicts = {data: significance.verdict(comparison, data) for data in comparison.datasets}
-    other = ", ".join(name for name in comparison.names if name in source.of_other_code)
-    file = source.path.name + " (other code)" * bool(other)
-    apart = [f"Played by other code than the later results, with which they share no mean: {other}."] * bool(other)
+    file = source.path.name + " (other code)" * any(name in source.of_other_code for name in comparison.names)
     return Chapter(
         heading=": ".join(filter(None, [file if name_the_file else "", comparison.condition])),
         notes=source.manifest.notes if source.manifest else "",
-        cautions=[*apart, *significance.cautions(comparison), *_missing_run_cautions(source, comparison)],
-        verdicts={data: sentences for data, sentences in verdicts.items() if sentences},
+        comparison=comparison,
+        cautions=[
+            *verdicts.mark_notes(comparison),
+            *(" ".join(each).strip() for each in verdicts.cautions(comparison)),
+        ],
+        verdicts={each.scope: [each.answer, *each.details] for each in verdicts.verdicts(comparison)},
         sections=sections,
     )
 
@@ -218,21 +157,6 @@ def _add_plot(plot: Plot, files: dict[str, bytes], prefix: str) -> dict[str, Any
     plot.figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
     image = base64.b64encode(svg.getvalue()).decode()
     return {"image": image, "inches": plot.figure.get_figwidth(), "caption": plot.caption, "files": file}
-
-
-def _missing_run_cautions(source: Source, comparison: Comparison) -> Iterator[str]:
-    """Yield warnings of runs that are not played yet, and of rows that were left out."""
-    missing: Counter[str] = Counter()
-    for cell in source.manifest.cells if source.manifest else ():
-        condition, data, name = cell.place
-        if condition == comparison.condition and (not source.left_out or name in comparison.names):
-            runs = comparison.runs.get((name, data))
-            missing[name] += max(0, cell.seeds - (runs.n_played if runs else 0))
-    if missing.total():
-        counts = ", ".join(f"{name} {count:,}" for name, count in missing.items() if count)
-        yield f"Runs that were asked for and are not played yet: {counts}."
-    if source.left_out:
-        yield f"--agents left out {source.left_out} of the rows, and Holm's correction does not count those."
 
 
 def _provenance(source: Source, comparison: Comparison) -> Table:

@@ -17,10 +17,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from apl_bench.analysis import significance, stats
-from apl_bench.analysis.significance import ranked_agents
-from apl_bench.analysis.stats import Comparison, Runs, recorded_mean
-from apl_bench.report.tables import printable_line, row_label
+from apl_bench.analysis import stats
+from apl_bench.analysis.comparison import Comparison
+from apl_bench.analysis.runs import Runs
+from apl_bench.analysis.stats import recorded_mean
+from apl_bench.report.tables import printable_line
 
 Style = dict[str, Any]
 Measure = Callable[[Runs], np.ndarray]
@@ -62,7 +63,7 @@ class Plot:
 def curves(comparison: Comparison) -> Iterator[Plot]:
     """Plot the learning curves with confidence bands, a panel for each data set, with the bounds as level lines."""
     datasets, baseline = comparison.datasets, comparison.baseline
-    names = [name for name in ranked_agents(comparison) if any(comparison.finished(name, data) for data in datasets)]
+    names = [name for name in comparison.ranked_agents if any(comparison.finished(name, data) for data in datasets)]
     if not names:
         return
     figure, grid = _panels(datasets, columns := _column_count(len(datasets)), 2.4)
@@ -91,52 +92,51 @@ def curves(comparison: Comparison) -> Iterator[Plot]:
 def gains(comparison: Comparison) -> Iterator[Plot]:
     """Plot each agent's paired lead over the baseline in a panel of its own, which stays legible for many agents."""
     leads: dict[str, dict[str, np.ndarray]] = {}
-    for name, data in itertools.product(ranked_agents(comparison), comparison.datasets):
-        runs, baseline = comparison.finished(name, data), comparison.finished(comparison.baseline, data)
-        if not runs or not baseline or runs is baseline or not np.array_equal(runs.labels, baseline.labels):
-            continue
-        if len(lead := runs.paired_differences(baseline, "accuracy")):
-            leads.setdefault(name, {})[data] = 100 * lead
+    for name, data in itertools.product(comparison.ranked_agents, comparison.datasets):
+        ranked = comparison.standings[data].runs
+        runs, baseline = ranked.get(name), ranked.get(comparison.baseline)
+        if runs and baseline and runs is not baseline and np.array_equal(runs.labels, baseline.labels):
+            leads.setdefault(name, {})[data] = 100 * (runs["accuracy"] - baseline["accuracy"])
     if not leads:
         return
     columns = _column_count(len(leads), 6 if len(leads) > 8 else 4)
     height = 1.25 if len(leads) > 4 else 1.9
-    figure, grid = _panels([row_label(comparison, name) for name in leads], columns, height, share_axes=True)
+    figure, grid = _panels([comparison.label(name) for name in leads], columns, height, share_axes=True)
     styles: dict[str, Style] = {
         data: {"color": colour} for data, colour in zip(comparison.datasets, itertools.cycle(_COLOURS))
     }
     for index, (axes, by_data) in enumerate(zip(grid, leads.values(), strict=True)):
         axes.axhline(0, color="#111111", linewidth=0.6)
         for data, lead in by_data.items():
-            mean, half = stats.band(lead)
+            mean, half = stats.band(lead, comparison.ranking(data).level)
             axes.fill_between(range(len(mean)), mean - half, mean + half, **styles[data], alpha=0.2, lw=0)
             axes.plot(mean, **styles[data])
         axes.set_xlabel("round" if index >= len(leads) - columns else "")
     figure.supylabel(f"points over {_shorten(comparison.baseline, 18)}", fontsize="medium")
     _add_legend(figure, styles)
-    caption = f"Each agent's lead over {comparison.baseline}, paired by seed, with its 95% confidence band."
+    caption = (
+        f"Each agent's lead over {comparison.baseline}, paired by seed, with a band as wide as the tests' intervals."
+    )
     yield Plot(name="gains", figure=figure, caption=caption)
 
 
 def wins(comparison: Comparison) -> Iterator[Plot]:
     """Plot the matrix of pairwise wins in final accuracy."""
-    runs = comparison.runs
-    tested = {data: significance.testable_rows(comparison, data) for data in comparison.datasets}
-    order = (*ranked_agents(comparison), *comparison.bounds)
-    names = [name for name in order if any(name in some for some in tested.values())]
+    tested = [ranking for data in comparison.datasets if (ranking := comparison.ranking(data)).is_tested]
+    order = (*comparison.ranked_agents, *comparison.bounds)
+    names = [name for name in order if any(name in some for some in tested)]
     if len(names) < 2:
         return
-    won = [significance.pairwise_wins(comparison, data) for data in comparison.datasets]
-    titles = [_shorten(row_label(comparison, name), 24) for name in names]
+    titles = [_shorten(comparison.label(name), 24) for name in names]
     side = 1.0 + 0.24 * len(names) + 0.055 * max(map(len, titles))
     figure = Figure(figsize=(side + 0.9, side), layout="constrained")
     axes, shares = figure.subplots(), np.full((len(names), len(names)), np.nan)
     for (row, one), (column, other) in itertools.permutations(enumerate(names), 2):
-        shared = [data for data, some in tested.items() if one in some and other in some]
-        leads = [lead for data in shared for lead in runs[one, data].paired_differences(runs[other, data], "final")]
+        shared = [some for some in tested if one in some and other in some]
+        leads = [lead for some in shared for lead in some.scores[one] - some.scores[other]]
         if leads:
             shares[row, column] = share = 50 * (1 + np.sign(np.round(leads, 10)).mean())
-            if count := sum((one, other) in pairs for pairs in won):
+            if count := sum(some.beats(one, other) for some in shared):
                 axes.text(column, row, str(count), ha="center", va="center", color="white" if share > 80 else "black")
     edges = np.arange(len(names) + 1) - 0.5
     colours = colormaps["RdBu"].with_extremes(bad="#dddddd")
@@ -219,7 +219,7 @@ def _plot_by_round(comparison: Comparison, name: str, measures: Mapping[str, Mea
     lines = {
         (title, agent, data): line
         for title, measure in measures.items()
-        for agent in ranked_agents(comparison)
+        for agent in comparison.ranked_agents
         for data in datasets
         if (runs := comparison.finished(agent, data)) and np.isfinite(line := recorded_mean(measure(runs))[1:]).any()
     }
@@ -293,7 +293,7 @@ def _add_legend(figure: Figure, entries: dict[str, Style]) -> None:
 
 def _add_row_legend(figure: Figure, comparison: Comparison, names: list[str]) -> None:
     styles = _row_styles(comparison)
-    _add_legend(figure, {row_label(comparison, name): styles[name] for name in names})
+    _add_legend(figure, {comparison.label(name): styles[name] for name in names})
 
 
 def _shorten(name: str, limit: int = _MAX_NAME_LENGTH) -> str:

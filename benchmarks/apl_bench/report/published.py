@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from apl_bench.analysis.stats import Comparison, recorded_mean
+from apl_bench.analysis.comparison import Comparison
+from apl_bench.analysis.stats import recorded_mean
+from apl_bench.analysis.verdicts import MISSING, format_number
 from apl_bench.experiment import Quote
-from apl_bench.report.tables import MISSING, Cell, Table, format_number, format_percent, result_cell, row_label
+from apl_bench.report.tables import Cell, Table, format_percent, result_cell
 from apl_bench.results.records import Result
 from apl_gym.backbones.loading import canonical_name
 from apl_gym.config.overrides import flatten_keys
@@ -109,7 +111,7 @@ class _Footnotes:
     def row_name(self, quote: Quote) -> str:
         """Name a published row, with its settings if another has the same name."""
         is_ours = quote.name in self._comparison.names
-        label = row_label(self._comparison, quote.name) if is_ours else f"{quote.name} (quoted only)"
+        label = self._comparison.label(quote.name) if is_ours else f"{quote.name} (quoted only)"
         settings = ", ".join(f"{name}={value}" for name, value in flatten_keys(quote.when).items())
         has_namesake = sum(each.name == quote.name for each in self._quotes) > 1
         return f"{label} ({settings})" if has_namesake and settings else label

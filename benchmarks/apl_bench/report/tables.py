@@ -11,13 +11,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from apl_bench.analysis import significance, stats
-from apl_bench.analysis.significance import ranked_agents
-from apl_bench.analysis.stats import Comparison, Runs, recorded_mean
+from apl_bench.analysis import stats, verdicts
+from apl_bench.analysis.comparison import Comparison
+from apl_bench.analysis.runs import Runs
+from apl_bench.analysis.stats import recorded_mean
+from apl_bench.analysis.verdicts import MISSING, format_number
 from apl_bench.results.records import HEURISTICS, OVERLAPS
-from apl_bench.results.terminal import describe_copies, describe_pools
+from apl_bench.results.terminal import describe_pools
 
-BETTER, WORSE, MISSING = "▲", "▼", "–"
+BETTER, WORSE = "▲", "▼"
 _INTERVAL_NOTE = "± is half the 95% confidence interval over seeds."
 _LATEX_ESCAPES = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
@@ -66,22 +68,17 @@ Formatter = Callable[[Runs], str | Cell]
 def accuracy(comparison: Comparison, measure: str) -> Table:
     """Tabulate the "final" accuracy or the "area" under the curve, marking significant differences to the baseline."""
     datasets, is_final = comparison.datasets, measure == "final"
-    tests = {data: significance.compare_with_baseline(comparison, data, measure) for data in datasets}
-    tested = {data: significance.testable_rows(comparison, data) for data in datasets}
-    best = {
-        data: max(comparison.runs[name, data][measure].mean() for name in names)
-        for data, names in tested.items()
-        if len(names) > 1
-    }
+    rankings = {data: comparison.ranking(data, measure) for data in datasets}
 
     def format_runs(runs: Runs) -> Cell:
-        name, data = runs.facts.agent, runs.facts.data
-        sign = tests[data][name].sign if name in tests[data] else 0
-        is_best = name in tested[data] and runs[measure].mean() == best.get(data)
-        return Cell(format_percent(runs[measure]) + {1: f" {BETTER}", 0: "", -1: f" {WORSE}"}[sign], bold=is_best)
+        name, ranking = runs.facts.agent, rankings[runs.facts.data]
+        sign = test.sign if (test := ranking.test(name, comparison.baseline)) else 0
+        text = format_percent(runs[measure]) + {1: f" {BETTER}", 0: "", -1: f" {WORSE}"}[sign]
+        is_unranked = ranking.is_tested and name in comparison.contenders and name not in ranking
+        return Cell(f"({text})" if is_unranked else text, bold=ranking.is_highest(name))
 
     extra_columns: dict[str, dict[str, str]] = {}
-    if len(datasets) > 1 and (ranks := significance.mean_ranks(comparison, measure)):
+    if ranks := comparison.mean_ranks(measure):
         extra_columns["mean rank"] = {name: format_number(rank) for name, rank in ranks.items()}
     counts = {name: _seed_counts(comparison, name) for name in comparison.names}
     if len(set(counts.values())) > 1:
@@ -91,7 +88,7 @@ def accuracy(comparison: Comparison, measure: str) -> Table:
             row + [Cell(column.get(name, MISSING)) for column in extra_columns.values()]
             for name, row in zip(names, _rows(comparison, names, format_runs), strict=True)
         ]
-        for names in (ranked_agents(comparison), comparison.bounds if is_final else [])
+        for names in (comparison.ranked_agents, comparison.bounds if is_final else [])
     ]
 
     part = "Validation" if comparison.row_facts(comparison.names[0]).evaluated_on == "val" else "Test"
@@ -103,29 +100,34 @@ def accuracy(comparison: Comparison, measure: str) -> Table:
         title=f"{title}, in %{seeds}",
         header=["", *datasets, *extra_columns],
         groups=groups,
-        notes=[*_accuracy_notes(comparison, has_tests=bool(best)), *_label_notes(comparison)],
+        notes=[
+            *_accuracy_notes(comparison, has_tests=any(each.is_tested for each in rankings.values())),
+            *_label_notes(comparison),
+        ],
     )
 
 
 def differences(comparison: Comparison) -> Iterator[Table]:
     """Yield the table of each contender's paired lead over the baseline, with p-values, if there is any other."""
     baseline = comparison.baseline
-    tests = {data: significance.compare_with_baseline(comparison, data) for data in comparison.datasets}
 
     def format_runs(runs: Runs) -> Cell:
-        if (test := tests[runs.facts.data].get(runs.facts.agent)) is None:
+        ranking = comparison.ranking(runs.facts.data)
+        if (test := ranking.test(runs.facts.agent, baseline)) is None:
             return Cell(MISSING)
-        lead = format_percent(runs.paired_differences(comparison.runs[baseline, runs.facts.data], "final"), sign="+")
-        untested = "no spread to test" if test.is_deterministic else "too few seeds"
-        p = untested if test.p is None else "p < 0.001" if test.p < 0.001 else f"p = {test.p:.3f}"
-        return Cell(f"{lead} ({p})", bold=test.sign != 0)
-
-    order = [*ranked_agents(comparison), *comparison.bounds]
-    if names := [name for name in order if name in comparison.contenders and name != baseline]:
-        note = (
-            "Paired by seed. ± is half the 95% interval of one difference alone. The p-values have Holm's correction "
-            "within the set, and those under 0.05 are bold."
+        untested = "no spread to test" if ranking.is_tested else "too few seeds"
+        p = (
+            untested
+            if test.p is None
+            else "p < 0.001"
+            if test.p < 0.001
+            else f"p = {math.floor(1000 * test.p) / 1000:.3f}"
         )
+        return Cell(f"{verdicts.format_gap(test)}, {p}", bold=test.sign != 0)
+
+    order = [*comparison.ranked_agents, *comparison.bounds]
+    if names := [name for name in order if name in comparison.contenders and name != baseline]:
+        note = f"{verdicts.INTERVALS} The p-values have that correction, and those under 0.05 are bold."
         yield Table(
             name="tests",
             title=f"Points of final accuracy over {baseline}",
@@ -139,25 +141,21 @@ def labels_needed(comparison: Comparison) -> Table:
     """Tabulate how many labels each agent needs to reach the baseline's final accuracy."""
 
     def format_runs(runs: Runs) -> str:
-        if (baseline := comparison.finished(comparison.baseline, runs.facts.data)) is None:
+        if (reach := comparison.labels_needed(runs.facts.agent, runs.facts.data)) is None:
             return MISSING
-        own, baselines = runs.shared_seed_indices(baseline)
-        if not len(own):
-            return MISSING
-        reach = stats.labels_to_reach(runs.labels, runs["accuracy"][own], baseline["final"][baselines])
         never = f">{runs.labels[-1]:,.0f}"
         value, low, high = (never if each == math.inf else format_number(each, 0) for each in reach)
         return value if math.isnan(reach.low) or reach.low == math.inf else f"{value} ({low} to {high})"
 
     note = (
-        "Where the mean curve first gets there, between rounds along a straight line. In brackets, where the edges of "
-        "its paired 95% band do. >N: not within the budget."
+        "Where the mean curve gets there for good, between rounds along a straight line. In brackets, where the edges "
+        "of its paired band do, which is as wide as the tests' intervals. >N: not within the budget."
     )
     return Table(
         name="labels",
         title=f"Labels needed to reach the final accuracy of {comparison.baseline}",
         header=["", *comparison.datasets],
-        groups=[_rows(comparison, ranked_agents(comparison), format_runs)],
+        groups=[_rows(comparison, comparison.ranked_agents, format_runs)],
         notes=[note, *_label_notes(comparison)],
     )
 
@@ -174,7 +172,7 @@ def overlap(comparison: Comparison) -> Iterator[Table]:
     def format_runs(runs: Runs) -> str:
         return " / ".join(format_number(share) for share in recorded_mean(shares(runs).T))
 
-    finished = [runs for runs in comparison.runs.values() if not runs.failures]
+    finished = [runs for runs in comparison.runs.values() if len(runs.seeds) and not runs.failures]
     if not (counts := {count for runs in finished if (count := np.isfinite(runs[OVERLAPS[0]][:, -1]).sum())}):
         return
     note = (
@@ -186,14 +184,14 @@ def overlap(comparison: Comparison) -> Iterator[Table]:
         name="overlap",
         title=f"Overlap with the picks of {' / '.join(HEURISTICS)}, in %",
         header=["", *comparison.datasets],
-        groups=[_rows(comparison, ranked_agents(comparison), format_runs)],
+        groups=[_rows(comparison, comparison.ranked_agents, format_runs)],
         notes=[note],
     )
     if learning := [runs for runs in finished if np.isfinite(runs["q_loss"]).any()]:
         rounds = max(len(runs.labels) for runs in learning)
         groups = [
             [
-                [Cell(f"{row_label(comparison, runs.facts.agent)}, {runs.facts.data}: {heuristic}")]
+                [Cell(f"{comparison.label(runs.facts.agent)}, {runs.facts.data}: {heuristic}")]
                 + [Cell(format_number(row[index] if index < len(row) else math.nan)) for index in range(1, rounds)]
                 for heuristic, row in zip(HEURISTICS, shares(runs), strict=True)
             ]
@@ -214,7 +212,7 @@ def episode_times(comparison: Comparison) -> Table:
         name="time",
         title="Seconds for an episode, the median",
         header=["", *comparison.datasets],
-        groups=[_rows(comparison, names, format_runs) for names in (ranked_agents(comparison), comparison.bounds)],
+        groups=[_rows(comparison, names, format_runs) for names in (comparison.ranked_agents, comparison.bounds)],
         notes=["By the clock, the agent's time included, so it depends on what else the machine was doing."],
     )
 
@@ -232,25 +230,13 @@ def failures(comparison: Comparison) -> Iterator[Table]:
         )
 
 
-def row_label(comparison: Comparison, name: str) -> str:
-    """Return a row's name, with * if it learned from validation labels and +UST if only some agents self-train."""
-    facts = comparison.row_facts(name)
-    agents_differ = len({comparison.row_facts(agent).self_training for agent in comparison.agents}) > 1
-    return name + "*" * facts.learned_from_validation + " +UST" * (agents_differ and facts.self_training)
-
-
 def result_cell(comparison: Comparison, name: str, data: str, format_runs: Formatter) -> Cell:
     """Make the cell of one row and data set. `format_runs` is called only if it has runs and all of them finished."""
     if (runs := comparison.runs.get((name, data))) is None:
         return Cell(MISSING)
-    if runs.failures:
-        return Cell(f"{len(runs.failures)} of {runs.n_played} failed")
+    if not comparison.finished(name, data):
+        return Cell(runs.flaw)
     return cell if isinstance(cell := format_runs(runs), Cell) else Cell(cell)
-
-
-def format_number(value: float, digits: int = 1, sign: str = "") -> str:
-    """Format a number with a true minus sign, or NaN as a dash. `sign="+"` marks positive numbers too."""
-    return MISSING if math.isnan(value) else f"{value:{sign}z,.{digits}f}".replace("-", "−")
 
 
 def format_percent(values: np.ndarray, sign: str = "") -> str:
@@ -309,7 +295,7 @@ def to_markdown(table: Table) -> str:
 def _rows(comparison: Comparison, names: Sequence[str], format_runs: Formatter) -> list[list[Cell]]:
     """Make a table row for each name, with a cell for each data set."""
     return [
-        [Cell(row_label(comparison, name))]
+        [Cell(comparison.label(name))]
         + [result_cell(comparison, name, data, format_runs) for data in comparison.datasets]
         for name in names
     ]
@@ -317,7 +303,10 @@ def _rows(comparison: Comparison, names: Sequence[str], format_runs: Formatter) 
 
 def _seed_counts(comparison: Comparison, name: str) -> str:
     """Give a row's number of seeds: one number, or one for each data set if they differ."""
-    counts = [runs.n_played if (runs := comparison.runs.get((name, data))) else 0 for data in comparison.datasets]
+    counts = [
+        len(runs.seeds) + len(runs.failures) if (runs := comparison.runs.get((name, data))) else 0
+        for data in comparison.datasets
+    ]
     return str(counts[0]) if len(set(counts)) == 1 else ", ".join(map(str, counts))
 
 
@@ -325,7 +314,6 @@ def _accuracy_notes(comparison: Comparison, *, has_tests: bool) -> Iterator[str]
     facts = [runs.facts for runs in comparison.runs.values()]
     if pools := describe_pools(facts):
         yield pools
-    yield from filter(None, dict.fromkeys(describe_copies(each.test_copies, each.data) for each in facts))
     if all(each.balanced for each in facts):
         yield "Accuracy is balanced over classes."
     seed_counts = [len(runs.seeds) for runs in comparison.runs.values()]
@@ -334,18 +322,16 @@ def _accuracy_notes(comparison: Comparison, *, has_tests: bool) -> Iterator[str]
     if has_tests:
         yield (
             f"{BETTER} and {WORSE}: better and worse than {comparison.baseline}, by a paired t-test with Holm's "
-            "correction within the set, at 5%. Bold is the highest mean, which need not be a winner."
+            "correction over all pairs of the set, at 5%. Bold is the highest mean of the ranked rows, which need not be "
+            "a winner. A figure in brackets is not ranked."
         )
     if len(comparison.contenders) > 1 and min(seed_counts) < stats.MIN_SEEDS:
         yield f"Fewer than {stats.MIN_SEEDS} seeds are too few to tell, and are not tested."
 
 
 def _label_notes(comparison: Comparison) -> Iterator[str]:
-    """Explain the marks of `row_label`, and the cells of failed runs."""
-    if any(runs.facts.learned_from_validation for runs in comparison.runs.values()):
-        yield "*: learned from validation labels, which are outside the budget."
-    if any(row_label(comparison, name).endswith(" +UST") for name in comparison.agents):
-        yield "+UST: with self-training."
+    """Explain the marks of `Comparison.label`, and the cells of failed runs."""
+    yield from verdicts.mark_notes(comparison)
     if any(runs.failures for runs in comparison.runs.values()):
         yield "A row with a failed run has no mean."
 

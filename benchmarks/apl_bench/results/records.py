@@ -15,8 +15,8 @@ holds:
 import contextlib
 import json
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,6 +38,9 @@ MEASURES = (
     *("wrong_labels", "junk_labels", "class_balance", *OVERLAPS, *LOSSES),
 )
 """The fields of `Result` that change from round to round."""
+
+UNPLAYED = "unplayed"
+"""The status of a run that was asked for and has no record. No file holds it."""
 
 _ADVICE = "What was finished is kept: mend that, and run the same command again."
 
@@ -85,6 +88,7 @@ class Result:
         junk_labels: The number of labels so far that were answered as junk.
         code: A digest of the code that played the run: the second half of `setup`. Empty if it is not recorded.
         test_copies: The number of test images with copies in the pool or the validation set. None if not recorded.
+        cautions: The warnings that were given when the run was planned and played. Only its first row has them.
     """
 
     data: str
@@ -126,6 +130,7 @@ class Result:
     junk_labels: int | None = None
     code: str = ""
     test_copies: int | None = None
+    cautions: tuple[str, ...] = ()
 
     @property
     def pool(self) -> str:
@@ -162,6 +167,7 @@ class Record(_Stored):
         machine: The device, precision, threads and system that played it.
         versions: The versions of Python and the libraries.
         test_copies: The number of test images with copies in the pool or the validation set, if it is recorded.
+        cautions: The warnings that were given while it was played.
     """
 
     setup: str
@@ -174,6 +180,7 @@ class Record(_Stored):
     machine: dict[str, Any] = {}
     versions: dict[str, str] = {}
     test_copies: int | None = None
+    cautions: list[str] = []
 
 
 class Cell(_Stored):
@@ -184,12 +191,14 @@ class Cell(_Stored):
         bank: The bank's fingerprint.
         seeds: The number of seeds.
         facts: The fields of `Result` that all its runs share.
+        cautions: The warnings that were given when its data was opened, and its environment and agent were made.
     """
 
     setup: str
     bank: str
     seeds: int
     facts: dict[str, Any]
+    cautions: list[str] = []
 
     @property
     def place(self) -> tuple[str, str, str]:
@@ -214,6 +223,7 @@ class Cell(_Stored):
             unknown = dict.fromkeys(("accuracy", "reward", "seconds", "pseudo_accuracy"), math.nan)
             shared |= {"status": "failed", "error": record.error}
             rounds = [{**unknown, "round": len(rounds), "labels": 0, "pseudo_labels": 0}]
+        rounds[0]["cautions"] = tuple(dict.fromkeys([*self.cautions, *record.cautions]))
         return [Result(**shared, **measures) for measures in rounds]
 
 
@@ -227,6 +237,7 @@ class Manifest(_Stored):
         title: The experiment's title.
         notes: The experiment's notes.
         baseline: The row that the others are tested against.
+        varies: The settings of the task in which the experiment compares its rows.
         conditions: The grid's values, by the condition's label.
         quotes: The published rows.
         cells: Each row on each data set.
@@ -238,6 +249,7 @@ class Manifest(_Stored):
     title: str = ""
     notes: str = ""
     baseline: str | None = None
+    varies: list[str] = []
     conditions: dict[str, dict[str, Any]] = {}
     quotes: list[Quote] = []
     cells: list[Cell]
@@ -261,6 +273,16 @@ class Manifest(_Stored):
             if cell.seeds > cells.setdefault(cell.place, cell).seeds:
                 cells[cell.place] = cells[cell.place].model_copy(update={"seeds": cell.seeds})
         return other.model_copy(update={"cells": list(cells.values()), "baseline": other.baseline or self.baseline})
+
+    def unplayed(self, results: Iterable[Result]) -> list[Result]:
+        """Return a row with the status `UNPLAYED` for each run that was asked for and is not among `results`."""
+        played = {(each.condition, each.data, each.agent, each.seed) for each in results}
+        return [
+            replace(cell.results(Record(setup=cell.setup, seed=seed, error=UNPLAYED))[0], status=UNPLAYED)
+            for cell in self.cells
+            for seed in range(cell.seeds)
+            if (*cell.place, seed) not in played
+        ]
 
     def _banks(self) -> dict[tuple[str, str], set[str]]:
         banks: dict[tuple[str, str], set[str]] = {}

@@ -167,6 +167,7 @@ class Planner:
             title=experiment.title,
             notes=experiment.notes,
             baseline=experiment.baseline,
+            varies=experiment.varies,
             conditions={label: condition.values for label, condition in conditions.items()},
             quotes=all_quotes(experiment),
             cells=cells,
