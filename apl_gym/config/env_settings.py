@@ -1,5 +1,6 @@
 """The environment's settings: every keyword with its default and its limits, and the presets."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -92,6 +93,20 @@ def _check_ascending(bounds: tuple[float, float]) -> tuple[float, float]:
     return bounds
 
 
+def _split_at_comma(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else value
+
+
+def _check_black_first(limits: tuple[float, float]) -> tuple[float, float]:
+    if not -math.inf < limits[0] < limits[1] < math.inf:
+        raise ValueError("give the value of black and then that of white, such as 0,4095")
+    return limits
+
+
+PixelRange = Annotated[tuple[float, float], BeforeValidator(_split_at_comma), AfterValidator(_check_black_first)]
+Heading = Annotated[str, Field(coerce_numbers_to_str=True)]
+
+
 def _as_sequence(value: Any) -> Any:
     return () if value is None else value if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
@@ -153,6 +168,10 @@ class BankSettings:
     val_size: NonNegativeInt | None = None
     test_size: PositiveInt | None = None
     skip_unreadable: bool = False
+    path_column: Heading | None = None
+    label_column: Heading | None = None
+    sheet: Heading | None = None
+    pixel_range: PixelRange | None = None
     device: str = "auto"
     precision: Precision = "auto"
 

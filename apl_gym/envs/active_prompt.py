@@ -101,6 +101,11 @@ class ActivePromptEnv(RoundsEnv):
         val_size: The same for the validation images.
         test_size: The same for the test images.
         skip_unreadable: Leave out missing and damaged images instead of stopping. False by default.
+        path_column: The column of a table that names the images, by its heading or its number from 1. It is needed
+            only where an error asks for it, as are the next two.
+        label_column: The column of a table that has the labels, or the one-hot columns with commas between.
+        sheet: The sheet of a workbook that has the table.
+        pixel_range: The values that are black and white in 16-bit and float images. By default the images decide.
         device: "auto" (the default, which is CUDA where there is one), "cpu", "cuda", "cuda:N" or "mps".
         precision: Of the backbone: "auto" (the default, which is bf16 where the hardware has it), "fp32" or "bf16".
         learner: "coop" (the default), "residual", "transductive", "distilled", "cocoop", "upl", or your own
@@ -183,6 +188,10 @@ class ActivePromptEnv(RoundsEnv):
         val_size: int | None = NOT_GIVEN,
         test_size: int | None = NOT_GIVEN,
         skip_unreadable: bool = NOT_GIVEN,
+        path_column: str | int | None = NOT_GIVEN,
+        label_column: str | int | None = NOT_GIVEN,
+        sheet: str | None = NOT_GIVEN,
+        pixel_range: tuple[float, float] | None = NOT_GIVEN,
         device: str = NOT_GIVEN,
         precision: Precision = NOT_GIVEN,
         learner: str | type[Learner] | Learner = NOT_GIVEN,
@@ -233,6 +242,10 @@ class ActivePromptEnv(RoundsEnv):
             "val_size": val_size,
             "test_size": test_size,
             "skip_unreadable": skip_unreadable,
+            "path_column": path_column,
+            "label_column": label_column,
+            "sheet": sheet,
+            "pixel_range": pixel_range,
             "device": device,
             "precision": precision,
             "learner": learner,

@@ -59,6 +59,10 @@ class EnvKeywords(TypedDict, total=False):
     val_size: int | None
     test_size: int | None
     skip_unreadable: bool
+    path_column: str | int | None
+    label_column: str | int | None
+    sheet: str | None
+    pixel_range: tuple[float, float] | None
     device: str
     precision: Precision
     learner: str | type[Learner] | Learner
