@@ -15,6 +15,7 @@ from apl_gym.backbones.loading import canonical_name, load_backbone
 from apl_gym.bank import memmap
 from apl_gym.bank.duplicates import find_close_rows, find_duplicate_rows
 from apl_gym.config.env_settings import BankSettings
+from apl_gym.data.class_names import NO_MEANING, names_mean_nothing, plain_names
 from apl_gym.data.junk import JUNK, NONE_OF_THESE, means_junk
 from apl_gym.errors import InputError
 from apl_gym.utils.text import check_class_count, first_few, folded, readable
@@ -32,7 +33,7 @@ _PROBED_CLASSES = 8
 _MIN_COSINE = 0.999  # one model agrees with itself in any precision, and a fine-tuned one does not
 
 ClassEncoder = Callable[[str, Sequence[str]], np.ndarray]
-"""Gives the unit embeddings, shape `(K, D)`, of a template filled with each class name."""
+"""Gives the unit embeddings, shape `(K, D)`, of a template filled with each text as it is given."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -62,6 +63,8 @@ class Bank:
         backbone: The name of the model that made the embeddings, which prompt learners load.
         weights_digest: A digest of that model's weights, by which another model of the same name is refused.
         template: The prompt behind `text`, with one "{}" for the class name.
+        plain_words: Whether `text` says the names' plain words, such as "annual crop" for "AnnualCrop". It matters only
+            where the two differ.
         logit_scale: The factor from cosine similarities to logits.
         name: The data set's name in results.
         split: Where the split comes from, for the results.
@@ -83,6 +86,7 @@ class Bank:
     test_labels: np.ndarray | None = None
     backbone: str | None = None
     template: str | None = None
+    plain_words: bool = False
     logit_scale: float = 100.0
     name: str = "custom"
     split: str = "given"
@@ -121,6 +125,17 @@ class Bank:
                 blocks = _unit_blocks(self.test, "test"), _unit_blocks(others, part)
                 rows.update(find_duplicate_rows(*blocks, self.copy_groups))
         return len(rows)
+
+    @property
+    def has_meaningless_names(self) -> bool:
+        """Whether `text` is known to come from names that are mere ids. Without a backbone it may come from anything."""
+        return bool(self.backbone and self.template and names_mean_nothing(self.class_names, self.template))
+
+    @property
+    def lacks_plain_words(self) -> bool:
+        """Whether `text` is known to come from names as they are spelt, where their plain words would do better."""
+        is_as_spelt = bool(self.backbone and self.template) and not self.plain_words
+        return is_as_spelt and plain_names(self.class_names) != tuple(self.class_names)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Gymnasium deep-copies an env's keywords; a bank is never changed, so copies can share it.
@@ -279,6 +294,17 @@ def suspicious_values(class_names: Sequence[str], logit_scale: float) -> list[st
     return notes
 
 
+def name_notes(bank: Bank) -> list[str]:
+    """Return what the user should know of how the class names became `text`."""
+    if bank.has_meaningless_names:
+        return [NO_MEANING]
+    as_spelt = (
+        f"The class embeddings of {bank.name!r} come from the names as they are spelt, like 'SeaLake' or '01.Forest', "
+        f"and not from their plain words. To embed those instead, give `template` (--template) as {bank.template!r}."
+    )
+    return [as_spelt] if bank.lacks_plain_words else []
+
+
 def duplicate_notes(
     parts: Collection[str], blocks: Callable[[str], Iterable[np.ndarray]], copy_groups: np.ndarray | None
 ) -> list[str]:
@@ -338,7 +364,8 @@ def check_origin(bank: Bank, name: str, weights_digest: str | None, encode: Clas
         return
     own = np.asarray(bank.text[:_PROBED_CLASSES], np.float32)
     names = bank.class_names[:_PROBED_CLASSES]
-    if _embeddings_agree(encode(bank.template, names), own):
+    spellings = dict.fromkeys((plain_names(bank.class_names)[:_PROBED_CLASSES], tuple(names)))
+    if any(_embeddings_agree(encode(bank.template, each), own) for each in spellings):
         return
     # A stored file may hold SigLIP 2's embeddings of the texts with their capitals.
     texts = [bank.template.replace("{}", each) for each in names]
