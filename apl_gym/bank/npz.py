@@ -52,7 +52,7 @@ _DAMAGE_ERRORS = (
 
 _LISTS = (*LABELS, "class_names", "pool_names")
 _TEXTS = ("backbone", "weights_digest", "template", "split")
-_KNOWN_NAMES = (*VECTORS, *_LISTS, *_TEXTS, "copy_groups", "logit_scale", "first_label", "version")
+_KNOWN_NAMES = (*VECTORS, *_LISTS, *_TEXTS, "copy_groups", "logit_scale", "plain_words", "first_label", "version")
 
 
 def save_bank(bank: Bank, path: str | os.PathLike[str]) -> None:
@@ -68,6 +68,8 @@ def save_bank(bank: Bank, path: str | os.PathLike[str]) -> None:
     arrays = {
         name: np.asarray(value) for name, value in vars(bank).items() if value is not None and name in _KNOWN_NAMES
     }
+    if arrays.pop("plain_words"):
+        arrays["plain_words"] = np.array(1)
     if not any(0 in arrays[name] for name in LABELS if name in arrays):
         arrays["first_label"] = np.array(0)
     with atomic_open(Path(path).expanduser()) as file:
@@ -219,6 +221,8 @@ def _read_fields(archive: NpzReader) -> dict[str, Any]:
         if scale <= 0:
             raise InputError(f"'logit_scale' must be above 0, not {scale:g}.")
         fields["logit_scale"] = scale
+    if "plain_words" in archive.members:
+        fields["plain_words"] = bool(_read_scalar(archive, "plain_words").item())
     return fields
 
 
