@@ -68,8 +68,8 @@ def save_bank(bank: Bank, path: str | os.PathLike[str]) -> None:
     arrays = {
         name: np.asarray(value) for name, value in vars(bank).items() if value is not None and name in _KNOWN_NAMES
     }
-    if arrays.pop("plain_words"):
-        arrays["plain_words"] = np.array(1)
+    if not bank.plain_words:
+        del arrays["plain_words"]
     if not any(0 in arrays[name] for name in LABELS if name in arrays):
         arrays["first_label"] = np.array(0)
     with atomic_open(Path(path).expanduser()) as file:
