@@ -21,6 +21,7 @@ from apl_gym.bank.npz import load_bank
 from apl_gym.bank.scan import ScannedImages, batched, format_faults, scan_images
 from apl_gym.bank.vectors import TEXT_PREFIX, WantedImage, key_by_name, open_embedding_cache, recipe_key
 from apl_gym.config.env_settings import DEFAULT_VIEWS, BankSettings, ViewSettings
+from apl_gym.data.class_names import plain_names
 from apl_gym.data.formats import find_data
 from apl_gym.data.images import view_numbers, without_colour
 from apl_gym.data.source import Source
@@ -75,16 +76,16 @@ def embed_data(found: Bank | ScannedImages, settings: BankSettings) -> Bank:
     """Turn what `inspect_data` found into the bank: embed its images, or a ready bank's classes in another template."""
     if isinstance(found, ScannedImages):
         return _with_copy_groups(build_bank(found, settings), found)
-    if settings.template in (None, found.template):
+    if settings.template is None or (settings.template == found.template and not found.lacks_plain_words):
         return found
     name = backbone_name(found, settings.backbone)
     if name is None:
         raise InputError(f"{found.name} does not name its backbone, so another template needs `backbone` too.")
     with open_embedding_cache(name, settings, found) as vectors:
-        text = vectors.of_classes(settings.template or "", found.class_names)
+        text = vectors.of_classes(settings.template, plain_names(found.class_names))
     if text.shape != found.text.shape:
         raise InputError(f"{name} gives {text.shape[1]} dimensions, but {found.name} has {found.text.shape[1]}.")
-    return dataclasses.replace(found, text=text, template=settings.template)
+    return dataclasses.replace(found, text=text, template=settings.template, plain_words=True)
 
 
 def build_bank(images: ScannedImages, settings: BankSettings) -> Bank:
@@ -101,6 +102,8 @@ def build_bank(images: ScannedImages, settings: BankSettings) -> Bank:
         "backbone": backbone,
         "template": template,
     }
+    if (words := plain_names(source.class_names)) != source.class_names:
+        fields["plain_words"] = True
 
     def digests(part: str) -> Iterator[bytes]:
         return (images.digests[name] for name in images.parts[part].names)
@@ -112,7 +115,7 @@ def build_bank(images: ScannedImages, settings: BankSettings) -> Bank:
 
     def write(writer: BankWriter) -> dict[str, Any]:
         # The text comes first: a fault in a class name should show before the long work.
-        writer.add("text", vectors.of_classes(template, source.class_names))
+        writer.add("text", vectors.of_classes(template, words))
         if old:
             for part in images.parts:
                 vectors.offer(digests(part), range(1), old.arrays[part][:, None])
@@ -135,6 +138,8 @@ def build_bank(images: ScannedImages, settings: BankSettings) -> Bank:
     facts: list[object] = [views, _contents_key(images)]
     if any(text != text.lower() for text in (template, *source.class_names)):
         facts.append(TEXT_PREFIX.decode())  # a bank without it may hold the embeddings of capitals, wrong for SigLIP 2
+    if words != source.class_names:
+        facts.append(words)
     if settings.train_views:
         facts.append((settings.train_views, recipe_key(without_colour(settings.view_recipe))))
     # A bank that knows its model only by name serves until that name is first loaded. Then its vectors are checked.
