@@ -14,6 +14,7 @@ from apl_gym.bank.vectors import EmbeddingCache, open_embedding_cache
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.core.classes import Classes
 from apl_gym.core.pool import Pool
+from apl_gym.data.class_names import plain_names
 from apl_gym.data.source import DEFAULT_TEMPLATE
 from apl_gym.errors import AplError, InputError
 from apl_gym.utils.devices import choose_device
@@ -174,9 +175,10 @@ class Embeddings:
     def _text_bank(self, names: tuple[str, ...]) -> Bank:
         """Make a bank whose class embeddings are those of `names`, reusing those that came with the images."""
         given, template = self._given, self._template or DEFAULT_TEMPLATE
+        words = plain_names(names)
         if given is None:
             with self._open_cache() as vectors:
-                text, scale = vectors.of_classes(template, names), vectors.logit_scale()
+                text, scale = vectors.of_classes(template, words), vectors.logit_scale()
             return Bank(
                 pool=text[:0],
                 text=text,
@@ -184,14 +186,17 @@ class Embeddings:
                 backbone=self._backbone,
                 weights_digest=vectors.weights_digest,
                 template=template,
+                plain_words=True,
                 logit_scale=scale,
             )
-        same_template = self._template == given.template
+        is_renewed = self._settings.template is not None and given.lacks_plain_words
+        same_template = self._template == given.template and not is_renewed
         known = dict(zip(map(folded, given.class_names), given.text, strict=True)) if same_template else {}
-        if new := [name for name in names if folded(name) not in known]:
-            known |= zip(map(folded, new), self._embed_new_classes(given, template, new), strict=True)
+        if new := {folded(name): said for name, said in zip(names, words, strict=True) if folded(name) not in known}:
+            known |= zip(new, self._embed_new_classes(given, template, list(new.values())), strict=True)
         text = np.array([known[folded(name)] for name in names], np.float32)
-        return dataclasses.replace(given, text=text, class_names=names, template=self._template)
+        is_plain = not (same_template and given.lacks_plain_words)
+        return dataclasses.replace(given, text=text, class_names=names, template=self._template, plain_words=is_plain)
 
     def _embed_new_classes(self, given: Bank, template: str, names: list[str]) -> np.ndarray:
         """Embed classes that an embedding file lacks, with the backbone that made the file."""
