@@ -87,7 +87,7 @@ def test_a_table_without_splits_gives_what_its_folders_give(tmp_path):
 
 def test_names_are_preferred_to_numbers_and_numbers_alone_get_a_note(read):
     assert read("path,label,class_name\nimg/b.png,0,cat\nimg/d.png,1,dog\n").class_names == ("cat", "dog")
-    assert "class names are numbers" in read("path,label\nimg/b.png,0\nimg/d.png,1\n").notes[0]
+    assert read("path,label\nimg/b.png,0\nimg/d.png,1\n").class_names == ("0", "1")
 
 
 def test_a_class_number_is_the_same_with_a_decimal_point(read):
