@@ -100,9 +100,9 @@ class EmbeddingCache:
             self._store.put([(b"scale", repr(float(self.backbone.logit_scale)).encode())])
         return float(self._store.get(b"scale"))
 
-    def of_classes(self, template: str, class_names: Sequence[str]) -> np.ndarray:
-        """Return the unit embeddings, shape `(K, D)`, of the template filled with each class name."""
-        prompts = [template.replace("{}", name) for name in class_names]
+    def of_classes(self, template: str, words: Sequence[str]) -> np.ndarray:
+        """Return the unit embeddings, shape `(K, D)`, of the template filled with each class's `plain_names`."""
+        prompts = [template.replace("{}", name) for name in words]
         keys = {prompt: TEXT_PREFIX + digest_of(prompt.encode()) for prompt in prompts}
         for batch in batched([prompt for prompt, key in keys.items() if key not in self._store], 256):
             self._put([keys[prompt] for prompt in batch], self.backbone.encode_text(batch).numpy().astype("<f4"))

@@ -17,8 +17,9 @@ from torch.nn.utils.rnn import pad_sequence
 from apl_gym.backbones.base import Backbone
 from apl_gym.backbones.loading import load_backbone
 from apl_gym.backbones.text_tower import TextTower
-from apl_gym.bank.bank import Bank, backbone_name, check_origin
+from apl_gym.bank.bank import Bank, backbone_name, check_origin, name_notes
 from apl_gym.config.env_settings import EnvSettings, Precision
+from apl_gym.data.class_names import plain_names
 from apl_gym.data.descriptions import class_descriptions, described_name
 from apl_gym.data.source import DEFAULT_TEMPLATE
 from apl_gym.errors import InputError
@@ -35,7 +36,9 @@ class Classes:
 
     Attributes:
         names: The class names, in the order of the logits.
+        words: What stands for each name in a prompt: "annual crop" for "AnnualCrop" or "01.Annual crop".
         descriptions: Each class's descriptions, or None if none are used.
+        have_meaning: False if the names are mere ids, such as "3" or "class 0", and have no descriptions.
         template: The zero-shot prompt, with "{}" for the class name.
         text: The bank's text embedding of each class, shape `(K, D)`. Copy it before you change it.
         logit_scale: The factor that turns cosines into logits.
@@ -47,7 +50,9 @@ class Classes:
     """
 
     names: tuple[str, ...]
+    words: tuple[str, ...]
     descriptions: tuple[tuple[str, ...], ...] | None
+    have_meaning: bool
     template: str
     text: Tensor
     logit_scale: float
@@ -60,9 +65,14 @@ class Classes:
     @classmethod
     def of(cls, bank: Bank, settings: EnvSettings, device: torch.device) -> Self:
         """Take a bank's classes, with the descriptions and the backbone that the settings choose."""
+        descriptions = chosen_descriptions(settings, bank.class_names)
+        for note in name_notes(bank) if descriptions is None else ():
+            warnings.warn(note, stacklevel=1)  # from one place, so that a series of tasks says it once
         return cls(
             names=tuple(bank.class_names),
-            descriptions=chosen_descriptions(settings, bank.class_names),
+            words=plain_names(bank.class_names),
+            descriptions=descriptions,
+            have_meaning=descriptions is not None or not bank.has_meaningless_names,
             template=bank.template or DEFAULT_TEMPLATE,
             text=torch.tensor(bank.text, dtype=torch.float32, device=device),
             logit_scale=bank.logit_scale,
@@ -113,11 +123,19 @@ class Classes:
 
     @cached_property
     def zero_shot(self) -> "TextClassifier":
-        """The zero-shot classifier. Its `logits(features)` maps embeddings `(n, D)` to logits `(n, K)`."""
+        """The zero-shot classifier. Its `logits(features)` maps embeddings `(n, D)` to logits `(n, K)`.
+
+        If the names have no meaning, every logit is 0, so that nothing leans on them.
+        """
+        return self.by_texts if self.have_meaning else TextClassifier(self.text, [1] * len(self), 0.0)
+
+    @cached_property
+    def by_texts(self) -> "TextClassifier":
+        """The classifier that the names and descriptions give, whether or not they mean anything."""
         if self.descriptions is None:
             return TextClassifier(self.text, [1] * len(self), self.logit_scale)
         tower = self.backbone.text_tower
-        texts = ClassTexts(tower, self.template, self.names, self.descriptions, self.join)
+        texts = ClassTexts(tower, self.template, self.words, self.descriptions, self.join)
         embeddings = tower(tower.prepare(texts.plain_prompts()))
         return TextClassifier(embeddings, texts.counts, self.logit_scale, self.combine)
 

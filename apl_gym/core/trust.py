@@ -1,4 +1,4 @@
-"""Estimate from the oracle's labels whether the class names mean anything to the model."""
+"""Estimate from the pool and the oracle's labels whether the class names mean anything to the model."""
 
 import math
 
@@ -13,23 +13,51 @@ from apl_gym.utils.devices import dot_rows
 RANK_POWER = 5  # with good names, a label ranks like the best of this many random draws
 UNKNOWN_NAMES = 0.15  # the share of labels that rank at random even so
 NAMES_LOG_ODDS = 2.0  # the prior that the names are meaningful
+UNALIGNED_LOG_ODDS = -4.0  # that prior, for names whose `alignment` is no better than chance
+UNALIGNED, ALIGNED = 1.2, 1.8  # between these it moves from the one to the other
 NOISY_ORACLE = 0.3  # the prior probability that the oracle is noisy
 NOISY_SHARE = 0.7  # the share of a noisy oracle's unsupported labels that rank at random
+_ALIGNMENT_ROWS = 1024
 
 
-def trust_in_names(pool: Pool, ids: np.ndarray, targets: Tensor) -> float:
+def trust_in_names(pool: Pool, ids: np.ndarray, targets: Tensor, log_odds: float | None = None) -> float:
     """Return the probability that the class names are meaningful, given labels `(m, K)` for these pool ids.
 
     It is the larger of two estimates. A model favours some names whatever the image, so one subtracts the logits of
-    the pool's mean. That also cancels a class that fills the pool, so the other does not.
+    the pool's mean. That also cancels a class that fills the pool, so the other does not. The prior `log_odds` are
+    by default those that the pool gives.
     """
+    if not pool.classes.have_meaning:
+        return 0.0
+    log_odds = prior_log_odds(pool) if log_odds is None else log_odds
     features, zero_shot = pool.features(ids), pool.classes.zero_shot.logits
     logits, supported = zero_shot(features), label_support(centre(features, pool.mean), targets)
     debiased = logits - zero_shot(pool.mean[None])
-    return max(names_are_meaningful(each, targets, supported) for each in (logits, debiased))
+    return max(names_are_meaningful(each, targets, supported, log_odds) for each in (logits, debiased))
 
 
-def names_are_meaningful(zero_shot: Tensor, targets: Tensor, supported: Tensor) -> float:
+def prior_log_odds(pool: Pool) -> float:
+    """Return the log odds that the names are meaningful, from the unlabelled pool. The first few labels cannot tell."""
+    if pool.classes.backbone_name is None:  # the thresholds are those of real image-text models
+        return NAMES_LOG_ODDS
+    features = pool.features(np.arange(0, pool.size, 1 + pool.size // _ALIGNMENT_ROWS))
+    text = pool.classes.zero_shot.weights.unflatten(0, (len(pool.classes), -1)).mean(dim=1)
+    return float(np.interp(alignment(features, text), (UNALIGNED, ALIGNED), (UNALIGNED_LOG_ODDS, NAMES_LOG_ODDS)))
+
+
+def alignment(features: Tensor, text: Tensor) -> float:
+    """Return the variance of images `(n, D)` along the differences of classes `(K, D)`, over that in any direction.
+
+    It is about 1 or less for words that say nothing of the images, and several times that for their true names.
+    """
+    features, text = features - features.mean(dim=0), text - text.mean(dim=0)
+    by_chance = features.square().sum() * text.square().sum() / text.shape[1]
+    return float(dot_rows(features, text).square().sum() / by_chance.clamp(min=1e-12))
+
+
+def names_are_meaningful(
+    zero_shot: Tensor, targets: Tensor, supported: Tensor, log_odds: float = NAMES_LOG_ODDS
+) -> float:
     """Return the posterior probability that the names are meaningful, from how zero-shot ranks each label.
 
     With meaningless names, every rank is as likely. With meaningful ones, most labels rank like the best of several
@@ -39,6 +67,7 @@ def names_are_meaningful(zero_shot: Tensor, targets: Tensor, supported: Tensor) 
         zero_shot: Zero-shot logits, shape `(m, K)`.
         targets: The labels, shape `(m, K)`.
         supported: Their `label_support`, shape `(m,)`.
+        log_odds: The prior.
     """
     n_classes, ranks = targets.shape[1], zero_shot.argsort(dim=1).argsort(dim=1)
     chances = ((ranks + 1) / n_classes) ** RANK_POWER - (ranks / n_classes) ** RANK_POWER
@@ -50,7 +79,7 @@ def names_are_meaningful(zero_shot: Tensor, targets: Tensor, supported: Tensor) 
 
     clean = math.log(1 - NOISY_ORACLE) + evidence(UNKNOWN_NAMES)
     noisy = math.log(NOISY_ORACLE) + evidence(NOISY_SHARE + (UNKNOWN_NAMES - NOISY_SHARE) * supported)
-    return float((NAMES_LOG_ODDS + torch.logaddexp(clean, noisy)).sigmoid())
+    return float((log_odds + torch.logaddexp(clean, noisy)).sigmoid())
 
 
 def label_support(inputs: Tensor, targets: Tensor) -> Tensor:

@@ -38,7 +38,9 @@ _FILE_SUFFIXES = (*TABLE_SUFFIXES, *SPREADSHEET_SUFFIXES, *_UNREAD_SUFFIXES, ".j
 _HEADINGS = ("classnames", "name", "names", "classes", "categories", *HEADINGS["label"])
 _ID_HEADING = re.compile(r"(class|label|category)?(id|idx|index|no|number|code)s?")
 _BULLET = re.compile(r"^[-*•]\s+")
-_NUMBER = re.compile(r"^(\d+)(?:[.):]\s+|[.)](?=[^\W\d])|\s+|[,;|]\s*)(?=\S)")
+# "001.Dense forest" is how a folder or a label is spelt, while "1. cat" and "1.cat" are items of a list.
+_PADDED = re.compile(r"0\d+\.(?=\S)")
+_NUMBER = re.compile(rf"^(?!{_PADDED.pattern})(\d+)(?:[.):]\s+|[.)](?=[^\W\d])|\s+|[,;|]\s*)(?=\S)")
 
 
 def class_list(given: ClassList) -> list[str]:
@@ -69,6 +71,14 @@ def class_name(typed: object) -> str:
     if not name or shown(name) != name:
         raise InputError(f"The class name {typed!r} is blank, or not valid text.")
     return name
+
+
+def as_stored(listed: list[str], stored: Iterable[str]) -> list[str]:
+    """Give listed names the spelling of a project's classes, which may lack a number: "Forest" for "001.Forest"."""
+    spare = {folded(name): name for name in stored}
+    for name in listed:
+        spare.pop(folded(name), None)
+    return [spare.pop(folded(re.sub(r"^\d+\.", "", name)), name) for name in listed]
 
 
 def _is_file_name(text: str) -> bool:

@@ -13,8 +13,8 @@ from apl_gym.utils.text import folded
 
 NO_MEANING = (
     "The class names carry no meaning, so the classifier learns from the labels alone. It needs fewer labels if you "
-    "rename the classes in words, or describe them with `descriptions` (--descriptions). If the images show these very "
-    "digits or letters, say so with `template` (--template), as in 'a photo of the digit {}.'."
+    "rename the classes in words, or describe them with `descriptions`. If the images show these very digits "
+    "or letters, say so with `template` (--template), as in 'a photo of the digit {}.'."
 )
 
 _WORDNET_ID = r"n\d{8}"

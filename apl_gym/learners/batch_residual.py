@@ -90,6 +90,7 @@ def fit(examples: Examples, settings: ResidualSettings) -> Fit:
         )
         faded = likeliest / (1 + per_class / residual.HALVED_AT)
         prior = torch.maximum(faded, floor * _trust_in_names(examples, supported, counts))
+        prior *= examples.pool_logits.any(dim=1)  # they are all 0 where the names have no meaning
         scale = settings.scale / (prior / residual.SUREST_PRIOR).clamp(min=1)
         damping = ((1 - one_sided) * per_class.clamp(max=1) + one_sided * covered).sqrt()
     else:

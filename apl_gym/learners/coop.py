@@ -53,7 +53,7 @@ class CoOp(GradientLearner):
         self.schedule_name = settings.schedule
         tower = classes.backbone.text_tower
         template = {"template": classes.template, "random": "{}."}.get(settings.start, settings.start)
-        texts = ClassTexts(tower, template, classes.names, classes.descriptions, classes.join)
+        texts = ClassTexts(tower, template, classes.words, classes.descriptions, classes.join)
         words = texts.before + texts.after
         self.length = settings.length or len(words) or _RANDOM_LENGTH
         if self.length < len(words):
@@ -223,7 +223,7 @@ def _context_owners(sharing: str, counts: list[int]) -> np.ndarray:
 def most_confident(pool: Pool, per_class: int, junk: ArrayLike = ()) -> Labelled:
     """Pick each class's most confident zero-shot predictions outside `junk`. One never predicted gets none."""
     batches = np.split(np.arange(pool.size), range(_BATCH, pool.size, _BATCH))
-    logits = (pool.classes.zero_shot.logits(pool.features(ids)).cpu().double() for ids in batches)
+    logits = (pool.classes.by_texts.logits(pool.features(ids)).cpu().double() for ids in batches)
     best = [each.log_softmax(dim=1).max(dim=1) for each in logits]  # in fp32, many probabilities would tie at 1
     confidence, predicted = (torch.cat(parts).numpy() for parts in zip(*best, strict=True))
     order = np.lexsort((-confidence, predicted))

@@ -142,7 +142,7 @@ class Distilled(CoOp):
         self.teacher.fit(ids, targets, weights)
         self.clean_probabilities = self.teacher.clean_probabilities
         features = self.pool.features(self.teacher.space.ids)
-        teacher_logits = limit_spread(self.teacher.logits(features), self.pool.classes.zero_shot.logits(features))
+        teacher_logits = limit_spread(self.teacher.logits(features), self.pool.classes.by_texts.logits(features))
         probes = regression_probes(features, self._damping)
 
         def loss(seen: Tensor, _: Tensor) -> Tensor:
