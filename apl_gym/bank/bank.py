@@ -128,7 +128,7 @@ class Bank:
 
     @property
     def has_meaningless_names(self) -> bool:
-        """Whether `text` is known to come from names that are mere ids. Without a backbone it may come from anything."""
+        """Whether `text` is known to come from names that are mere ids, such as "3" or "class 0"."""
         return bool(self.backbone and self.template and names_mean_nothing(self.class_names, self.template))
 
     @property
