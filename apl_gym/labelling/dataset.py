@@ -24,7 +24,7 @@ from apl_gym.config.env_settings import (
 )
 from apl_gym.config.learner_settings import ResidualSettings, RobustSettings, Training, TransductiveSettings
 from apl_gym.core.learner import Learner
-from apl_gym.data.class_lists import ClassList, class_list, class_name
+from apl_gym.data.class_lists import ClassList, as_stored, class_list, class_name
 from apl_gym.data.junk import NONE_OF_THESE
 from apl_gym.envs.keywords import Changes, PathLike, resolve_settings
 from apl_gym.errors import InputError
@@ -191,6 +191,7 @@ class LabelledDataset:
         self._classes = ClassTable(self.database)
         self.answers = AnswerTable(self.database, self._classes)
         self.questions = QuestionTable(self.database, self._classes)
+        listed = listed and as_stored(listed, self.classes)
         if not listed and not self.classes:
             if bank:
                 listed = class_list(bank.class_names)
