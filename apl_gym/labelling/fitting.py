@@ -116,7 +116,9 @@ class Fitter:
 
     def _train(self, episode: Episode, labelled: Labelled, setup_key: str, answers_key: str) -> None:
         """Train on the answers. A learner with a snapshot, such as `coop`, goes on from its last fit in any process."""
-        if weights := episode.pool.classes.weights_digest:
+        if (classes := episode.pool.classes).words != classes.names:
+            setup_key = key_of(setup_key, classes.words)
+        if weights := classes.weights_digest:
             setup_key = key_of(setup_key, weights)
         if saved := self._snapshots.load(setup_key):
             fitted_to, content = saved
