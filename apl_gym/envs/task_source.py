@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from apl_gym.bank.bank import VIEWS, Bank
+from apl_gym.bank.bank import VIEWS, Bank, name_notes
 from apl_gym.core.rewards import validation_rows
 from apl_gym.data.junk import JUNK
 from apl_gym.envs.families import COPY_MIX, swap_names
@@ -139,6 +140,9 @@ class TaskSource:
         self._sizes = np.array([len(rows) for rows in self._rows["pool"]])
         self._usable = np.flatnonzero(np.all([list(map(len, rows)) for rows in self._rows.values()], axis=0))
         self._text = _unit(bank.text)
+        self.zero_shot_scale = 0.0 if bank.has_meaningless_names else bank.logit_scale  # as in `Classes.zero_shot`
+        for note in name_notes(bank):
+            warnings.warn(note, stacklevel=2)
         if len(self._usable) < 2:
             raise InputError(f"{bank.name!r} needs two classes with images in each of: {', '.join(self._rows)}.")
         if self.strongest("junk") and self._most_classes(has_junk=True) < 2:
