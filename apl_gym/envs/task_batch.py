@@ -328,7 +328,7 @@ class TaskBatch:
         self._query[at] = self._tensor([task.query_size for task in tasks])
         self._row_mask[at] = exists = torch.arange(sizes.rows, device=self.device) < n_rows[:, None]
         self._class_mask[at] = self._tensor(np.arange(sizes.classes) < [[len(task.members)] for task in tasks], bool)
-        self._logit_scale[at] = scale = self._tensor([task.source.bank.logit_scale for task in tasks], np.float32)
+        self._logit_scale[at] = scale = self._tensor([task.source.zero_shot_scale for task in tasks], np.float32)
         self._oracle[at] = self._tensor(padded([task.answers for task in tasks], sizes.rows, JUNK))
         for each in (self.round, self._count, self._whitener, self._class_sums):
             each.index_fill_(0, at, 0)
