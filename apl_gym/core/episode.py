@@ -248,7 +248,8 @@ class Episode:
 
     def _self_train(self) -> None:
         """Rebuild the pseudo-labels, with the learner as it stands for the teacher."""
-        if self._ust.check_names and names_mislead(self.pool, self.labelled):
+        has_teacher = self.is_fitted or self.pool.classes.have_meaning
+        if not has_teacher or (self._ust.check_names and names_mislead(self.pool, self.labelled)):
             self.pseudo_labelled = NOTHING
             return
         ids = self._unlabelled[~np.isin(self._unlabelled, self.answers.ids)]
