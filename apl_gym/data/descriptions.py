@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from apl_gym.data.class_names import plain_names
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.utils.text import first_few, folded, read_text, reading
 
@@ -87,7 +88,7 @@ def class_descriptions(source: DescriptionSource, class_names: Sequence[str]) ->
     """
     origin, table = _load(source, class_names)
     spellings = {folded(name): name for name in class_names}
-    matches = match_names(spellings, table)
+    matches = _match_classes(class_names, table)
     if matches.ambiguous:
         unclear = [
             f"{spellings[name]!r} fits {' and '.join(map(repr, keys))}" for name, keys in matches.ambiguous.items()
@@ -151,6 +152,20 @@ def match_names(names: Iterable[str], keys: Iterable[str]) -> Matches:
     return matches
 
 
+def _match_classes(class_names: Sequence[str], table: _Table) -> Matches:
+    """Match the names as they are spelt, and those that then have no entry by their plain words."""
+    names = list(map(folded, class_names))
+    matches = match_names(names, table)
+    words = dict(zip(map(folded, plain_names(class_names)), names, strict=True))
+    settled = {*matches.keys, *matches.ambiguous}
+    waiting = [each for each, name in words.items() if each != name and name not in settled]
+    more = match_names(waiting, table.keys() - matches.keys.values())
+    matches.keys |= {words[each]: key for each, key in more.keys.items()}
+    matches.ambiguous |= {words[each]: keys for each, keys in more.ambiguous.items()}
+    matches.guessed += [words[each] for each in more.guessed]
+    return matches
+
+
 def _load(source: DescriptionSource, class_names: Sequence[str]) -> tuple[str, _Table]:
     """Return what messages call the source, and its descriptions by `folded` name."""
     if isinstance(source, Mapping):
@@ -177,8 +192,7 @@ def _shipped_table(name: str) -> _Table:
 
 
 def _best_shipped_set(class_names: Sequence[str]) -> str:
-    wanted = [folded(name) for name in class_names]
-    covered = {name: _coverage(match_names(wanted, _shipped_table(name))) for name in shipped_sets()}
+    covered = {name: _coverage(_match_classes(class_names, _shipped_table(name))) for name in shipped_sets()}
     if not any(map(any, covered.values())):
         raise InputError(
             f"No shipped description set ({', '.join(shipped_sets())}) covers any of these classes: "
