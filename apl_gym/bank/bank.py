@@ -65,6 +65,7 @@ class Bank:
         template: The prompt behind `text`, with one "{}" for the class name.
         plain_words: Whether `text` says the names' plain words, such as "annual crop" for "AnnualCrop". It matters only
             where the two differ.
+        alignment: How well `text` fits the pool, from 0 to 1. It is measured if it is not given, and is never saved.
         logit_scale: The factor from cosine similarities to logits.
         name: The data set's name in results.
         split: Where the split comes from, for the results.
@@ -87,6 +88,7 @@ class Bank:
     backbone: str | None = None
     template: str | None = None
     plain_words: bool = False
+    alignment: float | None = None
     logit_scale: float = 100.0
     name: str = "custom"
     split: str = "given"
