@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 
 from apl_gym.bank import memmap
 from apl_gym.bank.bank import Bank
+from apl_gym.core.alignment import alignment
 from apl_gym.core.classes import Classes
 
 MIN_NORM = 1e-2  # an embedding this near the pool's mean has no reliable direction from it
@@ -93,6 +94,11 @@ class Pool:
     def mean(self) -> Tensor:
         """The mean of all the embeddings, shape `(D,)`."""
         return self._features.mean if self._own_mean is None else self._own_mean
+
+    @property
+    def alignment(self) -> float:
+        """How well the class names fit the bank's images, from 0 to 1, as far as that shows without labels."""
+        return self._features.alignment
 
     def features(self, ids: np.ndarray) -> Tensor:
         """Look up embeddings.
@@ -257,6 +263,15 @@ class Vectors:
         """The mean of the rows."""
         sums = [self.features(rows).sum(dim=0) for rows in self.split(np.arange(len(self)))]
         return torch.stack(sums).sum(dim=0) / len(self)
+
+    @cached_property
+    def alignment(self) -> float:
+        """The rows' `alignment` with the class names. It is 1 for described classes, and for an unknown model."""
+        classes = self._classes
+        if classes.descriptions is not None or classes.backbone_name is None:
+            return 1.0
+        given = self._bank.alignment
+        return alignment(self._array, classes.origin.text) if given is None else given
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_in_memory"}

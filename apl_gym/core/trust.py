@@ -13,46 +13,24 @@ from apl_gym.utils.devices import dot_rows
 RANK_POWER = 5  # with good names, a label ranks like the best of this many random draws
 UNKNOWN_NAMES = 0.15  # the share of labels that rank at random even so
 NAMES_LOG_ODDS = 2.0  # the prior that the names are meaningful
-UNALIGNED_LOG_ODDS = -4.0  # that prior, for names whose `alignment` is no better than chance
-UNALIGNED, ALIGNED = 1.2, 1.8  # between these it moves from the one to the other
+UNALIGNED_PENALTY = 6.0  # what that prior loses if the names do not fit the pool, which a few labels cannot tell
 NOISY_ORACLE = 0.3  # the prior probability that the oracle is noisy
 NOISY_SHARE = 0.7  # the share of a noisy oracle's unsupported labels that rank at random
-_ALIGNMENT_ROWS = 1024
 
 
-def trust_in_names(pool: Pool, ids: np.ndarray, targets: Tensor, log_odds: float | None = None) -> float:
+def trust_in_names(pool: Pool, ids: np.ndarray, targets: Tensor) -> float:
     """Return the probability that the class names are meaningful, given labels `(m, K)` for these pool ids.
 
     It is the larger of two estimates. A model favours some names whatever the image, so one subtracts the logits of
-    the pool's mean. That also cancels a class that fills the pool, so the other does not. The prior `log_odds` are
-    by default those that the pool gives.
+    the pool's mean. That also cancels a class that fills the pool, so the other does not.
     """
     if not pool.classes.have_meaning:
         return 0.0
-    log_odds = prior_log_odds(pool) if log_odds is None else log_odds
+    log_odds = NAMES_LOG_ODDS - UNALIGNED_PENALTY * (1 - pool.alignment)
     features, zero_shot = pool.features(ids), pool.classes.zero_shot.logits
     logits, supported = zero_shot(features), label_support(centre(features, pool.mean), targets)
     debiased = logits - zero_shot(pool.mean[None])
     return max(names_are_meaningful(each, targets, supported, log_odds) for each in (logits, debiased))
-
-
-def prior_log_odds(pool: Pool) -> float:
-    """Return the log odds that the names are meaningful, from the unlabelled pool. The first few labels cannot tell."""
-    if pool.classes.backbone_name is None:  # the thresholds are those of real image-text models
-        return NAMES_LOG_ODDS
-    features = pool.features(np.arange(0, pool.size, 1 + pool.size // _ALIGNMENT_ROWS))
-    text = pool.classes.zero_shot.weights.unflatten(0, (len(pool.classes), -1)).mean(dim=1)
-    return float(np.interp(alignment(features, text), (UNALIGNED, ALIGNED), (UNALIGNED_LOG_ODDS, NAMES_LOG_ODDS)))
-
-
-def alignment(features: Tensor, text: Tensor) -> float:
-    """Return the variance of images `(n, D)` along the differences of classes `(K, D)`, over that in any direction.
-
-    It is about 1 or less for words that say nothing of the images, and several times that for their true names.
-    """
-    features, text = features - features.mean(dim=0), text - text.mean(dim=0)
-    by_chance = features.square().sum() * text.square().sum() / text.shape[1]
-    return float(dot_rows(features, text).square().sum() / by_chance.clamp(min=1e-12))
 
 
 def names_are_meaningful(

@@ -27,6 +27,7 @@ class Examples(NamedTuple):
     class_mask: Tensor  # (B, K)
     pool_logits: Tensor  # (B, K) the zero-shot logits of the pool's mean
     pool_shares: Tensor  # (B, K) the pool's mean zero-shot probabilities
+    alignment: Tensor  # (B,) of the class names with the pool
 
 
 class Fit(NamedTuple):
@@ -89,7 +90,8 @@ def fit(examples: Examples, settings: ResidualSettings) -> Fit:
             residual.ONE_SIDED_PRIOR * one_sided * (1 - covered),
         )
         faded = likeliest / (1 + per_class / residual.HALVED_AT)
-        prior = torch.maximum(faded, floor * _trust_in_names(examples, supported, counts))
+        granted, trusted = examples.alignment, _trust_in_names(examples, supported, counts)
+        prior = torch.maximum(faded * (granted + (1 - granted) * trusted), floor * trusted)
         prior *= examples.pool_logits.any(dim=1)  # they are all 0 where the names have no meaning
         scale = settings.scale / (prior / residual.SUREST_PRIOR).clamp(min=1)
         damping = ((1 - one_sided) * per_class.clamp(max=1) + one_sided * covered).sqrt()
@@ -145,4 +147,5 @@ def _trust_in_names(examples: Examples, supported: Tensor, counts: Tensor) -> Te
     clean = math.log(1 - trust.NOISY_ORACLE) + evidence(trust.UNKNOWN_NAMES)
     at_random = trust.NOISY_SHARE + (trust.UNKNOWN_NAMES - trust.NOISY_SHARE) * supported
     noisy = math.log(trust.NOISY_ORACLE) + evidence(at_random)
-    return (trust.NAMES_LOG_ODDS + torch.logaddexp(clean, noisy)).sigmoid().amax(dim=0)
+    log_odds = trust.NAMES_LOG_ODDS - trust.UNALIGNED_PENALTY * (1 - examples.alignment)
+    return (log_odds + torch.logaddexp(clean, noisy)).sigmoid().amax(dim=0)

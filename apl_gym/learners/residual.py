@@ -9,7 +9,7 @@ from apl_gym.config.env_settings import EnvSettings
 from apl_gym.config.learner_settings import ResidualSettings
 from apl_gym.core.learner import Head, Learner, LinearHead, TextHead, is_oracle_label
 from apl_gym.core.pool import MIN_NORM, Pool, centre
-from apl_gym.core.trust import NAMES_LOG_ODDS, label_support, trust_in_names
+from apl_gym.core.trust import label_support, trust_in_names
 from apl_gym.learners.gradient import GradientLearner
 from apl_gym.mixture.space import pool_agreement
 from apl_gym.training.ridge import Ridge
@@ -77,10 +77,12 @@ class Residual(Learner):
             per_class = float(weights.sum()) / n_classes
             # The prior fades, since the best weight for squared error lets zero-shot's confident mistakes stand.
             self.prior = likeliest_prior(ridge, targets[trusted], zero_shot[trusted]) / (1 + per_class / HALVED_AT)
-            self.prior *= self.pool.classes.have_meaning
-            if (floor := prior_floor(inputs[trusted], targets[trusted], one_sided)) > self.prior:
-                trust = trust_in_names(self.pool, trusted_ids, targets[trusted], NAMES_LOG_ODDS)
-                self.prior = max(self.prior, floor * trust)
+            floor = prior_floor(inputs[trusted], targets[trusted], one_sided)
+            # Names that do not fit the pool have only the weight that the labels earn them.
+            granted = self.pool.alignment if self.pool.classes.have_meaning else 0.0
+            if floor > self.prior or granted < 1:
+                trust = trust_in_names(self.pool, trusted_ids, targets[trusted])
+                self.prior = max(self.prior * (granted + (1 - granted) * trust), floor * trust)
             self.scale = settings.scale / max(1, self.prior / SUREST_PRIOR)
             # A class with a label would take the images of those without.
             covered = float((weights @ targets).clamp(max=1).mean())
