@@ -16,6 +16,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
+from apl_app.commands import options
 from apl_app.commands.options import Device, Precision, SkipUnreadable, Template, option, plain_console
 from apl_gym.data.junk import JUNK, NONE_OF_THESE
 from apl_gym.errors import InputError
@@ -25,11 +26,12 @@ from apl_gym.utils.text import first_few
 if TYPE_CHECKING:
     from apl_gym.bank.bank import Bank
     from apl_gym.bank.scan import ScannedImages
+    from apl_gym.data.pixel_scale import PixelScale
 
 _LISTED_CLASSES = 200
 _LISTED_FILES = 5
 
-DATA_HELP = "A data set's name, a folder of images, a table of paths and labels, or an embedding file."
+DATA_HELP = "A data set's name, a folder or an archive of images, a table of paths and labels, or an embedding file."
 DataRoot = Annotated[Path | None, option("The folder that holds the named data sets.", "$APL_DATA")]
 Size = Annotated[int | None, option("Keep a seeded subset with this many images.", "all")]
 
@@ -37,17 +39,24 @@ Size = Annotated[int | None, option("Keep a seeded subset with this many images.
 def data(
     data: Annotated[str | None, typer.Argument(help=DATA_HELP, show_default=False)] = None,
     data_root: DataRoot = None,
+    path_column: options.PathColumn = None,
+    label_column: options.LabelColumn = None,
+    sheet: options.Sheet = None,
+    pixel_range: options.PixelRange = None,
     everything: Annotated[bool, typer.Option("--all", help="List every class and every skipped file.")] = False,
 ) -> None:
     """Show a data set's classes, splits and skipped files. Without DATA, list the named sets and cached banks."""
     from apl_gym.bank.build import check_usable, inspect_data
     from apl_gym.bank.scan import ScannedImages
     from apl_gym.config.env_settings import BankSettings
+    from apl_gym.config.overrides import override
 
     if data is None:
         Console().print(_catalogue(data_root))
         return
-    found = inspect_data(BankSettings(data=data, data_root=data_root, skip_unreadable=True), download=False)
+    flags = {"path_column": path_column, "label_column": label_column, "sheet": sheet, "pixel_range": pixel_range}
+    settings = override(BankSettings(data=data, data_root=data_root, skip_unreadable=True), flags)
+    found = inspect_data(settings, download=False)
     Console().print(_describe(found, everything=everything))
     if isinstance(found, ScannedImages):
         check_usable(found)
@@ -71,6 +80,10 @@ def embed(
     val_size: Size = None,
     test_size: Size = None,
     skip_unreadable: SkipUnreadable = False,
+    path_column: options.PathColumn = None,
+    label_column: options.LabelColumn = None,
+    sheet: options.Sheet = None,
+    pixel_range: options.PixelRange = None,
     device: Device = "auto",
     precision: Precision = "auto",
     out: Annotated[Path | None, option("Also write the bank to this embedding file (.npz).")] = None,
@@ -97,6 +110,10 @@ def embed(
             "val_size": val_size,
             "test_size": test_size,
             "skip_unreadable": skip_unreadable,
+            "path_column": path_column,
+            "label_column": label_column,
+            "sheet": sheet,
+            "pixel_range": pixel_range,
             "device": device,
             "precision": precision,
         },
@@ -167,11 +184,14 @@ def _catalogue(data_root: Path | None) -> Group:
 
 
 def _describe_bank(bank: "Bank", everything: bool) -> Iterator[RenderableType]:
+    from apl_gym.data.pixel_scale import PixelScale
+
     sizes = {part: len(vectors) for part, vectors in bank.embeddings.items()}
     yield from _overview(bank.name, bank.class_names, sizes, bank.split)
     views = "{} views, {} training views".format(*_view_counts(bank))
     yield _text(f"Backbone: {bank.backbone or 'unknown'}; {bank.pool.shape[1]} dimensions, {views}")
     yield _text(f"Template: {bank.template or 'unknown'}")
+    yield from _scale(PixelScale.from_text(bank.pixel_scale))
     yield _class_counts(bank.class_names, bank.labels, everything)
     if missing := [name for name in ("pool_labels", "test") if name not in bank.arrays]:
         yield _note(f"It has no {' and no '.join(missing)}, which a simulated episode needs.")
@@ -185,6 +205,7 @@ def _describe_images(images: "ScannedImages", everything: bool) -> Iterator[Rend
     sizes = {part: len(listed) for part, listed in images.parts.items()}
     yield from _overview(source.name, source.class_names, sizes, images.split)
     yield _text(f"Images: {source.root}")
+    yield from _scale(images.scale)
     groups = [group for part in images.parts for group in images.groups_of(part)]
     if copies := len(groups) - len(set(groups)):
         yield _text(f"Copies and near copies of other images: {copies:,}")
@@ -200,6 +221,11 @@ def _overview(name: str, class_names: Sequence[str], sizes: Mapping[str, int], s
     parts = ", ".join(f"{part} {size:,}" for part, size in sizes.items())
     yield _text(f"{name}: {len(class_names):,} classes; {parts}", "bold")
     yield _text(f"Split: {split}")
+
+
+def _scale(scale: "PixelScale") -> Iterator[Text]:
+    if scale.ranges:
+        yield _text(f"Scale: black to white is {scale}, in all 16-bit and float images (--pixel-range)")
 
 
 def _class_counts(class_names: Sequence[str], labels: Mapping[str, np.ndarray], everything: bool) -> Table:

@@ -29,6 +29,12 @@ EvaluateOn = Annotated[str | None, option("Where accuracy is measured: test, or 
 SkipUnreadable = Annotated[
     bool | None, typer.Option("--skip-unreadable", help="Leave out missing and damaged images, instead of stopping.")
 ]
+PathColumn = Annotated[str | None, option("A table's column of images, by its heading or its number from 1.")]
+LabelColumn = Annotated[str | None, option("A table's column of labels, or its one-hot columns with commas between.")]
+Sheet = Annotated[str | None, option("The workbook's sheet that has the table.")]
+PixelRange = Annotated[
+    str | None, option("Black and white in 16-bit and float images, as 0,4095.", "found from the images")
+]
 Device = Annotated[str | None, option("auto, cpu, cuda, cuda:N or mps.", "auto")]
 Precision = Annotated[str | None, option("The backbone's precision: auto, fp32 or bf16.", "auto")]
 Oracle = Annotated[str | None, option("Who answers the queries, as module:Class.", "the true labels")]

@@ -71,6 +71,7 @@ class Bank:
         split: Where the split comes from, for the results.
         copy_groups: The near copies that were found among the images, where a test image is one of them. A row holds
             the digest of an image's embedding and the number of its group, so it outlasts any choice of rows.
+        pixel_scale: Which values were black and white in 16-bit and float images, as JSON. A classifier keeps it.
         notes: What was noticed in the data, and the user should know.
     """
 
@@ -94,6 +95,7 @@ class Bank:
     split: str = "given"
     weights_digest: str | None = None
     copy_groups: np.ndarray | None = None
+    pixel_scale: str | None = None
     notes: tuple[str, ...] = ()
 
     @property

@@ -25,6 +25,7 @@ from apl_gym.data.class_names import plain_names
 from apl_gym.data.formats import find_data
 from apl_gym.data.images import view_numbers, without_colour
 from apl_gym.data.source import Source
+from apl_gym.data.table_columns import TableChoices
 from apl_gym.errors import InputError
 from apl_gym.utils.text import check_class_count
 
@@ -46,8 +47,9 @@ def usable_data(settings: BankSettings) -> Bank | ScannedImages:
         check_usable(found)
         if found.unreadable:
             warnings.warn(f"Unreadable images are left out:{format_faults(found.unreadable, 10)}", stacklevel=2)
-    elif settings.view_recipe != ViewSettings():
-        warnings.warn(f"view_recipe has no effect on {found.name}, which is embedded already.", stacklevel=2)
+    elif settings.view_recipe != ViewSettings() or settings.pixel_range:
+        unused = "pixel_range" if settings.pixel_range else "view_recipe"
+        warnings.warn(f"{unused} has no effect on {found.name}, which is embedded already.", stacklevel=2)
     for note in found.notes:
         warnings.warn(note, stacklevel=2)
     return found
@@ -57,7 +59,7 @@ def inspect_data(settings: BankSettings, *, download: bool) -> Bank | ScannedIma
     """Return a ready bank, or the images for one: all that can be known without a model."""
     if isinstance(settings.data, Bank):
         return subset_bank(check_bank(settings.data), settings)
-    found = find_data(settings.data, settings.data_root, download=download)
+    found = find_data(settings.data, settings.data_root, download=download, choices=TableChoices.of(settings))
     return scan_images(found, settings) if isinstance(found, Source) else subset_bank(load_bank(found), settings)
 
 
@@ -104,6 +106,8 @@ def build_bank(images: ScannedImages, settings: BankSettings) -> Bank:
     }
     if (words := plain_names(source.class_names)) != source.class_names:
         fields["plain_words"] = True
+    if images.scale.text:
+        fields["pixel_scale"] = images.scale.text
 
     def digests(part: str) -> Iterator[bytes]:
         return (images.digests[name] for name in images.parts[part].names)

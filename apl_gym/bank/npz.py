@@ -30,6 +30,7 @@ from apl_gym.bank.bank import (
 )
 from apl_gym.bank.cache import BankWriter, cached_bank, key_of
 from apl_gym.config.env_settings import check_template
+from apl_gym.data.pixel_scale import PixelScale
 from apl_gym.errors import AplError, InputError
 from apl_gym.utils.files import atomic_open
 from apl_gym.utils.text import readable
@@ -51,7 +52,7 @@ _DAMAGE_ERRORS = (
 )
 
 _LISTS = (*LABELS, "class_names", "pool_names")
-_TEXTS = ("backbone", "weights_digest", "template", "split")
+_TEXTS = ("backbone", "weights_digest", "template", "split", "pixel_scale")
 _KNOWN_NAMES = (*VECTORS, *_LISTS, *_TEXTS, "copy_groups", "logit_scale", "plain_words", "first_label", "version")
 
 
@@ -217,6 +218,10 @@ def _read_fields(archive: NpzReader) -> dict[str, Any]:
         check_template(fields.get("template", "{}"))
     except ValueError as error:
         raise InputError(f"'template' is {fields['template']!r}, but {error}.") from None
+    try:
+        PixelScale.from_text(fields.get("pixel_scale"))
+    except ValueError:
+        raise InputError("'pixel_scale' is not as `apl embed` writes it. Leave it out.") from None
     if (scale := _read_number(archive, "logit_scale")) is not None:
         if scale <= 0:
             raise InputError(f"'logit_scale' must be above 0, not {scale:g}.")

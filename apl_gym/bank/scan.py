@@ -1,5 +1,6 @@
 """The step before embedding: choose a bank's images, check that each can be read, and identify each by its content."""
 
+import contextlib
 import hashlib
 import itertools
 import os
@@ -10,18 +11,20 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from PIL.Image import Image
 
 from apl_gym.bank.bank import PARTS, TRAINING_PARTS
 from apl_gym.bank.cache import KeyValueStore, open_store
 from apl_gym.config.env_settings import BankSettings
 from apl_gym.data import copies
-from apl_gym.data.images import decode
+from apl_gym.data.images import decode, depth_of_file, used_range_of_file
 from apl_gym.data.junk import JUNK
+from apl_gym.data.pixel_scale import DEPTHS, NO_SCALE, Depth, PixelScale, Range, choose_range
 from apl_gym.data.source import PUBLISHED, ImageList, Source
 from apl_gym.data.splits import draw_parts, subset
 from apl_gym.errors import InputError
@@ -31,14 +34,31 @@ from apl_gym.utils.text import first_few
 
 Item = TypeVar("Item")
 
-VERSION = 1
+VERSION = 2
 DIGEST_BYTES = 16
 MAX_IMAGE_BYTES = 2 * 10**9
 # File times are coarse: a file written this recently could change again and keep its times.
 SETTLED_NANOSECONDS = 2 * 10**9
+SCALE_SAMPLE = 64  # images of each depth decide a set's scale, so that a page need not wait for all
 _BATCH_FILES = 512
+_DEPTH_CODES: tuple[Depth | None, ...] = (None, *DEPTHS)
 _NOT_DECODED = b"\0"  # before the path in a known file's key, so that a full check does not trust a quick one
 _LARGE_GROUP = 20  # more files than one picture usually has copies
+
+
+@dataclass(frozen=True)
+class CheckedFiles:
+    """What is known of some image files, each by its name.
+
+    Attributes:
+        digests: The digest of each readable file's content.
+        depths: What each of those holds, if it is deep.
+        faults: Why each of the others cannot be read.
+    """
+
+    digests: dict[str, bytes] = field(default_factory=dict)
+    depths: dict[str, Depth] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,10 +68,11 @@ class ScannedImages:
     Attributes:
         source: The data set, without its unreadable images.
         parts: The chosen images of each part.
-        digests: The digest of each image's content, by its name.
+        digests: The digest of each image's content, by its name. A deep image's has the scale's mark after it.
         groups: The number that an image shares with its copies and near copies, by its digest.
         unreadable: Why each image that was left out cannot be read, by its name.
         subsets: The parts of which only a subset was chosen.
+        scale: Black and white in the deep images.
     """
 
     source: Source
@@ -60,6 +81,7 @@ class ScannedImages:
     groups: Mapping[bytes, int]
     unreadable: Mapping[str, str]
     subsets: Collection[str]
+    scale: PixelScale
 
     @property
     def split(self) -> str:
@@ -117,15 +139,14 @@ def scan_images(source: Source, settings: BankSettings) -> ScannedImages:
     Raises:
         InputError: If an image cannot be read, and is not to be skipped.
     """
-    digests: dict[str, bytes] = {}
-    unreadable: dict[str, str] = {}
+    checked = CheckedFiles()
     with _open_known_files() as known:
         while True:
             whole = {part: source.listed[part] for part in PARTS if source.listed.get(part)}
             sizes = {part: settings.size_of(part) if source.draw == "nothing" else None for part in whole}
             parts = {part: subset(images, sizes[part]) for part, images in whole.items()}
-            new = [name for images in parts.values() for name in images.names if name not in digests]
-            faults = _check_new(source.root, new, known, digests)
+            new = [name for images in parts.values() for name in images.names if name not in checked.digests]
+            faults = _check_new(source.root, new, known, checked)
             if not faults:
                 break
             if not settings.skip_unreadable:
@@ -133,27 +154,64 @@ def scan_images(source: Source, settings: BankSettings) -> ScannedImages:
                     f"{len(faults):,} of the images in {source.root} cannot be read:{format_faults(faults, 50)}\n"
                     "Mend them, or leave them out with skip_unreadable=True (--skip-unreadable)."
                 )
-            unreadable |= faults
             source = source.without(faults)
+    scale = PixelScale.given(settings.pixel_range)
+    for some in (
+        parts["pool"].names if "pool" in parts else (),
+        checked.depths,
+    ):  # held-out images count only if need be
+        scale = scale.over(find_scale(source.root, checked, some, besides=scale))
+    if settings.pixel_range is None and (note := _note_of_new_scale(source, scale)):
+        source = replace(source, notes=(*source.notes, note))
+    scale = scale.only(checked.depths.values())
+    digests = checked.digests | {
+        name: checked.digests[name] + scale.mark(each) for name, each in checked.depths.items()
+    }
     names = {digest: name for name, digest in digests.items()}
     groups = _find_groups(source.root, names, strict=source.draw == "nothing")
     if source.draw != "nothing" and "pool" in whole:
         whole = draw_parts(source, digests, groups)
         parts = {part: subset(images, settings.size_of(part), digests) for part, images in whole.items()}
     subsets = [part for part in whole if len(parts[part]) < len(whole[part])]
-    return ScannedImages(
-        source, {part: images for part, images in parts.items() if images}, digests, groups, unreadable, subsets
-    )
+    parts = {part: images for part, images in parts.items() if images}
+    return ScannedImages(source, parts, digests, groups, checked.faults, subsets, scale)
 
 
-def check_images(root: Path, names: Sequence[str], *, quick: bool = False) -> tuple[dict[str, bytes], dict[str, str]]:
-    """Return the digests of the images that can be read, and the reasons why the others cannot, both by name.
+def check_images(root: Path, names: Sequence[str], *, quick: bool = False) -> CheckedFiles:
+    """Identify image files by their content, and find those that cannot be read.
 
-    A `quick` check decodes nothing, and so passes a damaged image.
+    A `quick` check decodes only headers, and so passes a damaged image.
     """
-    digests: dict[str, bytes] = {}
     with _open_known_files() as known:
-        return digests, _check_new(root, names, known, digests, quick=quick)
+        _check_new(root, names, known, checked := CheckedFiles(), quick=quick)
+    return checked
+
+
+def find_scale(
+    root: Path, checked: CheckedFiles, names: Iterable[str], *, besides: PixelScale = NO_SCALE
+) -> PixelScale:
+    """Find black and white in the deep images among `names`, from a sample that follows from their content.
+
+    The depths for which `besides` has a range are passed over.
+    """
+    ranges, deep = {}, [name for name in names if name in checked.depths]
+    for depth in {checked.depths[name] for name in deep}.difference(besides.ranges):
+        files = {checked.digests[name]: root / name for name in deep if checked.depths[name] == depth}
+        keys = {digest: b"\0range" + digest for digest in sorted(files)[:SCALE_SAMPLE]}
+        with _open_known_files() as known, ThreadPoolExecutor(thread_count()) as threads:
+            new = [digest for digest, key in keys.items() if key not in known]
+            measured = list(zip(new, threads.map(_measure, map(files.__getitem__, new), new), strict=True))
+            known.put((keys[digest], np.array(used, "<f8").tobytes()) for digest, used in measured if used)
+            used_ranges = np.frombuffer(b"".join(map(known.get, keys.values())), "<f8").reshape(-1, 2)
+        ranges[depth] = choose_range(used_ranges.tolist(), depth)
+    return PixelScale.model_validate(ranges)
+
+
+def decode_known(content: bytes, digest: bytes) -> Image | None:
+    """Decode a file at the scale whose mark follows its digest, or return None if it no longer has that digest."""
+    if digest_of(content) != digest[:DIGEST_BYTES]:
+        return None
+    return decode(content, scale=PixelScale.from_mark(digest[DIGEST_BYTES:]))
 
 
 def read_image_file(path: Path) -> bytes:
@@ -201,9 +259,9 @@ def _open_known_files() -> AbstractContextManager[KeyValueStore]:
 
 
 def _check_new(
-    root: Path, names: Sequence[str], known: KeyValueStore, digests: dict[str, bytes], *, quick: bool = False
+    root: Path, names: Sequence[str], known: KeyValueStore, checked: CheckedFiles, *, quick: bool = False
 ) -> dict[str, str]:
-    """Add to `digests`, and return the faults. A file whose size and times are as last seen is not read again."""
+    """Add to `checked`, and return the new faults. A file whose size and times are as last seen is not read again."""
     faults, prefix = {}, _NOT_DECODED if quick else b""
     with progress_bar("Checking images", len(names)) as bar, ThreadPoolExecutor(thread_count()) as threads:
         for batch in batched(names, _BATCH_FILES):
@@ -212,23 +270,51 @@ def _check_new(
                 last_seen = {
                     name: (quick and known.get(prefix + file)) or known.get(file) for name, file in files.items()
                 }
-            pending = {}
+            pending, facts = {}, {}  # a file's facts are its digest and a byte for its depth
             for name, file in files.items():
-                if last_seen[name] and last_seen[name][DIGEST_BYTES:] == _file_stamp(file):
-                    digests[name] = last_seen[name][:DIGEST_BYTES]
+                if last_seen[name] and last_seen[name][DIGEST_BYTES + 1 :] == _file_stamp(file):
+                    facts[name] = last_seen[name]
                 else:
                     pending[name] = threads.submit(_read_and_check, file, quick=quick)
             seen = []
             for name, result in pending.items():
                 try:
-                    digests[name], stamp = result.result()
+                    facts[name], stamp = result.result()
                 except InputError as error:
                     faults[name] = str(error)
                 else:
-                    seen += [(prefix + files[name], digests[name] + stamp)] if stamp else []
+                    seen += [(prefix + files[name], facts[name] + stamp)] if stamp else []
             known.put(seen)
+            for name in filter(facts.__contains__, batch):
+                checked.digests[name] = facts[name][:DIGEST_BYTES]
+                if depth := _DEPTH_CODES[facts[name][DIGEST_BYTES]]:
+                    checked.depths[name] = depth
             bar.advance(len(batch))
+    checked.faults.update(faults)
     return faults
+
+
+def _measure(file: Path, digest: bytes) -> Range | None:
+    with contextlib.suppress(InputError):  # a quick check passes a damaged image, which is reported later
+        if digest_of(content := read_image_file(file)) == digest:
+            return used_range_of_file(content)
+    return None
+
+
+def _note_of_new_scale(source: Source, scale: PixelScale) -> str | None:
+    """Remember a set's scale, and say so if it differs from last time."""
+    if not scale.text:
+        return None
+    with _open_known_files() as known:
+        key = b"\0scale" + os.fsencode(source.root / source.name)
+        before = PixelScale.from_text(known.get(key).decode())
+        known.put([(key, scale.text.encode())])
+    if before.over(scale) == scale.over(before):
+        return None
+    return (
+        f"The images have changed, and so has their scale: it was {before}, and is now {scale}. That changes their "
+        "embeddings, and a split by content. To keep the old one, give it as `pixel_range` (--pixel-range)."
+    )
 
 
 def _find_groups(root: Path, names: Mapping[bytes, str], *, strict: bool) -> dict[bytes, int]:
@@ -255,9 +341,9 @@ def _find_groups(root: Path, names: Mapping[bytes, str], *, strict: bool) -> dic
 def _sketch(file: Path, digest: bytes) -> bytes:
     try:
         content = read_image_file(file)
-        if digest_of(content) != digest:
+        if not (image := decode_known(content, digest)):
             raise InputError("it changed while the images were being checked. Run again to go on")
-        return copies.sketch(decode(content), len(content))
+        return copies.sketch(image, len(content))
     except InputError as error:
         raise InputError(f"Cannot read {file}: {error}.") from None
 
@@ -281,4 +367,4 @@ def _read_and_check(file: bytes, *, quick: bool) -> tuple[bytes, bytes | None]:
     content = read_image_file(Path(os.fsdecode(file)))
     if not quick:
         decode(content, rough=True)
-    return digest_of(content), stamp
+    return digest_of(content) + bytes([_DEPTH_CODES.index(depth_of_file(content))]), stamp

@@ -122,15 +122,15 @@ class EmbeddingStream:
         """Check some rows' files, and report the images of which no copy can be read."""
         ids = self._collection.ids
         copies = {row: self._collection.names[ids[self._wanted[row][0]]] for row in rows}
-        digests, faults = check_images(self._root, [name for names in copies.values() for name in names])
+        checked = check_images(self._root, [name for names in copies.values() for name in names])
         readable: dict[int, WantedImage] = {}
         lost = {}
         for row, (first, *others) in copies.items():
             _, digest, views = self._wanted[row]
-            if sound := [name for name in (first, *others) if digests.get(name, b"").hex() == ids[name]]:
+            if sound := [name for name in (first, *others) if checked.digests.get(name, b"").hex() == ids[name]]:
                 readable[row] = sound[0], digest, views
             else:
-                lost[first] = faults.get(first, "it has changed, and joins at the next start")
+                lost[first] = checked.faults.get(first, "it has changed, and joins at the next start")
         if lost:
             self._on_unreadable([ids[name] for name in lost])
             self.unreadable = self.unreadable | lost  # a new dict, since other threads may be reading the old

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -14,12 +14,16 @@ import torch
 from PIL.Image import Image
 
 from apl_gym.bank.bank import Bank
-from apl_gym.bank.scan import batched, check_images, digest_of, format_faults
+from apl_gym.bank.scan import CheckedFiles, batched, check_images, digest_of, find_scale, format_faults
 from apl_gym.bank.vectors import CPU_BATCH, EmbeddingCache, WantedImage
 from apl_gym.config.env_settings import BankSettings
-from apl_gym.data.image_folders import FolderTree
+from apl_gym.data.archives import is_unpacked
+from apl_gym.data.formats import holds_images, list_images
 from apl_gym.data.images import upright_rgb, view_numbers
+from apl_gym.data.pixel_scale import NO_SCALE, Depth, PixelScale
+from apl_gym.data.table_columns import NO_CHOICES, TableChoices
 from apl_gym.errors import InputError
+from apl_gym.utils.files import absolute
 from apl_gym.utils.text import first_few, shown
 
 ImageInput = str | os.PathLike[str] | Image
@@ -35,25 +39,24 @@ class ImageCollection:
     Attributes:
         root: The images' folder, or None if only their embeddings are known.
         ids: Each image's id by its name, which is a path from `root`.
+        scale: Black and white in the deep images.
+        depths: What each deep image holds, by its name.
     """
 
     root: Path | None
     ids: Mapping[str, str]
+    scale: PixelScale = NO_SCALE
+    depths: Mapping[str, Depth] = field(default_factory=dict)
 
     @classmethod
-    def of_folder(cls, folder: Path, *, quick: bool = False) -> Self:
+    def of_folder(cls, folder: Path, *, quick: bool = False, choices: TableChoices = NO_CHOICES) -> Self:
         """Collect every readable image in a folder, at any depth, with the digest of its content as its id.
 
-        With `quick`, no image is decoded, so damaged ones are among them.
+        An archive or a table will do for the folder. With `quick`, no image is decoded, so damaged ones are among them.
         """
-        names = list(FolderTree(folder).images(""))
-        digests, faults = check_images(folder, names, quick=quick)
-        unreadable = format_faults({shown(name): fault for name, fault in faults.items()}, 10)
-        if not digests:
-            raise InputError(f"{folder} has no images" + (f" that can be read:{unreadable}" if faults else "."))
-        if faults:
-            warnings.warn(f"Unreadable images in {folder} are left out:{unreadable}", stacklevel=2)
-        return cls(folder, {name: digests[name].hex() for name in names if name in digests})
+        root, checked = _readable_images(folder, choices, quick=quick)
+        ids = {name: digest.hex() for name, digest in checked.digests.items()}
+        return cls(root, ids, find_scale(root, checked, checked.depths), checked.depths)
 
     @classmethod
     def of_bank(cls, bank: Bank, root: Path | None) -> Self:
@@ -66,7 +69,8 @@ class ImageCollection:
         names = list(map(str, bank.pool_names.tolist()))
         if twice := [repr(name) for name, count in Counter(names).items() if count > 1]:
             raise InputError(f"Answers are kept by `pool_names`, so each must occur once: {first_few(twice)}.")
-        return cls(root, {name: digest_of(os.fsencode(name)).hex() for name in names})
+        scale = PixelScale.from_text(bank.pixel_scale)
+        return cls(root, {name: digest_of(os.fsencode(name)).hex() for name in names}, scale)
 
     @cached_property
     def names(self) -> dict[str, list[str]]:
@@ -103,7 +107,10 @@ class ImageCollection:
     def wanted(self, settings: BankSettings) -> list[WantedImage]:
         """List the images in the order of the rows, with the views that the settings ask for."""
         views = view_numbers(settings.views or 0, settings.train_views or 0).values()
-        return [(names[0], bytes.fromhex(image), views) for image, names in self.names.items()]
+        return [
+            (first, bytes.fromhex(image) + self.scale.mark(self.depths.get(first)), views)
+            for image, (first, *_) in self.names.items()
+        ]
 
     def embed(self, vectors: EmbeddingCache, settings: BankSettings) -> dict[str, np.ndarray]:
         """Embed the images, computing only what the cache lacks, and return them as `read_vectors` does."""
@@ -127,9 +134,15 @@ def read_vectors(vectors: EmbeddingCache, digests: Sequence[bytes], settings: Ba
 
 
 def embed_pictures(
-    given: Pictures, vectors: EmbeddingCache, settings: BankSettings
+    given: Pictures, vectors: EmbeddingCache, settings: BankSettings, scale: PixelScale = NO_SCALE
 ) -> tuple[list[str | None], np.ndarray]:
-    """Embed files, folders and PIL images.
+    """Embed files, PIL images, and all the images of folders, archives and tables.
+
+    Args:
+        given: The images.
+        vectors: The backbone's cache.
+        settings: They give the choices for a table, and any `pixel_range`.
+        scale: That of the images that a classifier was trained on. Where it has no range, the given files decide.
 
     Returns:
         Each image's path, if it has one, and the embeddings, shape `(n, D)`, rounded to fp16 as a bank's are.
@@ -137,36 +150,59 @@ def embed_pictures(
     Raises:
         InputError: If an image cannot be read.
     """
-    items = _expand_folders([given] if isinstance(given, str | os.PathLike | Image) else given)
-    places = {item: os.path.abspath(item) for item in items if isinstance(item, str)}  # noqa: PTH100 (links stay)
-    digests, faults = check_images(Path(), list(places.values()))
-    if faults:
-        named = {shown(path): faults[place] for path, place in places.items() if place in faults}
+    items = _expand([given] if isinstance(given, str | os.PathLike | Image) else given, TableChoices.of(settings))
+    places = dict(item for item in items if isinstance(item, tuple))
+    checked = check_images(Path(), list(places.values()))
+    if checked.faults:
+        named = {shown(path): checked.faults[place] for path, place in places.items() if place in checked.faults}
         raise InputError(f"{len(named):,} of the images cannot be read:{format_faults(named, 10)}")
-    files = ImageCollection(Path(), {place: digest.hex() for place, digest in digests.items()})
+    scale = PixelScale.given(settings.pixel_range).over(scale)
+    if (guessed := find_scale(Path(), checked, checked.depths, besides=scale)).ranges:
+        warnings.warn(
+            f"The classifier has no scale for such images, so these decide: black to white is {guessed}. "
+            "To fix it, give `pixel_range` (--pixel-range).",
+            stacklevel=3,
+        )
+    ids = {place: digest.hex() for place, digest in checked.digests.items()}
+    files = ImageCollection(Path(), ids, scale.over(guessed), checked.depths)
     from_files = files.embed(vectors, settings)["pool"] if places else np.zeros(0)
-    from_memory = _embed_in_memory([item for item in items if isinstance(item, Image)], vectors)
-    row_of = {path: files.rows[files.ids[place]] for path, place in places.items()}
-    rows = [from_files[row_of[item]] if isinstance(item, str) else next(from_memory) for item in items]
-    return [item if isinstance(item, str) else None for item in items], np.array(rows)
+    from_memory = _embed_in_memory([item for item in items if isinstance(item, Image)], vectors, files.scale)
+    rows = [next(from_memory) if isinstance(item, Image) else from_files[files.rows[ids[item[1]]]] for item in items]
+    return [None if isinstance(item, Image) else item[0] for item in items], np.array(rows)
 
 
-def _expand_folders(given: Iterable[ImageInput]) -> list[str | Image]:
-    items: list[str | Image] = []
+def _readable_images(path: Path, choices: TableChoices, *, quick: bool = False) -> tuple[Path, CheckedFiles]:
+    """List and check the images that a path holds, with a warning of the unreadable ones."""
+    root, names = list_images(path, choices)
+    checked = check_images(root, names, quick=quick)
+    unreadable = format_faults({shown(name): fault for name, fault in checked.faults.items()}, 10)
+    if not checked.digests:
+        raise InputError(f"{path} has no images" + (f" that can be read:{unreadable}" if checked.faults else "."))
+    if checked.faults:
+        warnings.warn(f"Unreadable images in {path} are left out:{unreadable}", stacklevel=3)
+    return root, checked
+
+
+def _expand(given: Iterable[ImageInput], choices: TableChoices) -> list[tuple[str, str] | Image]:
+    """List the images: those in memory, and for each file the path to show and the one to read."""
+    items: list[tuple[str, str] | Image] = []
     for item in given:
         if isinstance(item, Image):
             items.append(item)
         elif not isinstance(item, str | os.PathLike):
             raise InputError(f"An image must be a path or a PIL image, not {type(item).__name__}.")
-        elif os.path.isdir(path := os.path.expanduser(item)):  # noqa: PTH111, PTH112 (these never raise)
-            items += (str(Path(path, name)) for name in ImageCollection.of_folder(Path(path).absolute()).ids)
+        elif holds_images(place := absolute(path := os.path.expanduser(item))):  # noqa: PTH111 (never raises)
+            root, checked = _readable_images(place, choices)
+            # A table's images are files of their own. Packed ones are shown inside their file, and not in the cache.
+            start = path if root == place or is_unpacked(root) else root
+            items += ((str(Path(start, name)), str(root / name)) for name in checked.digests)
         else:
-            items.append(path)
+            items.append((path, str(place)))
     return items
 
 
-def _embed_in_memory(images: list[Image], vectors: EmbeddingCache) -> Iterator[np.ndarray]:
+def _embed_in_memory(images: list[Image], vectors: EmbeddingCache, scale: PixelScale) -> Iterator[np.ndarray]:
     for batch in batched(images, CPU_BATCH):
         model = vectors.backbone
-        pixels = torch.stack([model.preprocess(upright_rgb(image)) for image in batch])
+        pixels = torch.stack([model.preprocess(upright_rgb(image, scale)) for image in batch])
         yield from model.encode_images(pixels).numpy().astype(np.float16)

@@ -20,9 +20,9 @@ from apl_gym.backbones import loading
 from apl_gym.backbones.identity import Identity
 from apl_gym.bank.bank import Bank, check_origin
 from apl_gym.bank.cache import KeyValueStore, key_of, open_store
-from apl_gym.bank.scan import batched, digest_of, thread_count
+from apl_gym.bank.scan import batched, decode_known, digest_of, thread_count
 from apl_gym.config.env_settings import BankSettings, ViewSettings
-from apl_gym.data.images import decode, numbered_view, without_colour
+from apl_gym.data.images import numbered_view, without_colour
 from apl_gym.errors import BackboneError, InputError
 from apl_gym.utils.files import cache_folder
 from apl_gym.utils.progress import progress_bar
@@ -272,9 +272,8 @@ def _preprocess(job: _Job, backbone: "Backbone", recipe: ViewSettings) -> list["
         content = job.file.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {job.file} any more: {error.strerror}. Run again to go on.") from None
-    if digest_of(content) != job.digest:
+    if not (image := decode_known(content, job.digest)):
         raise InputError(f"{job.file} changed while the images were being embedded. Run again to go on.")
-    image = decode(content)
     # Seeded by the pixels, a view is the same whatever the file's name, format or place in the set.
     seed = int.from_bytes(digest_of(image.resize((8, 8), 0).tobytes()))
     return [backbone.preprocess(numbered_view(image, backbone.image_size, recipe, seed, view)) for view in job.views]

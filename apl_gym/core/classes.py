@@ -87,6 +87,7 @@ class Classes:
                 backbone=bank.backbone,
                 weights_digest=bank.weights_digest,
                 template=bank.template,
+                pixel_scale=bank.pixel_scale,
             ),
         )
 

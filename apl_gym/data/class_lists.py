@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from apl_gym.data.label_tables import HEADINGS, TABLE_SUFFIXES, heading_key
+from apl_gym.data.table_columns import HEADINGS, heading_key
+from apl_gym.data.table_files import TEXT_SUFFIXES
 from apl_gym.errors import InputError
 from apl_gym.utils.text import (
     DELIMITERS,
@@ -34,7 +35,7 @@ MAX_CLASS_NAME = 200
 MAX_CLASS_LIST_BYTES = 20 * 10**6
 
 _UNREAD_SUFFIXES = (".rtf", ".doc", ".docx", ".odt", ".pages", ".pdf", ".yaml", ".yml", ".xml", ".npy", ".npz", ".pkl")
-_FILE_SUFFIXES = (*TABLE_SUFFIXES, *SPREADSHEET_SUFFIXES, *_UNREAD_SUFFIXES, ".json", ".names", ".md")
+_FILE_SUFFIXES = (*TEXT_SUFFIXES, *SPREADSHEET_SUFFIXES, *_UNREAD_SUFFIXES, ".json", ".names", ".md")
 _HEADINGS = ("classnames", "name", "names", "classes", "categories", *HEADINGS["label"])
 _ID_HEADING = re.compile(r"(class|label|category)?(id|idx|index|no|number|code)s?")
 _BULLET = re.compile(r"^[-*•]\s+")

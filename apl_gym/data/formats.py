@@ -6,19 +6,23 @@ To add a format, write a module whose reader ends in `source.make_source`, and a
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from apl_gym.data.image_folders import read_folder
-from apl_gym.data.label_tables import TABLE_SUFFIXES, read_label_table
-from apl_gym.data.layouts import read_folder_with_split_file
+from apl_gym.data.archives import is_archive, plain_name, unpacked
+from apl_gym.data.downloaded_sets import find_shards, read_any_folder
+from apl_gym.data.image_folders import FolderTree
+from apl_gym.data.label_tables import find_images, read_label_table
 from apl_gym.data.named import NAMED_SETS, read_named
 from apl_gym.data.source import Source
+from apl_gym.data.table_columns import NO_CHOICES, TableChoices, read_paths
+from apl_gym.data.table_files import TABLE_SUFFIXES, read_grid, read_shards
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.utils.files import data_folder
-from apl_gym.utils.text import SPREADSHEET_SUFFIXES
+from apl_gym.utils.text import SPREADSHEET_SUFFIXES, reading
 
 DEMO_FILES = {name: Path(__file__).parent / "demo" / f"{name}.npz" for name in ("demo", "demo-clip")}
+_OTHER_ARCHIVES = (".7z", ".rar", ".zst", ".gz", ".bz2", ".xz")
 
 
 @dataclass(frozen=True)
@@ -28,12 +32,13 @@ class DataFormat:
     Attributes:
         description: What messages call it.
         matches: Whether an existing path is of this kind.
-        read: Given the path and the data root, returns the lists of images, or the path of an embedding file.
+        read: Given the path, any data root and the choices for a table, returns the lists of images, or the path of
+            an embedding file.
     """
 
     description: str
     matches: Callable[[Path], bool]
-    read: Callable[[Path, Path], Source | Path]
+    read: Callable[[Path, Path | None, TableChoices], Source | Path]
 
 
 def has_suffix(*suffixes: str) -> Callable[[Path], bool]:
@@ -41,23 +46,33 @@ def has_suffix(*suffixes: str) -> Callable[[Path], bool]:
     return lambda path: path.suffix.lower() in suffixes
 
 
+def _read_archive(path: Path, data_root: Path | None, choices: TableChoices) -> Source:
+    folder = unpacked(path)
+    with reading(path, "archive"):
+        if table := lone_table(folder):
+            return read_label_table(table, data_root or path.parent, choices)
+        return replace(read_any_folder(folder, data_root, choices), name=plain_name(path))
+
+
 # The first that matches a path reads it.
 FORMATS = (
-    DataFormat(
-        "a folder of images", Path.is_dir, lambda path, _: read_folder_with_split_file(path) or read_folder(path)
-    ),
-    DataFormat("a table (.csv, .tsv)", has_suffix(*TABLE_SUFFIXES), read_label_table),
-    DataFormat("an embedding file (.npz)", has_suffix(".npz"), lambda path, _: path),
+    DataFormat("a folder of images", Path.is_dir, read_any_folder),
+    DataFormat("an archive (.zip, .tar.gz)", is_archive, _read_archive),
+    DataFormat("a table (.csv, .xlsx, .json, .parquet)", has_suffix(*TABLE_SUFFIXES), read_label_table),
+    DataFormat("an embedding file (.npz)", has_suffix(".npz"), lambda path, *_: path),
 )
 
 
-def find_data(data: object, data_root: Path | None, *, download: bool) -> Source | Path:
+def find_data(
+    data: object, data_root: Path | None, *, download: bool, choices: TableChoices = NO_CHOICES
+) -> Source | Path:
     """Find and list the data that a name or a path stands for. A set's name wins over a folder of that name.
 
     Args:
         data: The value of the `data` keyword.
         data_root: The folder of the named sets, or None for the default.
         download: Whether to download a named set that is absent.
+        choices: What the user has said about a table.
 
     Returns:
         The lists of images, or the path of an embedding file.
@@ -82,9 +97,50 @@ def find_data(data: object, data_root: Path | None, *, download: bool) -> Source
         raise InputError(f"There is no file or folder {path.absolute()}.")
     for data_format in FORMATS:
         if data_format.matches(path):
-            return data_format.read(path, data_folder(data_root))
-    hint = " Save a spreadsheet as CSV." if path.suffix.lower() in SPREADSHEET_SUFFIXES else ""
-    raise InputError(f"{path} is not {_list_formats()}.{hint}")
+            return data_format.read(path, data_root, choices)
+    raise unknown_format(path)
+
+
+def holds_images(path: Path) -> bool:
+    """Tell whether a path is one that `list_images` takes: a folder, an archive or a table."""
+    return os.path.isdir(path) or is_archive(path) or path.suffix.lower() in TABLE_SUFFIXES  # noqa: PTH112 (no error)
+
+
+def list_images(path: Path, choices: TableChoices = NO_CHOICES) -> tuple[Path, list[str]]:
+    """List the images in a folder, an archive or parquet files, or those that a table names, whatever their labels.
+
+    Returns:
+        A folder, which may be in the cache, and the images' paths from there.
+
+    Raises:
+        InputError: If a file cannot be read.
+    """
+    if (folder := unpacked(path)).is_dir():
+        if not (shards := find_shards(tree := FolderTree(folder))):
+            return folder, list(tree.images(""))
+    with reading(path, "table"):
+        grid = read_shards(folder, shards, choices) if folder.is_dir() else read_grid(path, choices)
+        if not (rows := read_paths(grid, choices)):
+            raise InputError("It names no images.")
+        root, rows = find_images(folder, grid, rows, None)
+    files = list(dict.fromkeys(Path(os.path.normpath(root / row.path)) for row in rows))
+    if not all(file.is_relative_to(root) for file in files):
+        root = Path(os.path.commonpath([file.parent for file in files]))
+    return root, [file.relative_to(root).as_posix() for file in files]
+
+
+def lone_table(folder: Path) -> Path | None:
+    """Return the table that is all that an archive's folder holds, as Kaggle's labels.csv.zip has one."""
+    inside = list(folder.iterdir())
+    return inside[0] if len(inside) == 1 and inside[0].suffix.lower() in TABLE_SUFFIXES else None
+
+
+def unknown_format(path: Path) -> InputError:
+    """Return the error for a file of none of the `FORMATS`."""
+    hints = dict.fromkeys(SPREADSHEET_SUFFIXES, " Save it as CSV.") | dict.fromkeys(
+        _OTHER_ARCHIVES, " Unpack it first."
+    )
+    return InputError(f"{path} is not {_list_formats()}.{hints.get(path.suffix.lower(), '')}")
 
 
 def _list_formats() -> str:

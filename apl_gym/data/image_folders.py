@@ -35,7 +35,7 @@ class FolderTree:
         folders, images = [], []
         for entry in entries:
             name = folder + entry.name
-            if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES:
+            if is_system_file(entry.name):
                 self.skipped["hidden or system files"].append(name)
             elif entry.is_symlink() and self._leads_back(name):
                 self.skipped["links that lead in a circle"].append(name)
@@ -98,6 +98,11 @@ def read_folder(path: Path) -> Source:
     if deeper:
         notes.append(f"Folders inside a class's folder count as that class, as for {deeper[0]}.")
     return make_source(path, tree.root, entries, tree.skipped, notes)
+
+
+def is_system_file(name: str) -> bool:
+    """Tell whether a file or folder is hidden, or one that an operating system leaves behind."""
+    return name.startswith(".") or name.lower() in _SYSTEM_FILES
 
 
 def folder_name(folder: str) -> str:

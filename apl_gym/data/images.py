@@ -3,23 +3,39 @@
 torchvision's random transforms draw from torch's global generator, so the draws for a view are made here instead.
 """
 
+import contextlib
 import dataclasses
 import io
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from apl_gym.config.env_settings import ViewSettings
+from apl_gym.data import rasters
+from apl_gym.data.pixel_scale import NO_SCALE, Depth, PixelScale, Range, to_8_bits
+from apl_gym.data.rasters import Raster
 from apl_gym.errors import InputError
+from apl_gym.utils.extras import import_extra
 
 MAX_PIXELS = 150_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
-# Pillow cannot read HEIC. It counts as an image all the same, so that a phone's photos are not passed over in silence.
+"""The formats that Pillow is asked to read."""
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".j2k", ".jpf", ".jpx", ".heic", ".heif", ".hif", ".jxl"),
 )
+_MAX_VALUES = 4 * MAX_PIXELS
+_TOO_LARGE = f"too large; the limit is {MAX_PIXELS:,} pixels"
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_JPEG_XL_STARTS = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+# Any data, with each of the restart markers for which a decoder may be waiting.
+_JPEG_FILLER = b"".join(bytes([*range(201, 9, -3), 0xFF, marker]) for marker in range(0xD0, 0xD8))
+_PNG_START = b"\x89PNG\r\n\x1a\n"
+_PNG_METADATA = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
 _MAX_ASPECT = 4 / 3
 # By EXIF orientation.
 _TRANSPOSITIONS = {
@@ -33,39 +49,55 @@ _TRANSPOSITIONS = {
 }
 
 
-def decode(content: bytes, *, rough: bool = False, least_side: int = 1) -> Image.Image:
+def decode(content: bytes, *, scale: PixelScale = NO_SCALE, rough: bool = False, least_side: int = 1) -> Image.Image:
     """Decode a file's bytes to the upright RGB image that a viewer shows.
 
     Args:
         content: The file's bytes.
+        scale: Black and white in the image's set. Without it, a deep image is taken as a set of its own.
         rough: Whether a smaller image will do. The whole file is still read, but faster.
         least_side: With `rough`, the shortest side that is wanted, in pixels.
 
     Raises:
         InputError: If the image is damaged, too large or of an unknown format. The message does not name the file.
     """
-    too_large = f"the limit is {MAX_PIXELS:,} pixels"
-    try:
-        image = Image.open(io.BytesIO(content), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise InputError(f"{image.width} × {image.height} is too large; {too_large}")
-        if rough:
-            image.draft(None, (least_side, least_side))
-        image.load()
-        return upright_rgb(image)
-    except InputError:
-        raise
-    except Image.DecompressionBombError:
-        raise InputError(f"too large; {too_large}") from None
-    except UnidentifiedImageError:
-        raise InputError(f"not one of {', '.join(FORMATS)}" if content else "the file is empty") from None
-    except Exception as error:  # Pillow's decoders raise errors of many kinds on a damaged file.
-        raise InputError(f"damaged ({error})") from None
+    with _decoding(content):
+        try:
+            return _load(_open(content), scale, least_side if rough else None)
+        except (OSError, ValueError, SyntaxError):
+            if (mended := _mended(content)) is None:
+                raise
+            return _load(_open(mended), scale, least_side if rough else None)
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
+def upright_rgb(image: Image.Image, scale: PixelScale = NO_SCALE) -> Image.Image:
     """Apply the image's EXIF orientation and convert it to 8-bit RGB, on white where it is transparent."""
-    return _as_rgb(_upright(image))
+    return _load(rasters.in_memory(image) or image, scale)
+
+
+def depth_of_file(content: bytes) -> Depth | None:
+    """Tell from a file's header what it holds, if it is deep. Raises `InputError` as `decode` does."""
+    if content.startswith(_JPEG_XL_STARTS):  # its library cannot stop at the header
+        return None
+    with _decoding(content):
+        if _is_heif(content):
+            _check_size(_open_heif(content).size)
+            return None
+        return opened.depth if isinstance(opened := _open(_without_png_metadata(content)), Raster) else None
+
+
+def used_range_of_file(content: bytes) -> Range | None:
+    """Return the range of a deep image's values, but for gaps and outliers. Raises `InputError` as `decode` does."""
+    with _decoding(content):
+        return opened.read().used_range if isinstance(opened := _open(_without_png_metadata(content)), Raster) else None
+
+
+def suffix_of(content: bytes) -> str:
+    """Return a suffix for an image that came without a name. Files are decoded by their content, so any would do."""
+    with contextlib.suppress(Exception):
+        if (suffix := f".{Image.open(io.BytesIO(content), formats=FORMATS).format}".lower()) in SUFFIXES[2:]:
+            return suffix
+    return ".jpg"
 
 
 def view_numbers(views: int, train_views: int) -> dict[str, range]:
@@ -137,27 +169,101 @@ def crop_box(
     return left, top, left + across, top + down
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    """Avoid Pillow's `exif_transpose`, which writes every tag back and so fails on a photo with one odd tag."""
+@contextlib.contextmanager
+def _decoding(content: bytes) -> Iterator[None]:
     try:
-        transposition = _TRANSPOSITIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except SyntaxError:  # Pillow's word for metadata that it cannot parse
-        return image
-    return image if transposition is None else image.transpose(transposition)
+        yield
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        raise InputError(_TOO_LARGE) from None
+    except UnidentifiedImageError:
+        known = ", ".join((*FORMATS, "HEIC", "JPEG XL"))
+        raise InputError(f"not one of {known}" if content else "the file is empty") from None
+    except Exception as error:  # Decoders raise errors of many kinds on a damaged file.
+        raise InputError(f"damaged ({str(error).strip()})") from None
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = _as_8_bits(np.asarray(image))
+def _open(content: bytes) -> Image.Image | Raster:
+    opened: Image.Image | Raster | None
+    if _is_heif(content):
+        _check_size((heif := _open_heif(content)).size)
+        return heif.to_pillow()
+    if content.startswith(_JPEG_XL_STARTS):
+        opened = _decode_jpeg_xl(content)
+    elif not (opened := rasters.open_tiff(content)):
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
+        opened = rasters.as_raster(image, content) or image
+    _check_size(opened.size, opened.bands if isinstance(opened, Raster) else 1)
+    return opened
+
+
+def _check_size(size: tuple[int, int], bands: int = 1) -> None:
+    width, height = size
+    if width * height > MAX_PIXELS:
+        raise InputError(f"{width} × {height} is {_TOO_LARGE}")
+    if width * height * bands > _MAX_VALUES:
+        raise InputError(f"{width} × {height} × {bands} is {_TOO_LARGE} of four bands")
+
+
+def _load(opened: Image.Image | Raster, scale: PixelScale, least_side: int | None = None) -> Image.Image:
+    if isinstance(opened, Raster):
+        samples = opened.read()
+        image, orientation = samples.image(scale), samples.orientation
+    else:
+        if least_side:
+            opened.draft(None, (least_side, least_side))
+        opened.load()
+        image, orientation = opened, rasters.orientation_of(opened)
+    # Not Pillow's `exif_transpose`, which writes every tag back and so fails on a photo with one odd tag.
+    if orientation in _TRANSPOSITIONS:
+        image = image.transpose(_TRANSPOSITIONS[orientation])
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
-def _as_8_bits(values: np.ndarray) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
-    low, high = values.min(), values.max()
-    white = 1 if values.dtype.kind == "f" else 255 if high <= 255 else 65535
-    if not 0 <= low <= high <= white:
-        raise InputError(f"its values run from {low:g} to {high:g}, so white is unknown; save it with 8 or 16 bits")
-    return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+def _is_heif(content: bytes) -> bool:
+    """AVIF is in the same container, and Pillow reads it."""
+    brands = content[8 : min(64, int.from_bytes(content[:4]))]
+    return content[4:8] == b"ftyp" and brands.startswith(_HEIF_BRANDS) and b"avi" not in brands
+
+
+def _open_heif(content: bytes) -> Any:
+    return import_extra("pillow_heif", "heic", "HEIC").open_heif(io.BytesIO(content))
+
+
+def _decode_jpeg_xl(content: bytes) -> Image.Image:
+    import imagecodecs
+
+    room = np.empty(_MAX_VALUES, np.uint8).data  # a larger image is refused, and what stays unused costs nothing
+    values = imagecodecs.jpegxl_decode(content, index=0, out=room)
+    pixels = to_8_bits(values, (0, 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max))
+    return Image.fromarray(pixels)
+
+
+def _mended(content: bytes) -> bytes | None:
+    """Return a file without a fault that viewers overlook, or None if it lacks pixels."""
+    if content.startswith(_PNG_START):
+        return _without_png_metadata(content)
+    if not content.startswith(_JPEG_START):
+        return None
+    # At the end marker, a decoder makes up what is missing. Nothing is, if more data would make no difference.
+    ended, filled = (content.rstrip(b"\xff") + more + _JPEG_END for more in (b"", _JPEG_FILLER))
+    with contextlib.suppress(OSError):
+        if Image.open(io.BytesIO(ended)).tobytes() == Image.open(io.BytesIO(filled)).tobytes():
+            return ended
+    return None
+
+
+def _without_png_metadata(content: bytes) -> bytes:
+    """Drop a PNG's texts and colour profile, which Pillow refuses above 1 MB. Other files stay as they are."""
+    if not content.startswith(_PNG_START):
+        return content
+    kept, start = [_PNG_START], len(_PNG_START)
+    while content[start + 4 : start + 8].isalpha():
+        end = start + 12 + int.from_bytes(content[start : start + 4])
+        if content[start + 4 : start + 8] not in _PNG_METADATA:
+            kept.append(content[start:end])
+        start = end
+    return b"".join(kept)

@@ -1,76 +1,113 @@
-"""The reader for a label table, which has an image's path, its label and perhaps its split in each row."""
+"""The reader for label tables, which have an image's path, its label and perhaps its split in each row."""
 
 import functools
-import itertools
 import posixpath
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from apl_gym.data.archives import is_archive, unpacked
+from apl_gym.data.image_folders import FolderTree
+from apl_gym.data.image_search import ImageSearch
 from apl_gym.data.junk import JUNK, NONE_OF_THESE, means_junk
-from apl_gym.data.source import PART_NAMES, Source, make_source
+from apl_gym.data.source import PART_NAMES, Source, make_source, part_named
+from apl_gym.data.table_columns import NO_CHOICES, Grid, NotLabelsError, Row, TableChoices, read_labels
+from apl_gym.data.table_files import read_grid
 from apl_gym.errors import InputError
-from apl_gym.utils.text import Table, first_few, folded, from_cell, loose, read_table, reading
+from apl_gym.utils.files import data_folder
+from apl_gym.utils.text import first_few, folded, loose, reading
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 # What R, databases and spreadsheets write for a missing value.
 NO_VALUE = re.compile(r"na|n/a|nan|<na>|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
-# The headings of each column, as `heading_key` gives them. Where a table has several for one column, the first is used.
-HEADINGS = {
-    "path": ("path", "filepath", "imagepath", "imgpath", "file", "filename", "imagefile", "image", "imagename", "img"),
-    "label": ("classname", "labelname", "label", "labels", "class", "category", "target"),
-    "split": ("split", "splits", "datasplit", "set", "subset", "partition"),
-}
-_NO_HEADER = "It needs a header that names the columns 'path' and 'label', and perhaps 'split'."
 
 
-class Row(NamedTuple):
-    """One row of a label table, with the number of the line on which it starts."""
+class TableImages(NamedTuple):
+    """A table's labelled images.
 
-    line: int
-    path: str
-    label: str
-    split: str = ""
+    Attributes:
+        root: The folder at which their paths start.
+        rows: The rows, each with the real path of its image.
+        heading: That of the labels' column, if there is one such column with a heading.
+        skipped: The rows that were passed over, by reason.
+        notes: What the user should know.
+    """
+
+    root: Path
+    rows: list[Row]
+    heading: str | None
+    skipped: Mapping[str, Sequence[str]]
+    notes: list[str]
 
 
-def read_label_table(path: Path, data_root: Path | None = None) -> Source:
-    """Read a label table whose paths start at its own folder or, if the images are not there, at `data_root`.
+def read_label_table(path: Path, data_root: Path | None = None, choices: TableChoices = NO_CHOICES) -> Source:
+    """Read a label table whose images are in its own folder, in `data_root`, or in the file itself.
 
     Raises:
-        InputError: If a row is incomplete, an image has two labels, or none of the images is found.
+        InputError: If the columns are unclear, a row is incomplete, an image has two labels, or none is found.
     """
-    rows, notes = read_rows(path)
     with reading(path, "table"):
-        _check_rows(rows)
-        root, find = _find_root(rows, [folder.expanduser().absolute() for folder in (path.parent, data_root) if folder])
-        entries, repeats = _entries(rows, find)
-    return make_source(path, root, entries, {"repeated rows": repeats}, notes)
+        table = table_images(path, read_grid(path, choices), data_root, choices)
+    return source_of(path, table)
 
 
-def read_rows(path: Path) -> tuple[list[Row], list[str]]:
-    """Read a label table without looking for its images.
+def table_images(path: Path, grid: Grid, data_root: Path | None, choices: TableChoices) -> TableImages:
+    """Read and check the rows of the table at `path`, and find their images. Call it within `reading`."""
+    rows, notes, heading, is_export = read_labels(grid, choices)
+    skipped = {}
+    if is_export:
+        has_split = any(folded(row.split) in PART_NAMES for row in rows)
+        reasons = (
+            ("rows without a label", lambda row: not row.label),
+            ("rows in no part", lambda row: has_split and row.split and folded(row.split) not in PART_NAMES),
+        )
+        for reason, applies in reasons:
+            if lines := [f"line {row.line}" for row in rows if applies(row)]:
+                skipped[reason] = lines
+                notes.append(f"{len(lines):,} {reason} are left out, from {lines[0]} of {path.name} on.")
+                rows = [row for row in rows if not applies(row)]
+    if not any(row.label for row in rows):
+        raise NotLabelsError("No row has a label." if grid.rows else "It has a header, but no rows.")
+    root, found = find_images(path, grid, rows, data_root)
+    _check_rows(rows)
+    return TableImages(root, found, heading, skipped, notes + grid.encoding_notes(path, rows))
 
-    Returns:
-        The rows, in which any cell may be empty, and what the user should know about them.
+
+def source_of(path: Path, table: TableImages) -> Source:
+    """Make the data set of a table's images. `path` is what the user named."""
+    with reading(path, "table"):
+        entries, repeats = _entries(table.rows)
+    return make_source(path, table.root, entries, {**table.skipped, "repeated rows": repeats}, table.notes)
+
+
+def find_images(path: Path, grid: Grid, rows: list[Row], data_root: Path | None) -> tuple[Path, list[Row]]:
+    """Return the folder of a table's images, and the rows with their paths from there. Some may be missing.
+
+    Paths are taken as they stand if any leads to a file. Only otherwise are the images searched for.
 
     Raises:
-        InputError: If the file cannot be read, has no header, or has a row that cannot be parsed.
+        InputError: If none of the images is found, or a row may mean several.
     """
-    with reading(path, "table"):
-        table = read_table(path, _has_header, refusal=_NO_HEADER)
-        columns = _used_columns(table)
-        rows = _whole_numbers(list(_parse_rows(table, columns)))
-        notes = list(_column_notes(table, columns))
-    if note := table.source.encoding_note(path, (row.label for row in rows)):
-        notes.append(note)
-    return rows, notes
-
-
-def heading_key(cell: str) -> str:
-    """Return a heading in lower case, without spaces and punctuation."""
-    return re.sub(r"[\W_]", "", cell.casefold())
+    own = grid.images or (path if path.is_dir() else path.parent).expanduser().absolute()
+    for folder in (own, data_folder(data_root)):
+        find = _path_resolver(folder)
+        if any(row.path and "\0" not in row.path and posixpath.isfile(folder / find(row.path)) for row in rows):
+            return folder, [row._replace(path=find(row.path)) for row in rows]
+    for folder in _folders_to_search(own, data_root):
+        found = ImageSearch(_listable_images(folder), folder.name).find(rows, part_named(path.name))
+        for row, names in zip(rows, found, strict=True):
+            if len(names) > 1:
+                raise InputError(
+                    f"{row.path!r} in line {row.line} may be any of {first_few(names, 3)} in {folder}. "
+                    "Name the images' folder with `data_root` (--data-root)."
+                )
+        if any(found):
+            return folder, [row._replace(path=(*names, row.path)[0]) for row, names in zip(rows, found, strict=True)]
+    raise NotLabelsError(
+        f"None of its images, such as {rows[0].path!r}, is in {own}{f' or {data_root}' * bool(data_root)}. Name their "
+        "folder or archive with `data_root` (--data-root), or another column with `path_column` (--path-column)."
+    )
 
 
 def label_key(label: str) -> str:
@@ -78,64 +115,28 @@ def label_key(label: str) -> str:
     return NONE_OF_THESE if means_junk(label) else folded(label)
 
 
-def _has_header(table: Table) -> bool:
-    header = set(map(heading_key, table.header))
-    return all(header.intersection(HEADINGS[column]) for column in ("path", "label"))
+def _folders_to_search(own: Path, data_root: Path | None) -> Iterator[Path]:
+    """The default data root is not among them: it holds other sets, in which any id may occur."""
+    if data_root and _exists(given := data_folder(data_root)):
+        yield unpacked(given)
+    yield own
+    for file in sorted(own.glob("*")):  # Kaggle's labels.csv comes beside a train.zip
+        if is_archive(file) and (part_named(file.name) == "pool" or file.name.lower().startswith("images.")):
+            yield unpacked(file)
 
 
-def _used_columns(table: Table) -> list[int]:
-    """Return the indices of the path column, the label column and any split column, whatever that is called."""
-    header = list(map(heading_key, table.header))
-    used = [next((name for name in names if name in header), None) for names in HEADINGS.values()]
-    if twice := [name for name in used if name and header.count(name) > 1]:
-        raise InputError(f"Two columns are called {twice[0]!r}. Rename the one that should not be used.")
-    columns = [header.index(name) for name in used if name]
-    others = (column for column in range(len(header)) if column not in columns and _holds_split(table, column))
-    return columns + list(itertools.islice(others, len(HEADINGS) - len(columns)))
-
-
-def _holds_split(table: Table, column: int) -> bool:
-    """Tell whether most of a column names parts, the pool and another. A stray value is then a row's error."""
-    names = (folded(row.cells[column]) for row in table.body() if column < len(row.cells))
-    parts = Counter(PART_NAMES.get(name) for name in names if name)
-    return parts.pop(None, 0) < parts.total() and {"pool"} < parts.keys()
-
-
-def _parse_rows(table: Table, columns: list[int]) -> Iterator[Row]:
-    """Yield the rows that hold anything, without repeats of the header."""
-    header, delimiter = list(map(heading_key, table.header)), table.delimiter
-    for line, given in table.body():
-        cells = given + [""] * len(header)
-        values = [from_cell(cells[column]) for column in columns]
-        if any(cells[len(header) :]):
-            raise InputError(f"Line {line} has more cells than the header. Quote a cell that has {delimiter!r}.")
-        if any(delimiter in value and "\n" in value for value in values):
-            raise InputError(f"Line {line} opens a quotation mark that it does not close.")
-        if any(values) and list(map(heading_key, values)) != [header[column] for column in columns]:
-            yield Row(line, *values)
-
-
-def _column_notes(table: Table, used: list[int]) -> Iterator[str]:
-    """Yield a note for each column that is not used, though the user may expect it to be."""
-    titles = table.header
-    header = list(map(heading_key, titles))
-    for (kind, names), chosen in zip(HEADINGS.items(), used, strict=False):
-        for column in (column for column, name in enumerate(header) if name in names and column != chosen):
-            yield f"The {kind} comes from the column {titles[chosen]!r}; {titles[column]!r} is not used."
-        if header[chosen] not in names:
-            yield f"The {kind} comes from the column {titles[chosen]!r}. To use another, call that one {kind!r}."
-
-
-def _whole_numbers(rows: list[Row]) -> list[Row]:
-    """Read "1.0" as "1" if all labels are whole numbers: pandas writes them so once their column has had a gap."""
-    if not all(re.fullmatch(r"-?\d+(\.0+)?", row.label) for row in rows if row.label and not means_junk(row.label)):
-        return rows
-    return [row._replace(label=re.sub(r"\.0+$", "", row.label)) for row in rows]
+def _listable_images(root: Path, folder: str = "") -> Iterator[str]:
+    """A table may lie anywhere, also beside folders that are closed."""
+    try:
+        folders, images = FolderTree(root).children(folder)
+    except InputError:
+        return
+    yield from images
+    for inner in folders:
+        yield from _listable_images(root, inner)
 
 
 def _check_rows(rows: list[Row]) -> None:
-    if not rows:
-        raise InputError("It has a header, but no rows.")
     split = any(row.split for row in rows)
     has_words = any(re.search(r"[^\W\d]", row.label) for row in rows if not means_junk(row.label))
     faults = []
@@ -153,18 +154,6 @@ def _check_rows(rows: list[Row]) -> None:
             faults.append(f"line {row.line} has the split {row.split!r}, not train, val or test")
     if faults:
         raise InputError(f"Mend or remove these rows: {first_few(faults, 10, '; ')}.")
-
-
-def _find_root(rows: list[Row], folders: list[Path]) -> tuple[Path, Callable[[str], str]]:
-    """Return the first folder that has any of the images, and its path resolver."""
-    for folder in folders:
-        find = _path_resolver(folder)
-        if any(_exists(folder / find(row.path)) for row in rows):
-            return folder, find
-    raise InputError(
-        f"None of its images, such as {rows[0].path!r}, is in {' or '.join(map(str, folders))}. "
-        "Paths start at the table's folder, or at data_root."
-    )
 
 
 def _path_resolver(root: Path) -> Callable[[str], str]:
@@ -194,13 +183,13 @@ def _exists(path: Path) -> bool:
     return posixpath.exists(path)  # Path.exists raises on a name that is too long.
 
 
-def _entries(rows: list[Row], find: Callable[[str], str]) -> tuple[dict[str, list[tuple[str, str]]], list[str]]:
+def _entries(rows: list[Row]) -> tuple[dict[str, list[tuple[str, str]]], list[str]]:
     """Return the (path, label) pairs of each part, and the lines that only repeat another."""
     entries, repeats = defaultdict(list), []
     first_rows: dict[str, Row] = {}
     seen = set()
     for row in rows:
-        name, part = find(row.path), PART_NAMES.get(folded(row.split), "pool")
+        name, part = row.path, PART_NAMES.get(folded(row.split), "pool")
         first = first_rows.setdefault(name, row)
         if label_key(first.label) != label_key(row.label):
             raise InputError(f"{name} is {first.label!r} in line {first.line}, but {row.label!r} in line {row.line}.")

@@ -1,5 +1,6 @@
 """A data set as lists of image files, before anything is embedded."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -150,6 +151,12 @@ def make_source(
         skipped={reason: names for reason, names in skipped.items() if names},
         notes=tuple(notes),
     )
+
+
+def part_named(path: str) -> str | None:
+    """Return the part that the last such word in a path stands for, as in "train_images/" or "val-00001.parquet"."""
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", path).lower())
+    return next((PART_NAMES[word] for word in reversed(words) if word in PART_NAMES), None)
 
 
 def image_key(name: str) -> str:

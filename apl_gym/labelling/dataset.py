@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
 
@@ -23,11 +23,15 @@ from apl_gym.config.env_settings import (
     ViewSettings,
 )
 from apl_gym.config.learner_settings import ResidualSettings, RobustSettings, Training, TransductiveSettings
+from apl_gym.config.overrides import override
 from apl_gym.core.learner import Learner
 from apl_gym.data.class_lists import ClassList, as_stored, class_list, class_name
+from apl_gym.data.formats import holds_images, unknown_format
 from apl_gym.data.junk import NONE_OF_THESE
+from apl_gym.data.pixel_scale import PixelScale
+from apl_gym.data.table_columns import NO_CHOICES, TableChoices
 from apl_gym.envs.keywords import Changes, PathLike, resolve_settings
-from apl_gym.errors import InputError
+from apl_gym.errors import InputError, unknown_name
 from apl_gym.labelling.embeddings import Embeddings
 from apl_gym.labelling.fitting import settings_key
 from apl_gym.labelling.import_export import LabelTable, import_table
@@ -61,6 +65,10 @@ class LabellingKeywords(TypedDict, total=False):
     views: int | None
     train_views: int | None
     view_recipe: ViewSettings | Changes
+    path_column: str | int | None
+    label_column: str | int | None
+    sheet: str | None
+    pixel_range: tuple[float, float] | None
     device: str
     precision: Precision
     learner: str | type[Learner] | Learner
@@ -86,7 +94,7 @@ class Location:
     """Where a project's images and answers are.
 
     Attributes:
-        data: A folder of images, an embedding file, or a bank in memory.
+        data: A folder of images, an archive, a table, an embedding file, or a bank in memory.
         store: The SQLite file of answers, or None if they stay in memory.
     """
 
@@ -95,7 +103,7 @@ class Location:
 
     @classmethod
     def of(cls, data: PathLike | Bank, store: PathLike | None) -> Self:
-        """Check what the user gave. The store is by default in the folder, or beside the embedding file."""
+        """Check what the user gave. The store is by default in the folder, or beside the file."""
         chosen = None if store is None else absolute(store)
         if chosen and os.path.isdir(chosen):  # noqa: PTH112 (never raises)
             chosen /= STORE_NAME
@@ -107,8 +115,10 @@ class Location:
             raise InputError(f"There is no folder {path}.")
         if path.is_dir():
             return cls(path, chosen or path / STORE_NAME)
+        if holds_images(path):  # with its suffix, since photos.zip and photos.csv are two projects
+            return cls(path, chosen or path.with_name(f"{path.name}.{STORE_NAME}"))
         if path.suffix.lower() != ".npz":
-            raise InputError(f"{path} is not a folder of images or an embedding file (.npz).")
+            raise unknown_format(path)
         return cls(path, chosen or path.with_name(f"{path.stem}.{STORE_NAME}"))
 
     @property
@@ -118,20 +128,23 @@ class Location:
 
     @property
     def is_embedded(self) -> bool:
-        """Whether the images come as embeddings, and not as a folder."""
-        return isinstance(self.data, Bank) or not self.data.is_dir()
+        """Whether the images come as embeddings, and not as files."""
+        return isinstance(self.data, Bank) or not holds_images(self.data)
 
-    def read(self, images: Path | None, *, quick: bool = False) -> tuple[ImageCollection, Bank | None]:
+    def read(
+        self, images: Path | None, *, quick: bool = False, choices: TableChoices = NO_CHOICES
+    ) -> tuple[ImageCollection, Bank | None]:
         """List the images, and load their bank if they come as embeddings.
 
         Args:
             images: The folder from which an embedding file's `pool_names` start; by default the file's own.
             quick: Whether to list a folder's images without decoding them.
+            choices: What the user has said about a table that lists the images.
         """
         if isinstance(self.data, Path) and not self.is_embedded:
             if images:
                 raise InputError("`images` (--images) is for an embedding file. A folder is its own.")
-            return ImageCollection.of_folder(self.data, quick=quick), None
+            return ImageCollection.of_folder(self.data, quick=quick, choices=choices), None
         bank = usable_data(BankSettings(data=self.data))
         assert isinstance(bank, Bank)
         root = images or (self.data.parent if isinstance(self.data, Path) else None)
@@ -168,7 +181,10 @@ class LabelledDataset:
     ) -> None:
         location = Location.of(data, store)
         listed = None if classes is None else class_list(classes)
-        table = None if labels is None else LabelTable(absolute(labels))
+        # These are for the table to import, if there is one, and so are not remembered as the other keywords are.
+        given: dict[str, Any] = dict(keywords)
+        choices = _table_choices({name: given.pop(name, None) for name in TableChoices._fields})
+        table = None if labels is None else LabelTable(absolute(labels), choices)
         if not (listed or table or location.store_exists or location.is_embedded):
             raise InputError(_NAME_THE_CLASSES)
         if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
@@ -177,13 +193,16 @@ class LabelledDataset:
         existing = Database(location.store) if location.store_exists else None
         stored = (existing and existing.fact("settings")) or {}
         stored_keywords = stored.get("choices", {})
-        chosen = choose_keywords(stored_keywords, keywords, is_embedded=location.is_embedded)
+        chosen = choose_keywords(stored_keywords, given, is_embedded=location.is_embedded)
         self.settings = resolve_settings(**chosen)
         check_training(self.settings)
-        self._settings_key = settings_key(chosen)
         self.seed: int = stored.get("seed", 0) if seed is None else int(seed)
         root = images or (stored.get("images") if location.is_embedded else None)
-        self.collection, bank = location.read(absolute(root) if root else None, quick=background)
+        if not any(choices) or (table and table.path != location.data):
+            choices = TableChoices(*stored.get("table", ()))
+        self.collection, bank = location.read(absolute(root) if root else None, quick=background, choices=choices)
+        kept_scale = self._keep_scale(PixelScale.from_text(stored.get("scale")))
+        self._settings_key = settings_key(chosen | self.collection.scale.ranges if bank is None else chosen)
         self.embeddings = Embeddings(self.collection, bank, self.settings)
 
         self.database = existing or Database(location.store)  # only now, so that a wrong argument leaves no file
@@ -202,9 +221,11 @@ class LabelledDataset:
         if absent := self.answers.count_absent():
             warnings.warn(f"Answered images that are gone: {absent:,}. Their answers are kept.", stacklevel=2)
         to_store = {
-            "choices": keywords_to_store(chosen, stored_keywords, keywords),
+            "choices": keywords_to_store(chosen, stored_keywords, given),
             "seed": self.seed,
             "images": root and str(absolute(root)),
+            **({"table": list(choices)} if any(choices) else {}),
+            **({"scale": kept_scale.text} if kept_scale.text else {}),
         }
         self._store_arguments(listed, to_store, table, overwrite=overwrite)
         if background:
@@ -332,12 +353,13 @@ class LabelledDataset:
             if self._classes.remove(class_name(name)):
                 self.questions.drop_unanswered()
 
-    def import_labels(self, table: PathLike, *, overwrite: bool = False) -> int:
+    def import_labels(self, table: PathLike, *, overwrite: bool = False, **choices: str | int | None) -> int:
         """Take labels from a table, such as an exported labels.csv. After an error, none has been taken.
 
         Args:
-            table: A CSV file with the columns `path` and `label`.
+            table: A table of paths and labels, or a labelled folder or archive.
             overwrite: Whether the table replaces answers that differ. Otherwise those stay, with a warning.
+            **choices: `path_column`, `label_column` or `sheet`, where the table leaves them unclear.
 
         Returns:
             The number of new labels.
@@ -345,7 +367,8 @@ class LabelledDataset:
         Raises:
             InputError: If the table cannot be read, has a label that is not a class, or names none of the images.
         """
-        return import_table(LabelTable(absolute(table)), self.collection, self.database, overwrite=overwrite)
+        labels = LabelTable(absolute(table), _table_choices(choices))
+        return import_table(labels, self.collection, self.database, overwrite=overwrite)
 
     def progress(self) -> Progress:
         """Count the answers.
@@ -396,6 +419,20 @@ class LabelledDataset:
         with self.database.transaction(write=False):
             return self.classes, self.answers.current()
 
+    def _keep_scale(self, stored: PixelScale) -> PixelScale:
+        """Give deep images the scale that the project began with, unless `pixel_range` is set. Return that scale."""
+        if not (depths := self.collection.depths.values()):
+            return stored
+        found, given = self.collection.scale, PixelScale.given(self.settings.pixel_range)
+        self.collection = replace(self.collection, scale=given.over(stored).over(found).only(depths))
+        if not given.ranges and self.collection.scale != found:
+            warnings.warn(
+                f"Black to white stays {self.collection.scale}, although the images now call for {found}. "
+                "To change it, give `pixel_range` (--pixel-range). They are then embedded again, and the answers stay.",
+                stacklevel=3,
+            )
+        return stored.over(found)
+
     def _check_classes(self, names: Sequence[str]) -> None:
         """Refuse classes that the backbone or the learner cannot take, before they are stored."""
         check_class_count(len(names))
@@ -417,3 +454,9 @@ class LabelledDataset:
             imported = table and import_table(table, self.collection, self.database, overwrite=overwrite, once=True)
             if self.database.set_fact("settings", settings) or imported or self.classes != before:
                 self.questions.drop_unanswered()
+
+
+def _table_choices(keywords: Mapping[str, Any]) -> TableChoices:
+    if unknown := keywords.keys() - TableChoices._fields:
+        raise unknown_name("keyword", min(unknown), TableChoices._fields)
+    return TableChoices.of(override(BankSettings(), keywords))

@@ -188,6 +188,7 @@ class Embeddings:
                 template=template,
                 plain_words=True,
                 logit_scale=scale,
+                pixel_scale=self.collection.scale.text,
             )
         is_renewed = self._settings.template is not None and given.lacks_plain_words
         same_template = self._template == given.template and not is_renewed

@@ -1,5 +1,6 @@
 """Import labels from a table, matching them to a project's images and classes, and encode the exported tables."""
 
+import contextlib
 import io
 import os
 import posixpath
@@ -9,13 +10,21 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from apl_gym.bank.cache import key_of
+from apl_gym.bank.scan import digest_of, read_image_file
 from apl_gym.bank.unlabelled import ImageCollection
-from apl_gym.data.junk import NONE_OF_THESE, means_junk
-from apl_gym.data.label_tables import NO_VALUE, Row, label_key, read_rows
+from apl_gym.data.archives import unpacked
+from apl_gym.data.downloaded_sets import read_any_folder
+from apl_gym.data.formats import lone_table
+from apl_gym.data.image_search import ImageSearch
+from apl_gym.data.junk import JUNK, NONE_OF_THESE, means_junk
+from apl_gym.data.label_tables import NO_VALUE, label_key
+from apl_gym.data.source import part_named
+from apl_gym.data.table_columns import Row, TableChoices, read_labels
+from apl_gym.data.table_files import read_grid
 from apl_gym.errors import InputError
 from apl_gym.labelling.store import NO_CLASS, SKIPPED, AnswerTable, ClassTable, Database
 from apl_gym.learners.classifier import Prediction
-from apl_gym.utils.text import first_few, folded, loose, readable, shown, write_table
+from apl_gym.utils.text import first_few, folded, loose, readable, reading, shown, write_table
 
 PREDICTION_HEADER = ("path", "prediction", "confidence")
 
@@ -23,14 +32,16 @@ PREDICTION_HEADER = ("path", "prediction", "confidence")
 class LabelTable:
     """A table of paths and labels to import. Rows without a label are ignored, so it may be filled in only in part.
 
+    A labelled folder or archive will do for the table.
+
     Attributes:
         path: The file.
         key: A digest of its labels.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, choices: TableChoices) -> None:
         self.path = path
-        rows, notes = read_rows(path)
+        self._folder, rows, notes = _read_rows(path, choices)
         self._rows = [row for row in rows if folded(row.label)]
         self.key = key_of(sorted((shown(row.path), folded(row.label)) for row in self._rows))
         for note in notes if self._rows else [f"No row of {path.name} has a label."]:
@@ -54,11 +65,10 @@ class LabelTable:
         # A class that is itself called "none of these" keeps its name.
         known = {folded(row.label): NONE_OF_THESE for row in self._rows if means_junk(row.label)} | known
         rows = [row for row in self._rows if folded(row.label) in known or not NO_VALUE.fullmatch(row.label)]
-        finder = _ImageFinder(collection, self.path.parent)
+        images = _ImageFinder(collection, self._folder).images(rows, part_named(self.path.name))
         by_image: dict[str, list[Row]] = defaultdict(list)
         unmatched: list[Row] = []
-        for row in rows:
-            image = finder.image(row.path)
+        for row, image in zip(rows, images, strict=True):
             (unmatched if image is None else by_image[image]).append(row)
         if unmatched and not by_image:
             raise InputError(
@@ -130,37 +140,58 @@ def table_content(header: Iterable[str], rows: Iterable[Iterable[object]]) -> by
     return text.getvalue().encode("utf-8-sig")
 
 
+def _read_rows(path: Path, choices: TableChoices) -> tuple[Path, list[Row], list[str]]:
+    """Return the folder at which a table's paths start, its rows, and what the user should know about them."""
+    if os.path.isdir(file := unpacked(path)) and not (file != path and lone_table(file)):  # noqa: PTH112 (never raises)
+        source = read_any_folder(file, None, choices)
+        labels = dict(enumerate(source.class_names)) | {JUNK: NONE_OF_THESE}
+        pairs = (pair for each in source.listed.values() for pair in zip(each.names, each.labels.tolist(), strict=True))
+        return source.root, [Row(line, name, labels[label]) for line, (name, label) in enumerate(pairs, 1)], []
+    with reading(path, "table"):
+        grid = read_grid(path if file == path else lone_table(file) or path, choices)
+        rows, notes, *_ = read_labels(grid, choices)
+    return grid.images or path.parent, rows, notes + grid.encoding_notes(path, rows)
+
+
 class _ImageFinder:
-    """Finds an image by a path as people write it: in any letter case, from another folder, or as a bare name."""
+    """Finds images by paths as people write them: in any letter case, from another folder, or as bare names."""
 
     def __init__(self, collection: ImageCollection, table_folder: Path) -> None:
-        self._root, self._table_folder = collection.root, table_folder
+        self._collection, self._table_folder = collection, table_folder
         self._exact = {shown(name): image for name, image in collection.ids.items()}
         self._alike: dict[str, set[str]] = defaultdict(set)
-        self._bare: dict[str, set[str]] = defaultdict(set)
         for name, image in self._exact.items():
             self._alike[loose(name)].add(image)
-            self._bare[loose(posixpath.basename(name))].add(image)
-            self._bare[loose(posixpath.splitext(posixpath.basename(name))[0])].add(image)
 
-    def image(self, typed: str) -> str | None:
-        """Return the image's id, or None if the path fits no image or several."""
-        if exact := self._exact.get(shown(typed)):
-            return exact
+    def images(self, rows: Sequence[Row], part: str | None) -> list[str | None]:
+        """Return each row's image id, or None if it fits no image or several. `part` is what the table's name says."""
+        found = [self._by_path(row.path) for row in rows]
+        if None in found:
+            search = ImageSearch(self._exact, self._collection.root.name if self._collection.root else "")
+            searched = search.find([row._replace(path=shown(row.path)) for row in rows], part)
+            found = [
+                {self._exact[name] for name in names} if images is None else images
+                for images, names in zip(found, searched, strict=True)
+            ]
+        return [min(images) if images and len(images) == 1 else None for images in found]
+
+    def _by_path(self, typed: str) -> set[str] | None:
+        """Return the images to which a path leads, or None if they must be searched for."""
         path = posixpath.normpath(shown(typed).replace("\\", "/"))
-        found = (
-            self._alike.get(loose(path)) or self._alike.get(loose(self._inside(path))) or self._bare.get(loose(path))
-        )
-        return next(iter(found)) if found and len(found) == 1 else None
-
-    def _inside(self, path: str) -> str:
-        """Return the part of a path after the images' folder, which may have moved since the table was written."""
-        if self._root is None:
-            return path
-        place = self._table_folder / os.path.expanduser(path)  # noqa: PTH111 (never raises)
-        if os.path.exists(place):  # noqa: PTH110 (never raises)
-            return Path(os.path.relpath(place.parent.resolve() / place.name, self._root.resolve())).as_posix()
-        return loose(f"/{path}").partition(loose(f"/{self._root.name}/"))[2]
+        if exact := self._exact.get(shown(typed)):
+            return {exact}
+        if (alike := self._alike.get(loose(path))) or not (root := self._collection.root):
+            return alike
+        if not os.path.isfile(file := self._table_folder / os.path.expanduser(path)):  # noqa: PTH111, PTH113 (no errors)
+            return None
+        inside = Path(os.path.relpath(file.parent.resolve() / file.name, root.resolve())).as_posix()
+        if alike := self._alike.get(loose(inside)):
+            return alike
+        # A file in another folder is one of the images if it has the same content, but not if it has only the name.
+        with contextlib.suppress(InputError):
+            if (image := digest_of(read_image_file(file)).hex()) in self._collection.names:
+                return {image}
+        return set() if "/" in path else None
 
 
 def _describe_rows(rows: list[Row]) -> str:

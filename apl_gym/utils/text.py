@@ -103,7 +103,7 @@ def reading(path: Path, kind: str) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except InputError as error:
-        raise InputError(f"Cannot use the {kind} {path}. {error}") from None
+        raise type(error)(f"Cannot use the {kind} {path}. {error}") from None
 
 
 def check_file_size(path: Path, max_bytes: int) -> None:
