@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from apl_gym.bank.bank import VIEWS, Bank, name_notes
+from apl_gym.core.alignment import alignment
 from apl_gym.core.rewards import validation_rows
 from apl_gym.data.junk import JUNK
 from apl_gym.envs.families import COPY_MIX, swap_names
@@ -93,6 +94,7 @@ class DrawnTask:
             pool_names=None if whole.pool_names is None else np.asarray(whole.pool_names[self.rows]),
             text=self.text,
             class_names=tuple(" or ".join(whole.class_names[n] for n in group) for group in self.members[self.named]),
+            alignment=self.source.alignment,
             notes=(),
         )
 
@@ -141,6 +143,7 @@ class TaskSource:
         self._usable = np.flatnonzero(np.all([list(map(len, rows)) for rows in self._rows.values()], axis=0))
         self._text = _unit(bank.text)
         self.zero_shot_scale = 0.0 if bank.has_meaningless_names else bank.logit_scale  # as in `Classes.zero_shot`
+        self.alignment = alignment(bank.pool, bank.text) if bank.backbone else 1.0
         for note in name_notes(bank):
             warnings.warn(note, stacklevel=2)
         if len(self._usable) < 2:
