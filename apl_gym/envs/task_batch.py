@@ -192,6 +192,7 @@ class TaskBatch:
         self._probabilities = zeros(sizes.classes, sizes.rows)
         self._logit_scale, self._prior, self._score, self.accuracy = (zeros() for _ in range(4))
         self.round, self.rounds, self._query, self._left, self._count = (zeros(dtype=torch.int64) for _ in range(5))
+        self._alignment = zeros()
         self._size = zeros(dtype=torch.int64)
         # The learner's examples are the rows that were answered with a class, in the order asked.
         most = min(sizes.rows, settings.initial_labels + sizes.rounds * sizes.query)
@@ -329,6 +330,7 @@ class TaskBatch:
         self._row_mask[at] = exists = torch.arange(sizes.rows, device=self.device) < n_rows[:, None]
         self._class_mask[at] = self._tensor(np.arange(sizes.classes) < [[len(task.members)] for task in tasks], bool)
         self._logit_scale[at] = scale = self._tensor([task.source.zero_shot_scale for task in tasks], np.float32)
+        self._alignment[at] = self._tensor([task.source.alignment for task in tasks], np.float32)
         self._oracle[at] = self._tensor(padded([task.answers for task in tasks], sizes.rows, JUNK))
         for each in (self.round, self._count, self._whitener, self._class_sums):
             each.index_fill_(0, at, 0)
@@ -415,6 +417,7 @@ class TaskBatch:
             class_mask=self._class_mask[at],
             pool_logits=self._pool_logits[at],
             pool_shares=self._pool_shares[at],
+            alignment=self._alignment[at],
         )
 
     def _score_logits(self, at: Tensor | slice, logits: Mapping[str, Tensor]) -> None:
