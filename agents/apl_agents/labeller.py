@@ -46,16 +46,18 @@ class Labeller(Project):
     warning. Threads may share a labeller, and it is a context manager.
 
     Args:
-        data: A folder of images, an embedding file (.npz), or a `Bank`. Any labels in it are ignored.
+        data: A folder or an archive of images, a table or parquet file, an embedding file (.npz), or a `Bank`. Any
+            labels in it are ignored.
         classes: The class names: a list, a text with commas between, or a file. By default they are the stored ones,
             or else those of the embedding file or of `labels`.
         agent: What picks each batch, as `make` takes it. By default the stored one, or else "herding". An agent that
             learns gets the hybrid reward, and starts afresh after a restart or a change of classes.
         agent_settings: The agent's settings, by name.
         store: The SQLite file for the answers. By default it is `apl-labels.sqlite` in the folder, or
-            `NAME.apl-labels.sqlite` beside the embedding file. A `Bank`'s answers stay in memory unless it is given.
+            `NAME.apl-labels.sqlite` beside the file. A `Bank`'s answers stay in memory unless it is given.
         images: The folder from which an embedding file's `pool_names` start; by default the file's own.
-        labels: A table with the columns `path` and `label`, to import.
+        labels: A table of paths and labels to import, or a labelled folder or archive. The keywords `path_column`,
+            `label_column` and `sheet` are for this, or else for `data`.
         overwrite: Whether that table replaces answers that differ.
         seed: The seed of every random choice. By default the stored one, or else 0.
         background: Whether to embed a folder's images in a background thread, as `apl label` does. Batches are then

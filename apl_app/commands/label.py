@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from apl_app.commands import options
 from apl_app.commands.options import option
 from apl_gym.errors import AplError, InputError
 from apl_gym.utils.files import absolute, atomic_write, keeping_earlier
@@ -33,7 +34,10 @@ _NOT_FOR_SET = (
     "background",
 )
 
-Folder = Annotated[Path, typer.Argument(help="A folder of images, or an embedding file (.npz).", show_default=False)]
+Folder = Annotated[
+    Path,
+    typer.Argument(help="A folder, an archive or a table of images, or an embedding file (.npz).", show_default=False),
+]
 Store = Annotated[Path | None, option("The SQLite file that holds the answers.", "apl-labels.sqlite in FOLDER")]
 Device = Annotated[str, option("Where the models run: auto, cpu, cuda, cuda:N or mps.", True)]
 LearnerName = Annotated[str | None, option(f"The learner that is fitted to the answers. {_REMEMBERED}", "transductive")]
@@ -43,11 +47,15 @@ def label(
     folder: Folder,
     classes: Annotated[str | None, option("The class names, with commas between, or a file that lists them.")] = None,
     table: Annotated[
-        Path | None, typer.Option("--import", help="Take labels from a table with the columns `path` and `label`.")
+        Path | None, typer.Option("--import", help="Take labels from a table, or from a labelled folder or archive.")
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Let the imported table replace answers that differ.")
     ] = False,
+    path_column: options.PathColumn = None,
+    label_column: options.LabelColumn = None,
+    sheet: options.Sheet = None,
+    pixel_range: options.PixelRange = None,
     template: Annotated[str | None, option("The zero-shot prompt, with {} for the class.", "a photo of a {}.")] = None,
     backbone: Annotated[
         str | None, option("The model: an open_clip name:tag, a transformers id or a folder.", "SigLIP")
@@ -76,7 +84,8 @@ def label(
     """Label your own images in the browser. Answers and settings are kept, so the same command resumes."""
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
         raise AplError('`apl label` needs the [label] extra: pip install "apl-gym[label]"')
-    flags = {"agent": agent, "learner": learner, "backbone": backbone, "template": template}
+    flags = {"agent": agent, "learner": learner, "backbone": backbone, "template": template, "sheet": sheet}
+    flags |= {"path_column": path_column, "label_column": label_column, "pixel_range": pixel_range}
     keywords = _checked_keywords({**flags, "query_size": query_size, "seed": seed}, assignments or [])
     from apl_app.page.address import AddressRecord, opened_in_browser
     from apl_app.page.server import HOST, listen, serve
@@ -146,10 +155,15 @@ def export(
 
 def predict(
     model: Annotated[Path, typer.Argument(help="A classifier.safetensors, or its folder.", show_default=False)],
-    images: Annotated[list[str], typer.Argument(help="The image files and folders to classify.", show_default=False)],
+    images: Annotated[
+        list[str], typer.Argument(help="The image files, folders, archives or tables to classify.", show_default=False)
+    ],
     out: Annotated[Path | None, option("Write the table to this .csv file instead of printing it.")] = None,
     backbone: Annotated[str | None, option("Where the classifier's backbone is now, if it moved.")] = None,
     head: Annotated[str | None, option("The classifier's head as module:Class, if it is your own.")] = None,
+    path_column: options.PathColumn = None,
+    sheet: options.Sheet = None,
+    pixel_range: Annotated[str | None, option("Black and white in 16-bit and float images.", "as in training")] = None,
     device: Device = "auto",
 ) -> None:
     """Classify images with an exported classifier, and print each one's class and probability as CSV."""
@@ -159,7 +173,8 @@ def predict(
     from apl_gym.learners.classifier import Classifier
 
     classifier = Classifier.load(model, backbone=backbone, device=device, head=head)
-    rows = map(prediction_row, classifier.predict(images))
+    predictions = classifier.predict(images, path_column=path_column, sheet=sheet, pixel_range=pixel_range)
+    rows = map(prediction_row, predictions)
     if out:
         content = table_content(PREDICTION_HEADER, rows)
         with keeping_earlier(absolute(out)):

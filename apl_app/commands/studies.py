@@ -56,6 +56,10 @@ def noise(
     val_size: Size = None,
     test_size: Size = None,
     skip_unreadable: options.SkipUnreadable = None,
+    path_column: options.PathColumn = None,
+    label_column: options.LabelColumn = None,
+    sheet: options.Sheet = None,
+    pixel_range: options.PixelRange = None,
     device: options.Device = None,
     precision: options.Precision = None,
     assignments: Annotated[
@@ -80,6 +84,10 @@ def noise(
         "val_size": val_size,
         "test_size": test_size,
         "skip_unreadable": skip_unreadable,
+        "path_column": path_column,
+        "label_column": label_column,
+        "sheet": sheet,
+        "pixel_range": pixel_range,
         "device": device,
         "precision": precision,
     }

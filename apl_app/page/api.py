@@ -186,13 +186,13 @@ def _image_response(collection: ImageCollection, image: str, *, by_content: bool
         with contextlib.suppress(InputError):
             content = read_image_file(file)
             if not by_content or digest_of(content).hex() == image:
-                return _reencode(content)
+                return _reencode(content, collection)
     return None
 
 
-def _reencode(content: bytes) -> Response:
+def _reencode(content: bytes, collection: ImageCollection) -> Response:
     """Encode an image as the model saw it, in a format that every browser shows. A file's own bytes are never sent."""
-    image, buffer = decode(content, rough=True, least_side=_MAX_IMAGE_SIDE), io.BytesIO()
+    image, buffer = decode(content, scale=collection.scale, rough=True, least_side=_MAX_IMAGE_SIDE), io.BytesIO()
     image.thumbnail((_MAX_IMAGE_SIDE, _MAX_IMAGE_SIDE))
     image.info.clear()
     kind = "png" if max(image.size) <= _MAX_PNG_SIDE else "jpeg"

@@ -23,6 +23,7 @@ from apl_gym.config.env_settings import BankSettings
 from apl_gym.config.overrides import override
 from apl_gym.core.episode import Episode
 from apl_gym.core.learner import Head, Learner, LinearHead, TextHead
+from apl_gym.data.pixel_scale import PixelScale
 from apl_gym.errors import AplError, InputError
 from apl_gym.learners.cocoop import ConditionalHead
 from apl_gym.utils.determinism import deterministic_cuda
@@ -100,11 +101,21 @@ class Classifier:
         origin = dataclasses.replace(classes.origin, text=text, backbone=name, weights_digest=classes.weights_digest)
         return cls(head, origin, BankSettings(device=str(source.pool.device), precision=classes.precision))
 
-    def predict(self, images: Pictures) -> list[Prediction]:
+    def predict(
+        self,
+        images: Pictures,
+        *,
+        path_column: str | int | None = None,
+        sheet: str | None = None,
+        pixel_range: tuple[float, float] | str | None = None,
+    ) -> list[Prediction]:
         """Embed images with the backbone, and classify them.
 
         Args:
-            images: A file, a PIL image, a folder of images, or a list of these.
+            images: A file, a PIL image, a folder or an archive of images, a table that lists some, or a list of these.
+            path_column: A table's column of images, where that is unclear.
+            sheet: The workbook's sheet that has the table.
+            pixel_range: Black and white in 16-bit and float images. By default they are as in training.
 
         Returns:
             A prediction for each image, in the order given.
@@ -113,8 +124,9 @@ class Classifier:
             InputError: If an image cannot be read, or the backbone is not the one that made the embeddings.
             BackboneError: If the backbone cannot be loaded.
         """
-        with _open_cache(self._origin, self._settings) as vectors:
-            paths, features = embed_pictures(images, vectors, self._settings)
+        settings = override(self._settings, {"path_column": path_column, "sheet": sheet, "pixel_range": pixel_range})
+        with _open_cache(self._origin, settings) as vectors:
+            paths, features = embed_pictures(images, vectors, settings, PixelScale.from_text(self._origin.pixel_scale))
         return self.predictions(paths, features) if paths else []
 
     def predictions(self, paths: Sequence[str | None], features: np.ndarray) -> list[Prediction]:
@@ -168,6 +180,7 @@ class Classifier:
             "weights_digest": self._origin.weights_digest or "",
             "template": self._origin.template or "",
             "precision": self._settings.precision,
+            **({"pixel_scale": self._origin.pixel_scale} if self._origin.pixel_scale else {}),
             "head": self._head.kind,
             "facts": json.dumps(facts),
         }
@@ -217,6 +230,7 @@ class Classifier:
                 backbone=metadata["backbone"] or None,
                 weights_digest=metadata.get("weights_digest") or None,
                 template=None if is_vouched_for else metadata["template"] or None,
+                pixel_scale=PixelScale.from_text(metadata.get("pixel_scale")).text,
             )
             given = {"backbone": backbone, "device": device, "precision": metadata["precision"]}
             settings = override(BankSettings(), given)
