@@ -345,11 +345,13 @@ def _print_comparison(outcome: "Outcome", console: Console) -> None:
     from apl_bench.analysis.sources import read_sources
     from apl_bench.results.terminal import print_results
 
-    print_results(outcome.results, console)
     [source] = read_sources(outcome.path)
+    comparisons = source.comparisons()
+    marked = {(each.condition, name): each.label(name) for each in comparisons for name in each.names}
+    print_results(outcome.results, marked, console)
     if len(source.results) > len(outcome.results):
         console.print(f"\n{outcome.path} has more runs than this command asked for. What follows is about them all.")
-    for comparison in source.comparisons():
+    for comparison in comparisons:
         _print_verdicts(comparison, comparison.condition, console)
 
 

@@ -3,6 +3,7 @@
 This module imports no torch, so that a mistake in a file is refused at once.
 """
 
+import dataclasses
 import io
 import tomllib
 from collections import Counter
@@ -13,13 +14,30 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from apl_gym.config.overrides import nest_keys
+from apl_gym.config.env_settings import EnvSettings
+from apl_gym.config.overrides import deep_merge, flatten_keys, nest_keys
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.utils.text import read_text, reading
 
 VERSION = 1
 SHIPPED = Path(__file__).with_name("experiments")
 MAX_FILE_BYTES = 1 << 20
+TOPICS = {
+    "budget": ("labels", "rounds", "query_size", "initial_labels", "shots"),
+    "noise": ("noise", "noise_rate", "oracle"),
+}
+"""Settings that an experiment varies together: to name one is to name all."""
+
+
+def as_varied(name: str) -> str:
+    """Return a name of `Experiment.varies` with underscores, or raise an `InputError` if it is unknown."""
+    defaults = dataclasses.asdict(EnvSettings())
+    known = {*TOPICS, "labels", "pool", "split", *defaults, *flatten_keys(defaults)}
+    if (name := name.lower().replace("-", "_")) in ("evaluate_on", "balanced"):
+        raise InputError(f"Rows that differ in {name} are scored otherwise, and cannot be ranked together.")
+    if name not in known:
+        raise unknown_name("setting to vary", name, known)
+    return name
 
 
 def _as_list(value: Any) -> Any:
@@ -103,12 +121,15 @@ class _Origin(_Table):
     backbone: str = ""
     split: str = ""
     schedule: str = ""
+    settings: Keywords = {}
+    departures: list[str] = []
 
 
 class Quote(_Origin):
     """A published row, which the report sets beside the row of the same name.
 
-    It may also have its own `source`, `backbone`, `split` and `schedule`, as `Published` has.
+    It may also have its own `source`, `backbone`, `split`, `schedule` and `departures`, as `Published` has, and
+    `settings` that go over those of `Published`.
 
     Attributes:
         name: The row's name.
@@ -135,17 +156,22 @@ class Published(_Origin):
         backbone: The paper's backbone. The report marks a figure whose backbone, split or schedule is not the run's.
         split: The paper's split, such as "published".
         schedule: The paper's training schedule, such as "paper".
+        settings: The paper's other settings, as keywords of the environment. The report lists each that differs from
+            the run's. A value may also be in words, such as `views = "drawn anew"`. With `preset`, those that are left
+            out are taken to be the preset's; without it, they are not compared.
+        departures: Sentences on how the runs differ from the paper whatever their settings.
         rows: The published rows.
     """
 
     rows: list[Quote] = []
 
     def quotes(self) -> list[Quote]:
-        """Return the rows, with this table's source, backbone, split and schedule where a row gives none."""
+        """Return the rows, with this table's origin and settings where a row gives none."""
         origin = set(_Origin.model_fields)
         shared = self.model_dump(include=origin)
         return [
-            row.model_copy(update=shared | row.model_dump(include=origin, exclude_defaults=True)) for row in self.rows
+            row.model_copy(update=deep_merge(shared, row.model_dump(include=origin, exclude_defaults=True)))
+            for row in self.rows
         ]
 
 
@@ -195,7 +221,7 @@ class Experiment(_Table):
     seeds: Annotated[Count, Field(ge=1)] | None = None
     overlap_seeds: Count = 1
     baseline: Name | None = None
-    varies: Names = []
+    varies: Annotated[list[Annotated[Name, AfterValidator(as_varied)]], BeforeValidator(_as_list)] = []
     settings: Keywords = {}
     grid: Keywords = {}
     published: Published = Published()

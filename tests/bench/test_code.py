@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from commands import apl, compare, edit_built_in, results
 
-from apl_bench.analysis.stats import group_results
+from apl_bench.analysis.comparison import group_results
 from apl_bench.results.csv_io import read_results
 from apl_bench.runner.code import code_digest, run_code
 from apl_gym.learners import LEARNERS

@@ -4,16 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
-from commands import apl, compare, made_up_results, results
+from commands import apl, compare, results
 from support import made_up_bank
 
-from apl_bench.analysis.significance import cautions
-from apl_bench.analysis.stats import group_results
-from apl_bench.experiment import Experiment, Quote, Variant, read_experiment, shipped_experiments
-from apl_bench.report import published
+from apl_bench.experiment import Experiment, Variant, read_experiment, shipped_experiments
 from apl_bench.runner.grid import expand
 from apl_gym.bank.npz import save_bank
-from apl_gym.data.source import PUBLISHED
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -92,10 +88,10 @@ def test_hard_pools_are_flags_and_are_recorded_reported_and_replayed(undrawn_fig
     assert any(int(row["junk_labels"]) for row in last)
     assert "6 of 6 runs came out the same" in apl("replay")
     apl("report")
-    table = Path("results/report/accuracy.md").read_text(encoding="utf-8")
+    table = next(Path("results/report").glob("accuracy*.md")).read_text(encoding="utf-8")
     assert family in table
-    assert "Accuracy is balanced over classes." in table
-    assert Path("results/report/junk-labels.pdf").exists()
+    assert "balanced" in table
+    assert list(Path("results/report").glob("junk-labels*.pdf"))
 
 
 def test_a_file_sweeps_a_family():
@@ -117,24 +113,3 @@ def test_a_noise_study_takes_a_bank_with_junk():
     assert (row["labels"], row["settings"].count("pool_share")) == ("24", 0)
     assert 0 < int(row["wrong_labels"]) < 24
     assert 0 <= float(row["auroc"]) <= 1
-
-
-def test_rows_on_other_pools_get_a_caution():
-    def said(**facts):
-        usual = made_up_results({"a": [0.5]}, pool_family="clean", pool_share=0.8)
-        return " ".join(cautions(*group_results(usual + made_up_results({"b": [0.5]}, **facts))))
-
-    assert not said(pool_family="clean", pool_share=0.8)
-    assert "different pools" in said(pool_family="clean", pool_share=1.0)
-    assert "different pools" in said(pool_family="30% junk", pool_share=0.8)
-    assert "Only some rows have class-balanced accuracy (b)" in said(balanced=True)
-
-
-@pytest.mark.parametrize(
-    ("family", "share", "mark"), [("25% wrong answers", 1.0, ""), ("clean", 0.8, " [S]"), ("30% junk", 1.0, " [S]")]
-)
-def test_a_published_figure_is_marked_beside_another_pool(family, share, mark):
-    ours = made_up_results({"psp": [0.5]}, split=PUBLISHED, pool_family=family, pool_share=share)
-    quote = Quote(name="psp", accuracy={"a": 60}, backbone="b", split=PUBLISHED, schedule="none")
-    [table] = published.tables(*group_results(ours), [quote])
-    assert table.groups[0][0][-1].text == f"60.00{mark}"

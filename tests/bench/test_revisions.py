@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from commands import apl, results
 
-from apl_bench.report.document import read_sources
+from apl_bench.analysis.sources import read_sources
 from apl_bench.runner import planning
 
 EARLIER = Path(__file__).with_name("revision-1")  # written by revision 1, with these two commands

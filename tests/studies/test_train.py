@@ -55,9 +55,9 @@ def test_training_mends_a_linear_policy_that_picks_badly(tmp_path, monkeypatch):
     save_weights(tmp_path / "bad", {"weights": table}, "")
     own = {"checkpoint": tmp_path / "bad", "tasks_per_update": 4}
     run = TrainingRun("learned", [bank], 0, {"learned": own, "rounds": 1, "reward": "accuracy"})
-    before = training.evaluate(run)
+    before = training.evaluate(run).mean()
     training.train(run, 64, tmp_path / "run", Console(quiet=True), check_every=0)
-    assert training.evaluate(run) > before + 0.1
+    assert training.evaluate(run).mean() > before + 0.1
 
 
 def test_perturbations_come_in_opposite_pairs_that_share_a_task_and_last_an_episode(monkeypatch):

@@ -55,7 +55,7 @@ class Standing:
     @property
     def winner(self) -> str | None:
         """The row that beats every other, if there is one and no row is unsettled."""
-        return None if self.unsettled else _sole_leader(self.ranking)
+        return None if self.unsettled else self.ranking.sole_leader
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,7 +148,7 @@ class Comparison:
     @cached_property
     def overall_winner(self) -> str | None:
         """The row that beats every other across the sets, if no row is unsettled or has a higher interquartile mean."""
-        if self.unsettled or not (leader := _sole_leader(self.overall)):
+        if self.unsettled or not (leader := self.overall.sole_leader):
             return None
         means = self.interquartile_means
         return leader if means[leader].value >= max(each.value for each in means.values()) else None
@@ -342,10 +342,3 @@ def _paired(rows: Mapping[str, Runs]) -> dict[str, Runs]:
 def _rank(rows: Mapping[str, Runs], measure: str) -> Ranking:
     scores = {name: runs[measure] for name, runs in rows.items()} if len(rows) > 1 else {}
     return Ranking(scores, [name for name, runs in rows.items() if runs.is_deterministic])
-
-
-def _sole_leader(ranking: Ranking) -> str | None:
-    if not ranking.is_tested:
-        return None
-    first, *others = ranking.names
-    return first if all(ranking.beats(first, other) for other in others) else None

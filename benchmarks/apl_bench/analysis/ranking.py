@@ -63,6 +63,12 @@ class Ranking:
         """Return whether the row is one of those that are compared."""
         return name in self.scores
 
+    @property
+    def sole_leader(self) -> str | None:
+        """The row that beats every other, if there is one."""
+        is_sole = self.is_tested and all(self.beats(self.names[0], other) for other in self.names[1:])
+        return self.names[0] if is_sole else None
+
     def mean(self, name: str) -> float:
         """Return a row's mean score, rounded so that equal means compare as equal."""
         return round(float(self.scores[name].mean()), 10)

@@ -22,7 +22,8 @@ class Runs:
 
     Args:
         results: Every round of every seed.
-        settings: Every keyword of the environment as it was run, if the folder has a record of them.
+        settings: Every keyword of the environment as it was run, and the agent's given settings under `agent`, by
+            dotted name. None if the folder has no record of them.
 
     Attributes:
         facts: One of the results, for the fields that they all share, such as `agent` and `data`.

@@ -1,6 +1,7 @@
 """Reading a folder's results files as comparisons, in the same way for the report and for the terminal."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,18 @@ from typing import Any
 
 from apl_bench.analysis import tasks
 from apl_bench.analysis.comparison import Caution, Comparison, group_results
+from apl_bench.experiment import as_varied
 from apl_bench.results.csv_io import read_results
-from apl_bench.results.records import UNPLAYED, Manifest, Result, read_json, results_files, setup_folder
+from apl_bench.results.records import (
+    UNPLAYED,
+    Manifest,
+    Record,
+    Result,
+    read_json,
+    record_path,
+    results_files,
+    setup_folder,
+)
 from apl_gym.errors import InputError, unknown_name
 
 
@@ -41,7 +52,7 @@ class Source:
         Raises:
             InputError: If a setting is unknown, or there are two results for one round.
         """
-        tasks.check_varies(varies)
+        varies = list(map(as_varied, varies))
         if self.manifest:
             baseline, varies = baseline or self.manifest.baseline, [*self.manifest.varies, *varies]
         begun = {each.condition for each in self.results if each.status != UNPLAYED}
@@ -51,18 +62,34 @@ class Source:
             for comparison in group_results(results, baseline, varies, self._settings())
         ]
 
+    def records(self, comparison: Comparison) -> Iterator[Record]:
+        """Yield the records of a comparison's finished runs, where the folder has them."""
+        for runs in comparison.played.values() if self.manifest else ():
+            paths = (record_path(self.path.parent, runs.facts.setup, seed) for seed in runs.seeds)
+            yield from filter(None, map(Record.read, paths))
+
     def _settings(self) -> dict[str, dict[str, Any]]:
         """Read the keywords of each setup, as they were run."""
         ids = {cell.setup for cell in self.manifest.cells} if self.manifest else ()
-        stored = {setup: read_json(setup_folder(self.path.parent, setup) / "setup.json") or {} for setup in ids}
+        stored = {setup: read_json(setup_folder(self.path.parent, setup) / "setup.json") for setup in ids}
         return {
-            setup: tasks.dotted(each.get("source", {}) | each.get("view_counts", {}) | each.get("env", {}))
+            setup: tasks.dotted(
+                each["source"] | each.get("view_counts", {}) | each["env"] | {"agent": each["agent_changes"]}
+            )
             for setup, each in stored.items()
+            if each and {"source", "env", "agent_changes"} <= each.keys()
         }
 
     def _cautions(self, comparison: Comparison, begun: set[str]) -> Iterator[Caution]:
         if other := ", ".join(name for name in comparison.names if name in self.of_other_code):
             yield Caution(f"Played by other code than the later results, with which they share no mean: {other}.")
+        versions = defaultdict(set)
+        for record in self.records(comparison):
+            for name, version in record.versions.items():
+                versions[name].add(version)
+        # Releases may differ where the code of a run does not.
+        if mixed := sorted(name for name in versions.keys() - {"apl-gym", "code"} if len(versions[name]) > 1):
+            yield Caution(f"The runs had several versions of {', '.join(mixed)}, which may round differently.")
         if waiting := dict.fromkeys(each.condition for each in self.results if each.condition not in begun):
             yield Caution(f"No run is played yet for {'; '.join(waiting)}.")
         if self.left_out:

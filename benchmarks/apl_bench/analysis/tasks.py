@@ -7,39 +7,30 @@ from pathlib import PurePath
 from typing import Any
 
 from apl_bench.analysis.runs import Runs
+from apl_bench.experiment import TOPICS
 from apl_bench.results.records import Result
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.config.overrides import flatten_keys
-from apl_gym.errors import unknown_name
 
 Task = dict[str, Any]
 """The settings and the observed facts that may tell one row's task from another's, by dotted name."""
 
-BUDGET = ("labels", "rounds", "initial_labels", "shots")
+HARDWARE = ("device", "precision", "data_root")
 SCORING = ("evaluated_on", "balanced")
 """Rows that differ in these are measured otherwise, and no experiment can ask to compare them."""
 
-_TOPICS = {"budget": (*BUDGET, "query_size"), "noise": ("noise", "noise_rate", "oracle")}
 _KEYWORDS = {field.name for field in dataclasses.fields(EnvSettings)}
 # These reach the accuracy only through the queries, so they are part of a row's method.
 _METHOD = ("reward", "hybrid", "sampling", "rules", "shortlist_size")
-_HARDWARE = ("device", "precision", "data_root")
 _COLUMNS = ("learner", "backbone", "preset", "self_training", "split", *SCORING)
 _SEEN_IN_THE_RESULTS = (*_COLUMNS, "evaluate_on", "pool_share", "rounds", "query_size")
 # A description that only repeats another difference is not listed.
 _CAUSES = {
-    "pool": ("long_tail", "junk", "near_copies", "misleading_names", *_TOPICS["noise"]),
+    "pool": ("long_tail", "junk", "near_copies", "misleading_names", *TOPICS["noise"]),
     "split": ("pool_size", "val_size", "test_size", "skip_unreadable"),
 }
 _WORDS = {"self_training": "self-training", "evaluated_on": "scored on", "balanced": "class-balanced accuracy"}
 _MAX_VALUE_LENGTH = 60
-
-
-def check_varies(names: Iterable[str]) -> None:
-    """Raise an `InputError` unless each is a keyword of the environment, a setting of one of its groups, or a topic."""
-    known = {*_KEYWORDS, *_TOPICS, *BUDGET, *_CAUSES, *flatten_keys(dataclasses.asdict(EnvSettings()))}
-    for name in sorted(set(names) - known):
-        raise unknown_name("setting to vary", name, known)
 
 
 def given_settings(facts: Result) -> dict[str, Any]:
@@ -63,7 +54,7 @@ def tasks_of(rows: Mapping[str, Runs]) -> dict[str, Task]:
     A setting counts if any row gives it, so that what a preset or a learner implies is not listed beside it.
     """
     given = {name: given_settings(runs.facts) for name, runs in rows.items()}
-    ignored = {*_METHOD, *_HARDWARE, *_SEEN_IN_THE_RESULTS}
+    ignored = {*_METHOD, *HARDWARE, *_SEEN_IN_THE_RESULTS}
     keys = sorted({key for some in given.values() for key in some if key.partition(".")[0] not in ignored})
     is_recorded = all(runs.settings for runs in rows.values())
     tasks = {}
@@ -88,13 +79,12 @@ def differences(one: Task, other: Task) -> list[str]:
 
 def is_varied(key: str, varies: Collection[str]) -> bool:
     """Return whether an experiment that varies these settings asks about the difference `key`."""
-    topic = next(({name, *keys} for name, keys in _TOPICS.items() if key in keys), set())
-    return key not in SCORING and not {key, key.partition(".")[0], *topic}.isdisjoint(varies)
+    return key not in SCORING and not {topic_of(key), key.partition(".")[0]}.isdisjoint(map(topic_of, varies))
 
 
 def topic_of(key: str) -> str:
     """Return the name by which an experiment asks about a difference."""
-    return next((name for name, keys in _TOPICS.items() if key in keys), key)
+    return next((name for name, keys in TOPICS.items() if key in keys), key)
 
 
 def describe(keys: Iterable[str], own: Task, usual: Task) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,11 +13,24 @@ from apl_bench.analysis.ranking import PairedTest, Ranking
 from apl_bench.results.terminal import describe_copies
 
 MISSING = "–"
+TOO_FEW_SEEDS = f"Too few seeds to tell: a test needs {stats.MIN_SEEDS}. No winner is named."
 INTERVALS = (
     "Gaps are in points of accuracy, paired by seed. Their intervals are of 95% or more: Holm's correction over all "
     "pairs of rows widens them, so that one excludes 0 only where the test finds a gap."
 )
 """How to read the intervals of the sentences and of the tables of tests."""
+AGGREGATES = (
+    "The gap is that of the mean over the sets, by paired tests with Holm's correction over all pairs. The "
+    "interquartile mean (IQM) is of all sets and seeds. The probability of improvement is the chance that a run ends "
+    "above one of the baseline on the same set. Both have 95% stratified bootstrap intervals and decide nothing: the "
+    "probability's is stretched to 50% where the test finds no gap in its direction."
+)
+"""How to read the aggregates across data sets."""
+MORE_SEEDS = (
+    f"More seeds: how many would find the gap with a chance of {stats.POWER:.0%}, if the true gap is as measured. It "
+    "may be zero, and then no number will."
+)
+"""How to read `Ranking.seeds_to_settle`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +116,7 @@ def _on_one_set(comparison: Comparison, data: str) -> Verdict | None:
     elif sum(len(runs.seeds) >= stats.MIN_SEEDS for runs in rows if runs.facts.agent not in standing.apart) > 1:
         answer = ["No winner is named, since no two rows have the same seeds."]
     else:
-        answer = [f"Too few seeds to tell: a test needs {stats.MIN_SEEDS}. No winner is named."]
+        answer = [TOO_FEW_SEEDS]
     return Verdict(scope=data, answer=" ".join(answer), details=details)
 
 
@@ -130,7 +144,8 @@ def _answer(comparison: Comparison, ranking: Ranking, winner: str | None, unsett
     who = f"{label(leader)}, at {100 * ranking.mean(leader):.1f}%"
     opening = "No winner is named while rows are unranked" if list(unsettled) else "No winner"
     if winner:
-        yield f"The winner is {who}."
+        has_others = any(standing.apart for standing in comparison.standings.values())
+        yield f"{'Of the ranked rows, the' if has_others else 'The'} winner is {who}."
     elif all(test.sign for test in tests.values()):
         yield f"{opening}: {who}, beats every other ranked row."
     else:
@@ -142,13 +157,21 @@ def _answer(comparison: Comparison, ranking: Ranking, winner: str | None, unsett
         yield f"{opening}: {who}, {highest} the highest mean of the ranked rows, but {' and '.join(buts)}."
     rivals = [name for name in dict.fromkeys((baseline, others[0])) if name in tests]
     yield f"Its gap in points is {' and '.join(f'{format_gap(tests[name])} to {label(name)}' for name in rivals)}."
+    if any(name in each.varied for each in comparison.standings.values() for name in (leader, *rivals)):
+        yield f"These rows play different tasks ({VARIED}), so a gap is not due to the queries alone."
 
 
 def _saving(comparison: Comparison, data: str) -> Iterator[str]:
     """Say how many labels the leader saves, if it is known to beat the baseline."""
     ranking, baseline = comparison.ranking(data), comparison.baseline
     own, usual = (comparison.labels_needed(name, data) for name in (ranking.names[0], baseline))
-    if own and usual and ranking.beats(ranking.names[0], baseline) and ranking.names[0] in comparison.agents:
+    if (
+        own
+        and usual
+        and usual.value >= 1
+        and ranking.beats(ranking.names[0], baseline)
+        and ranking.names[0] in comparison.agents
+    ):
         value, low, high, theirs = map(round, (*own, usual.value))
         saving = f"which saves {theirs - value:,} ({1 - value / theirs:.0%})" if value < theirs else "so it saves none"
         yield (
@@ -215,19 +238,20 @@ def _of_the_ranking(comparison: Comparison) -> Iterator[Caution]:
 
 
 def _of_the_runs(comparison: Comparison) -> Iterator[Caution]:
-    sets_by_warning: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    rows_by_warning: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    alike: dict[tuple[str, str], list[str]] = defaultdict(list)  # a plug-in may warn with other numbers in every round
     for (name, data), runs in comparison.played.items():
         if copies := describe_copies(runs.facts.test_copies, data):
             yield Caution(copies)
         for warning in runs.cautions:
-            sets_by_warning[warning][data].append(name)
-    for warning, rows in sets_by_warning.items():
+            (same := alike[data, re.sub(r"\d+", "0", warning)]).append(warning)
+            rows_by_warning[same[0]][data].append(name)
+    repeated = {same[0] for same in alike.values() if len(set(same)) > 1}
+    for warning, rows in rows_by_warning.items():
         names = list(dict.fromkeys(name for some in rows.values() for name in some))
-        where = [
-            *(rows if len(rows) < len(comparison.datasets) else ()),
-            *(names if len(names) < len(comparison.names) else ()),
-        ]
-        yield Caution(f"{', '.join(where)}: " * bool(where) + warning)
+        where = [*rows] * (len(rows) < len(comparison.datasets)) + names * (len(names) < len(comparison.names))
+        more = " There were more like it, with other numbers." * (warning in repeated)
+        yield Caution(f"{', '.join(where)}: " * bool(where) + warning + "." * warning[-1:].isalnum() + more)
     if fixed := [
         name for name in comparison.agents if any(runs.is_deterministic for runs in comparison.row_runs(name))
     ]:

@@ -5,18 +5,15 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from apl_bench.analysis import protocol
 from apl_bench.analysis.comparison import Comparison
 from apl_bench.analysis.stats import recorded_mean
 from apl_bench.analysis.verdicts import MISSING, format_number
 from apl_bench.experiment import Quote
-from apl_bench.report.tables import Cell, Table, format_percent, result_cell
-from apl_bench.results.records import Result
-from apl_gym.backbones.loading import canonical_name
+from apl_bench.report.exhibits import Cell, Table
+from apl_bench.report.tables import format_percent, result_cell
 from apl_gym.config.overrides import flatten_keys
-from apl_gym.data.source import PUBLISHED
 
-_MARKS = {"backbone": "B", "split": "S", "schedule": "T"}
-_OTHER_POOL = re.compile("long tail|junk|near copies|misleading names")
 _NOT_SHARES = ("pseudo_labels", "seconds")  # the other measures are shown in percent
 
 
@@ -93,20 +90,20 @@ class _Footnotes:
 
     def __init__(self, comparison: Comparison, quotes: Sequence[Quote]) -> None:
         self._comparison, self._quotes = comparison, quotes
-        # For each of `_MARKS` that differs: the published values and ours, as ordered sets.
-        self._differing: dict[str, tuple[dict[str, None], dict[str, None]]] = {}
+        # For each mark and setting that differs: the published values and ours, as ordered sets.
+        self._differing: dict[tuple[str, str], tuple[dict[str, None], dict[str, None]]] = {}
 
     def mark(self, quote: Quote, data: str, published_name: str) -> str:
         """Return the letters to put after a published figure, such as " [BS]", and keep their footnotes."""
-        runs = self._comparison.runs.get((quote.name, data)) or next(
-            runs for (_, own), runs in self._comparison.runs.items() if own == data
-        )
-        differences = _protocol_differences(quote, runs.facts, published_name)
-        for name, instead in differences.items():
-            theirs, ours = self._differing.setdefault(name, ({}, {}))
-            stated = dict(quote)[name] or "unstated"
-            theirs["the published one" if stated == PUBLISHED else stated] = ours[instead] = None
-        return f" [{''.join(_MARKS[name] for name in differences)}]" if differences else ""
+        own = self._comparison.runs.get((quote.name, data))
+        runs = own or next(runs for (_, each), runs in self._comparison.runs.items() if each == data)
+        differences = [*protocol.of_the_origin(quote, runs.facts, published_name)]
+        differences += protocol.of_the_settings(quote, own) if own else ()
+        for each in differences:
+            theirs, ours = self._differing.setdefault((each.mark, each.name), ({}, {}))
+            theirs[each.theirs] = ours[each.ours] = None
+        marks = "".join(mark for mark in protocol.MARKS if any(each.mark == mark for each in differences))
+        return f" [{marks}]" * bool(marks)
 
     def row_name(self, quote: Quote) -> str:
         """Name a published row, with its settings if another has the same name."""
@@ -120,33 +117,20 @@ class _Footnotes:
         """Return the sources, the meaning of each mark that was used, and the published rows' own notes."""
         sources = "; ".join(dict.fromkeys(quote.source for quote in self._quotes if quote.source))
         notes = [f"Source: {sources}."] if sources else []
-        for name in (name for name in _MARKS if name in self._differing):
-            theirs, ours = ("; ".join(each) for each in self._differing[name])
-            notes.append(f"{_MARKS[name]}: the {name} differs (Theirs: {theirs}. Ours: {ours}).")
-        agree = "Backbone, split and schedule agree."
-        notes.append("A marked pair is not the same task." if self._differing else agree)
+        for mark, kind in protocol.MARKS.items():
+            parts = [
+                f"{name} is " * (name != kind) + f"{' or '.join(ours)} here, and {' or '.join(theirs)} there"
+                for (own, name), (theirs, ours) in self._differing.items()
+                if own == mark
+            ]
+            notes += [f"{mark}, {kind}: {'; '.join(parts)}."] * bool(parts)
+        if self._differing:
+            notes.append("A marked pair is not the same task.")
+        run = [quote for quote in self._quotes if quote.name in self._comparison.names]
+        if not run or not all("preset" in quote.settings for quote in run):
+            notes.append("The source's setup is known only in part, so more may differ than is marked.")
+        notes += dict.fromkeys(departure for quote in run for departure in quote.departures)
         return notes + list(dict.fromkeys(f"{quote.name}: {quote.note}" for quote in self._quotes if quote.note))
-
-
-def _protocol_differences(quote: Quote, ours: Result, published_name: str) -> dict[str, str]:
-    """Describe our backbone, split and schedule, each only if it is not the published one."""
-    is_trained = not (ours.is_bound and ours.labels == 0)
-    # Wrong answers are part of some published protocols, but no other kind of pool is.
-    is_whole = (ours.pool_share or 1) == 1 and not _OTHER_POOL.search(ours.pool_family)
-    is_published = quote.split == ours.split == PUBLISHED and ours.data == published_name
-    same = {
-        "backbone": canonical_name(quote.backbone) == canonical_name(ours.backbone),
-        "split": is_published and is_whole and ours.evaluated_on == "test",
-        "schedule": quote.schedule == ours.schedule or not is_trained,
-    }
-    instead = {
-        "backbone": ours.backbone,
-        "split": f"{ours.data}, {ours.split}"
-        + f" ({ours.pool})" * (not is_whole)
-        + ", scored on its validation set" * (ours.evaluated_on == "val"),
-        "schedule": f"{ours.learner}, without prompts" if ours.schedule == "none" else ours.schedule,
-    }
-    return {name: instead[name] for name in same if not same[name]}
 
 
 def _published_name(figures: Mapping[str, Any], data: str) -> str | None:

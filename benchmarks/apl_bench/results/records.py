@@ -15,7 +15,7 @@ holds:
 import contextlib
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -165,7 +165,7 @@ class Record(_Stored):
         traceback: The failure's traceback.
         seconds: The time of the whole run.
         machine: The device, precision, threads and system that played it.
-        versions: The versions of Python and the libraries.
+        versions: The versions of Python, the libraries and the plug-ins.
         test_copies: The number of test images with copies in the pool or the validation set, if it is recorded.
         cautions: The warnings that were given while it was played.
     """
@@ -266,13 +266,16 @@ class Manifest(_Stored):
             and all(banks & own_banks.get(data, banks) for data, banks in other_banks.items())
         )
 
-    def joined(self, other: Self) -> Self:
-        """Return `other` with the cells of both, each with the larger number of seeds."""
+    def joined(self, other: Self, seeds_played: Callable[[Cell], int]) -> Self:
+        """Return `other` with the cells of both. One that both have keeps its seeds only as far as they were played."""
         cells = {cell.place: cell for cell in self.cells}
         for cell in other.cells:
-            if cell.seeds > cells.setdefault(cell.place, cell).seeds:
-                cells[cell.place] = cells[cell.place].model_copy(update={"seeds": cell.seeds})
-        return other.model_copy(update={"cells": list(cells.values()), "baseline": other.baseline or self.baseline})
+            old = cells.get(cell.place, cell)
+            seeds = cell.seeds if cell.seeds >= old.seeds else max(cell.seeds, seeds_played(old))
+            cautions = list(dict.fromkeys([*old.cautions, *cell.cautions]))
+            cells[cell.place] = old.model_copy(update={"seeds": seeds, "cautions": cautions})
+        kept = {"baseline": other.baseline or self.baseline, "varies": other.varies or self.varies}
+        return other.model_copy(update={"cells": list(cells.values()), **kept})
 
     def unplayed(self, results: Iterable[Result]) -> list[Result]:
         """Return a row with the status `UNPLAYED` for each run that was asked for and is not among `results`."""

@@ -3,7 +3,8 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from rich import box
 from rich.console import Console
@@ -16,11 +17,11 @@ from apl_bench.results.records import Result
 _AGENTS_PER_TABLE = 5  # fits 80 columns
 
 
-def print_results(results: Sequence[Result], console: Console) -> None:
-    """Print a title, tables and notes for each condition and data set."""
+def print_results(results: Sequence[Result], marked: Mapping[tuple[str, str], str], console: Console) -> None:
+    """Print a title, tables and notes for each condition and data set. `marked` names each condition's rows."""
     groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in results:
-        groups[result.condition, result.data].append(result)
+        groups[result.condition, result.data].append(replace(result, agent=marked[result.condition, result.agent]))
     for group in groups.values():
         console.print(f"\n{_title(group)}", style="bold")
         for table in _accuracy_tables(group):
@@ -100,11 +101,8 @@ def _notes(results: Sequence[Result]) -> Iterator[str]:
     yield " ".join(f"{name.capitalize()}: {_distinct_values(results, name)}." for name in protocol)
     if pools := describe_pools(results):
         yield pools
-    yield from filter(None, dict.fromkeys(describe_copies(result.test_copies, result.data) for result in results))
     if any(result.self_training for result in results):
         yield "+UST: with self-training."
-    if any(result.learned_from_validation for result in results):
-        yield "*: learned from a reward on validation labels, which are outside the budget."
     for name, count in Counter(result.agent for result in results if result.status == "failed").items():
         runs = len({result.seed for result in results if result.agent == name})
         yield f"{name}: {count} of {runs} runs failed, so it has no mean."
@@ -124,4 +122,4 @@ def _new_table(*headings: str) -> Table:
 
 
 def _heading(result: Result) -> str:
-    return result.agent + "*" * result.learned_from_validation + "\n+UST" * result.self_training
+    return result.agent + "\n+UST" * result.self_training

@@ -34,11 +34,12 @@ from typing_extensions import override
 
 from apl_agents.registry import make
 from apl_bench.results.records import Record, StorageError, fits_folder, setup_folder
+from apl_bench.runner.cautions import collecting
 from apl_bench.runner.code import UnfitProcessError, check_code
 from apl_bench.runner.env_cache import EnvCache
 from apl_bench.runner.folder import CLASSIFIER_FILE, PROMPTS_FILE, SavedFits
 from apl_bench.runner.gpus import take_own_gpu
-from apl_bench.runner.identity import Setup, replace_paths, versions
+from apl_bench.runner.identity import Setup, plugin_versions, replace_paths, versions
 from apl_bench.runner.planning import Plan, local_hardware
 from apl_bench.runner.rollout import rollout, unwrap
 from apl_gym.bank.bank import Bank
@@ -102,9 +103,10 @@ def play_job(job: Job, envs: EnvCache, on_round: OnRound | None = None) -> JobRe
     rounds: list[dict[str, Any]] = []
     model: dict[str, bytes] = {}
     failure: dict[str, Any] = {}
+    cautions: list[str] = []
     try:
         check_code(setup.code, setup, envs.checked)
-        with reproducibly(setup.threads, job.seed), _collecting_garbage():
+        with reproducibly(setup.threads, job.seed), _collecting_garbage(), collecting() as cautions:
             for measures in _play_rounds(job, envs):
                 rounds.append(measures)
                 if on_round:
@@ -124,7 +126,8 @@ def play_job(job: Job, envs: EnvCache, on_round: OnRound | None = None) -> JobRe
         overlap=job.overlap,
         seconds=round(time.perf_counter() - start, 4),
         machine=_describe_machine(setup),
-        versions=versions(),
+        versions=plugin_versions(setup) | versions(),
+        cautions=cautions,
         test_copies=setup.test_copies,
         **failure,
     )

@@ -93,7 +93,7 @@ class Folder:
         """Read a setup, or return None if it is absent or damaged."""
         content = read_json(setup_folder(self.root, setup_id) / "setup.json") or {}
         names = {field.name for field in dataclasses.fields(Setup)}
-        return Setup(**content) if names - {"code", "test_copies"} <= content.keys() <= names else None
+        return Setup(**content) if names - {"code", "test_copies", "view_counts"} <= content.keys() <= names else None
 
     def record(self, setup_id: str, seed: int) -> Record | None:
         """Read a run's record, or return None if it is absent or damaged."""
@@ -138,7 +138,7 @@ class Folder:
         own = self.path.with_suffix(".json")
         earlier = ((path, Manifest.read(path)) for path in results_files(self.root, ".json"))
         path, joined = next(((path, old) for path, old in earlier if old and old.accepts(plan.manifest)), (None, None))
-        self._manifest = joined.joined(plan.manifest) if joined else plan.manifest
+        self._manifest = joined.joined(plan.manifest, self._seeds_played) if joined else plan.manifest
         if path != own:
             self._rename_results()
         for cell in self._manifest.cells:
@@ -161,11 +161,9 @@ class Folder:
             return
         elif _queries_and_accuracies(record) != _queries_and_accuracies(earlier):
             kept = self._rename_run(record)
-            self._write_record(record)
-            warnings.warn(
-                f"A finished run came out differently when it was played again. Its earlier record is now {kept}.",
-                stacklevel=2,
-            )
+            caution = "A finished run came out differently when it was played again."
+            self._write_record(record.model_copy(update={"cautions": [*record.cautions, caution]}))
+            warnings.warn(f"{caution} Its earlier record is now {kept}.", stacklevel=2)
         elif record.overlap and not earlier.overlap:
             self._write_record(record)
         for name in sorted(model, key=lambda name: name == CLASSIFIER_FILE):  # last, since it marks a whole model
@@ -191,6 +189,11 @@ class Folder:
                 is_current = path.exists() and source.exists() and path.stat().st_mtime_ns > source.stat().st_mtime_ns
                 if not is_current and (record := self.finished_record(cell.setup, seed)):
                     write_log(path, record)
+
+    def _seeds_played(self, cell: Cell) -> int:
+        """Count a cell's seeds up to the last one that has a record."""
+        played = (seed for seed in reversed(range(cell.seeds)) if record_path(self.root, cell.setup, seed).exists())
+        return next(played, -1) + 1
 
     def _stored_file(self, file_id: str) -> Path:
         return self.root / "files" / file_id

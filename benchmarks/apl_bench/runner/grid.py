@@ -142,7 +142,8 @@ def all_quotes(experiment: Experiment) -> list[Quote]:
     for quote in experiment.published.quotes():
         quotes.append(quote)
         if (copy := inside_pcb.get(quote.name)) and copy.name not in quoted:
-            quotes.append(quote.model_copy(update={"name": copy.name}))
+            note = f"The published figure is that of {quote.name}. {quote.note}".strip()
+            quotes.append(quote.model_copy(update={"name": copy.name, "note": note}))
     return quotes
 
 

@@ -58,6 +58,7 @@ class Setup:
         threads: The number of threads of each run.
         code: A digest for each source file that decides its results. It is empty if it is not recorded.
         test_copies: The number of the bank's test images that have copies in its other parts, if it is recorded.
+        view_counts: The bank's `views` and `train_views` of each image. It is empty if they are not recorded.
     """
 
     id: str
@@ -72,6 +73,7 @@ class Setup:
     threads: int
     code: dict[str, str] = dataclasses.field(default_factory=dict)
     test_copies: int | None = None
+    view_counts: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @property
     def has_users_agent(self) -> bool:
@@ -179,6 +181,19 @@ def library_version(name: str) -> str:
 def versions() -> dict[str, str]:
     """Return the versions of Python and the libraries."""
     return {"python": platform.python_version()} | {name: library_version(name) for name in _LIBRARIES}
+
+
+def plugin_versions(setup: Setup) -> dict[str, str]:
+    """Return the version of each installed package that a setup's plug-ins use, and a digest of each other source."""
+    packages = [name.partition(":")[0].partition(".")[0] for name in setup.plugins]
+    installed = [*packages, *(name for name in setup.code if "/" not in name and not name.endswith(".py"))]
+    found = {name: version for name in installed if (version := _installed_version(name))}
+    return found | {f"plug-in {file}": f"source {file_id}" for file, file_id in setup.modules.items()}
+
+
+@functools.cache
+def _installed_version(name: str) -> str | None:
+    return next((each.version for each in importlib.metadata.distributions(name=name)), None)
 
 
 @functools.cache

@@ -17,9 +17,10 @@ from apl_agents.heuristics.pcb import PCB
 from apl_agents.registry import make, resolve
 from apl_bench.experiment import Experiment
 from apl_bench.results.records import Cell, Manifest, code_of
+from apl_bench.runner.cautions import collecting
 from apl_bench.runner.code import Code, run_code
 from apl_bench.runner.env_cache import EnvCache, load_settings
-from apl_bench.runner.grid import Row, all_quotes
+from apl_bench.runner.grid import PUBLISHED_SUFFIX, Row, all_quotes
 from apl_bench.runner.identity import (
     BANK_KEYWORDS,
     HARDWARE,
@@ -143,23 +144,26 @@ class Planner:
         self._codes: dict[str, Code] = {}
         self._sources: dict[str, Path] = {}
         self._slow: set[str] = set()
+        self._shown: set[str] = set()
+        self._cautions: dict[str, list[str]] = {}  # of each bank and environment, which warn only when they are made
 
     def plan(self, rows: Sequence[Row]) -> Plan:
         """Plan rows that have passed `check_rows`."""
         experiment = self._experiment
         made = {(data, index): self._setup(data, row) for data in experiment.data for index, row in enumerate(rows)}
         # Data sets go by their banks' names, unless two share one.
-        names = {data: made[data, 0][1]["data"] for data in experiment.data}
+        names = {data: made[data, 0][1].facts["data"] for data in experiment.data}
         names = names if len(set(names.values())) == len(names) else {data: data for data in names}
         setups = {setup.id: setup for setup, _ in made.values()}
         is_slow_on_cpu = any(setups[slow].env["device"] == "cpu" for slow in self._slow)
         seeds = experiment.seeds or (SEEDS_WHEN_SLOW if is_slow_on_cpu else SEEDS)
         cells = [
-            Cell(setup=setup.id, bank=setup.bank, seeds=seeds, facts=facts | {"data": names[data]})
-            for (data, _), (setup, facts) in made.items()
+            cell.model_copy(update={"seeds": seeds, "facts": cell.facts | {"data": names[data]}})
+            for (data, _), (_, cell) in made.items()
         ]
         conditions = {row.condition.label: row.condition for row in rows}
         shared = {label: self._condition_id(condition.shared_keywords) for label, condition in conditions.items()}
+        as_published = any(variant.agent.endswith(PUBLISHED_SUFFIX) for variant in experiment.variants)
         manifest = Manifest(
             family=digest(REVISION, self._home and self._home.stem, shared),
             revision=REVISION,
@@ -167,7 +171,7 @@ class Planner:
             title=experiment.title,
             notes=experiment.notes,
             baseline=experiment.baseline,
-            varies=experiment.varies,
+            varies=experiment.varies + ["preset", "self_training"] * as_published,
             conditions={label: condition.values for label, condition in conditions.items()},
             quotes=all_quotes(experiment),
             cells=cells,
@@ -180,21 +184,26 @@ class Planner:
         check_against_data(settings, found)
         return embed_data(found, settings)
 
-    def _setup(self, data: str, row: Row) -> tuple[Setup, dict[str, Any]]:
-        """Return a row's setup on one data set, and the facts of its `Cell`."""
+    def _setup(self, data: str, row: Row) -> tuple[Setup, Cell]:
+        """Return a row's setup on one data set, and its cell, as yet without seeds."""
         given, env_files = self._locate(row.keywords)
         settings = resolve_settings(data=locate_data(data, given.get("data_root"), self._home), **given)
         resolved = as_json(settings)
         source = {name: resolved[name] for name in (*BANK_KEYWORDS, "backbone", "precision")}
-        fingerprint, bank = self._bank(data, settings, source)
+        with collecting(self._shown) as of_bank:
+            fingerprint, bank = self._bank(data, settings, source)
+        of_bank = self._cautions.setdefault(digest(data, source), [*of_bank, *bank.notes])
         keywords = {name: value for name, value in resolved.items() if name not in BANK_KEYWORDS}
         keywords |= dict(zip(HARDWARE, self._hardware(settings.device, settings.precision), strict=True))
-        env = unwrap(self._envs.env(fingerprint, keywords))
+        with collecting(self._shown) as of_env:
+            env = unwrap(self._envs.env(fingerprint, keywords))
+        of_env = self._cautions.setdefault(digest(fingerprint, keywords), of_env)
         if self._keep_models:
             _check_exportable(settings.learner, type(env.learner))
 
         method, (changes, agent_files) = resolve(row.agent), self._locate(row.agent_settings)
-        agent = make(row.agent, env, 0, **changes)  # a user's agent may refuse, and should before the others have run
+        with collecting(self._shown) as of_agent:  # a user's agent may refuse, and should before the others have run
+            agent = make(row.agent, env, 0, **changes)
         defaults, agent_settings = _agent_settings(agent)
 
         files, plugins = env_files | agent_files, plugin_names(settings)
@@ -222,12 +231,18 @@ class Planner:
             threads=self._threads or _default_threads(env),
             code=code,
             test_copies=self._test_copies[fingerprint],
+            view_counts={
+                name: 0 if views is None else views.shape[1]
+                for name, views in (("views", bank.pool_views), ("train_views", bank.pool_train_views))
+            },
         )
         if env.learner.is_slow:
             self._slow.add(setup.id)
         names = {"data": bank.name, "split": bank.split, "agent": row.name, "condition": row.condition.label}
         recorded = {"settings": row.settings_column, "code": code_of(setup.id), "test_copies": setup.test_copies}
-        return setup, names | run_facts(env, agent) | recorded
+        facts = names | run_facts(env, agent) | recorded
+        cautions = list(dict.fromkeys(" ".join(each.split()) for each in (*of_bank, *of_env, *of_agent)))
+        return setup, Cell(setup=setup.id, bank=setup.bank, seeds=0, facts=facts, cautions=cautions)
 
     def _code(self, agent: str | None, keywords: Mapping[str, Any]) -> Code:
         key = digest(agent, keywords.get("learner"), plugin_names(keywords), keywords.get("descriptions") == "builtin")

@@ -146,9 +146,12 @@ def run_experiment(
             console.print(f"{len(finished):,} of {len(runs):,} episodes are in {out} already.")
         for run in finished if on_record else ():
             notify(folder.record(*run))
-        failed = []
+        failed, shown = [], {caution for cell in plan.manifest.cells for caution in cell.cautions}
         try:
             for record in stack.enter_context(contextlib.closing(_play(waiting, plan, folder, executor, console))):
+                for caution in (caution for caution in record.cautions if caution not in shown):
+                    shown.add(caution)
+                    warnings.warn(caution, stacklevel=2)
                 if record.error:
                     failed.append(record)
                 elif tensorboard:

@@ -19,14 +19,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from pydantic import TypeAdapter, ValidationError
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from apl_bench.analysis.ranking import Ranking
+from apl_bench.analysis.verdicts import INTERVALS, TOO_FEW_SEEDS, format_gap
 from apl_bench.experiment import Experiment, Variant
-from apl_bench.results.records import Cell, Record, settings_of, write_file, writing
+from apl_bench.results.csv_io import read_results
+from apl_bench.results.records import Cell, Record, results_files, settings_of, write_file, writing
 from apl_bench.results.terminal import describe_copies, describe_figures, format_mean
 from apl_bench.runner.code import run_code
 from apl_bench.runner.identity import (
@@ -258,12 +262,13 @@ def run_study(
             console.print(
                 f"{again} of them were played before by other code. Those rows stay, under their own `setup`."
             )
-        for each in datasets.values():
-            if copies := describe_copies(each.bank.test_copies, each.bank.name):
-                console.print(copies)
         if missing:
             _play(missing, datasets, keywords, file, console)
-    return [file.trials[key] for key in wanted]
+        trials = [file.trials[key] for key in wanted]
+        copies = (describe_copies(each.bank.test_copies, each.bank.name) for each in datasets.values())
+        for caution in dict.fromkeys(filter(None, (*copies, *_stored_cautions(trials, out / RUNS_FOLDER)))):
+            console.print(f"Caution: {caution}")
+    return trials
 
 
 def print_trials(trials: Sequence[Trial], console: Console) -> None:
@@ -278,9 +283,43 @@ def print_trials(trials: Sequence[Trial], console: Console) -> None:
         console.print(_table(of_data, lambda trial: trial.accuracy))
         zero_shot = statistics.fmean(trial.zero_shot for trial in of_data)
         console.print(f"Zero-shot: {100 * zero_shot:.1f}. Backbone: {first.backbone}.")
+        for line in _verdicts(of_data):
+            console.print(line)
         if any(trial.auroc is not None for trial in of_data):
             console.print("\nAUROC in % of ranking the wrong labels", style="bold")
             console.print(_table(of_data, lambda trial: trial.auroc))
+            with_auroc = {trial.key.condition for trial in of_data if trial.auroc is not None}
+            if any(trial.auroc is None for trial in of_data if trial.key.condition in with_auroc):
+                console.print("Seeds whose labels are all right or all wrong have no AUROC, and are left out.")
+
+
+def _verdicts(trials: Sequence[Trial]) -> Iterator[str]:
+    """Say which way of training wins under each condition of one data set, by the tests that a report makes."""
+    scores: dict[NoiseCondition, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for trial in trials:
+        scores[trial.key.condition][trial.training].append(trial.accuracy)
+    for condition, by_training in scores.items():
+        fixed = [training for training, values in by_training.items() if len(set(values)) == 1]
+        ranking = Ranking({training: np.array(values) for training, values in by_training.items()}, fixed)
+        if len(ranking.names) < 2:
+            return
+        if not ranking.is_tested:
+            yield TOO_FEW_SEEDS
+            return
+        leader, *others = ranking.names
+        gaps = ", ".join(f"{format_gap(test)} to {name}" for name in others if (test := ranking.test(leader, name)))
+        answer = f"The winner is {leader}" if ranking.sole_leader else f"No winner, though no mean is above {leader}'s"
+        yield f"{condition.noise_name}, shots {condition.shots}: {answer}. Its gap is {gaps}."
+    yield INTERVALS
+
+
+def _stored_cautions(trials: Sequence[Trial], folder: Path) -> Iterator[str]:
+    """Yield the warnings of the runs behind these trials. noise.csv has no column for them."""
+    runs = {(_row_name(trial.key), trial.seed, trial.accuracy, trial.seconds) for trial in trials}
+    for path in results_files(folder, ".csv"):
+        for result in read_results(path):
+            if (result.agent, result.seed, result.accuracy, result.seconds) in runs:
+                yield from result.cautions
 
 
 def _play(
@@ -304,6 +343,7 @@ def _play(
         settings={"pool_share": 1.0, **keywords, **NO_QUERIES},  # the shots are each seed's own draw already
         seeds=1 + max(key.seed for key in missing),
         overlap_seeds=0,
+        varies=["training"],
     )
 
     def key_of(cell: Cell, seed: int) -> TrialKey:

@@ -47,6 +47,10 @@ _TRAINING_STREAM, _EVALUATION_STREAM = 0, 1
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)\.safetensors")
 _USE_ANOTHER_FOLDER = "Give this run another --out."
 _NOT_RECORDED = ("data", "data_root", "device")  # they may change when a run is resumed
+_ABOUT_THE_CHECKS = (
+    "The checks use the banks and the validation images that training does, so they do not show that the agent beats "
+    "another, or does as well on other data. Their ± is half the 95% interval over the tasks."
+)
 _ABSENT = "not set"
 
 # Release 214020c's folders do not say which settings were given. These are its defaults that have changed since,
@@ -328,6 +332,8 @@ def train(run: TrainingRun, episodes: int, out: Path, console: Console, check_ev
         console.print(f"Going on from episode {start}." if start else f"Training {run.agent} in {out}.")
         for note in run.notes:
             console.print(note, markup=False)
+        if check_every:
+            console.print(_ABOUT_THE_CHECKS)
         # Purging drops what a killed process logged after its last checkpoint.
         with (
             SummaryWriter(out / "logs", purge_step=start + 1 if start else 0, flush_secs=10) as writer,
@@ -345,10 +351,10 @@ def train(run: TrainingRun, episodes: int, out: Path, console: Console, check_ev
         return folder.agent_file
 
 
-def evaluate(run: TrainingRun) -> float:
-    """Return the agent's mean area under the validation curve, on tasks that are the same at every call."""
+def evaluate(run: TrainingRun) -> np.ndarray:
+    """Return the agent's area under the validation curve on each of some tasks, which are the same at every call."""
     seeds = (derive_seed(run.seed, _EVALUATION_STREAM, number) for number in range(EVALUATION_TASKS))
-    return float(np.mean([episode_area(run.trainer.agent, run.sampler, seed) for seed in seeds]))
+    return np.array([episode_area(run.trainer.agent, run.sampler, seed) for seed in seeds])
 
 
 def episode_area(agent: Agent, env: ActivePromptEnv | TaskSampler, seed: int) -> float:
@@ -417,11 +423,11 @@ def _train_step(run: TrainingRun, done: Count, folder: TrainingFolder, writer: S
 
 
 def _log_evaluation(run: TrainingRun, done: Count, writer: SummaryWriter, console: Console) -> None:
-    score = evaluate(run)
+    score, half = map(float, stats.band(evaluate(run)))
     writer.add_scalar("check/area", score, done.episodes)
     console.print(
         f"episode {done.episodes}, step {done.steps}: "
-        f"area {score:.2%} on the validation data of {EVALUATION_TASKS} fixed tasks"
+        f"area {score:.2%} ± {100 * half:.2f} on the validation data of {EVALUATION_TASKS} fixed tasks"
     )
 
 
