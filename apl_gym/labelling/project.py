@@ -17,6 +17,7 @@ from apl_gym.errors import AplError, InputError
 from apl_gym.labelling.dataset import LabelledDataset, LabellingKeywords
 from apl_gym.labelling.export_folder import ExportFolder
 from apl_gym.labelling.fitting import Fit, Fitter, best_guesses
+from apl_gym.labelling.ranking import rank_by_class
 from apl_gym.labelling.store import Answer, Guesses, Question
 from apl_gym.learners.classifier import Classifier, Prediction
 from apl_gym.learners.transductive import Transductive
@@ -77,14 +78,15 @@ class Project(LabelledDataset):
         """
         with self._fit_lock:
             fit = self._review_fitter.fit(*self._classes_and_answers())
-            return self._with_guesses(fit, _doubtful_answers(fit))
+            reviewed = self.answers.reviewed()  # not from the fit, which is reused while the labels stay the same
+            return self._with_guesses(fit, [each for each in _doubtful_answers(fit) if each.image not in reviewed])
 
-    def answered(self, label: str, most: int = 100) -> list[Question]:
+    def answered(self, label: str, most: int | None = None) -> list[Question]:
         """List the images that have a given answer, for correcting them.
 
         Args:
             label: A class, "(none of these)" or "(skipped)".
-            most: The greatest number to list.
+            most: The greatest number to list; by default all.
 
         Returns:
             The images with their guesses, the latest first.
@@ -120,6 +122,18 @@ class Project(LabelledDataset):
             self.embeddings.wait()
         with self._fit_lock:
             return self._predictions(self._fit())
+
+    def predictions_by_class(self) -> dict[str, list[Prediction]]:
+        """List what the classifier takes each unanswered image for, to confirm or correct many with `tell_many`.
+
+        Returns:
+            For each class and for "(none of these)", the predictions of it, from the surest to the least sure. Their
+            `path` is the image's name, and copies of an image are listed once.
+        """
+        with self._fit_lock:
+            names, answers = self._classes_and_answers()
+            predictions = self._predictions(self._fitter.fit(names, answers))
+        return rank_by_class(predictions, self.collection, names, answers)
 
     def export(self, folder: PathLike) -> list[Path]:
         """Write labels.csv, predictions.csv and classifier.safetensors.
@@ -182,10 +196,9 @@ class Project(LabelledDataset):
 
 
 def _doubtful_answers(fit: Fit) -> list[Answer]:
-    """Find the answers with high odds of being wrong that have had no second look, the most doubtful first."""
+    """Find the answers with high odds of being wrong, the most doubtful first."""
     mixture = fit.episode.learner
     assert isinstance(mixture, Transductive)
     clean, noise_rate = mixture.clean_probabilities, mixture.noise_rate
     is_doubtful = (1 - clean) * (1 - noise_rate) > _REVIEW_ODDS_RATIO * clean * noise_rate
-    doubtful = (fit.examples[row] for row in np.argsort(clean, kind="stable") if is_doubtful[row])
-    return [answer for answer in doubtful if answer.source != "review"]
+    return [fit.examples[row] for row in np.argsort(clean, kind="stable") if is_doubtful[row]]
