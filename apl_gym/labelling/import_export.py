@@ -115,7 +115,8 @@ def import_table(
     answers = AnswerTable(database, classes)
     with database.transaction():
         current = {answer.image: answer.label for answer in answers.current() if answer.label != SKIPPED}
-        labels = table.labels(collection, classes.names())
+        # A resumed command's table may name a class that was removed since. Its images have other answers by then.
+        labels = table.labels(collection, classes.names() + classes.removed())
         new = {image: label for image, label in labels.items() if label != current.get(image) and label != SKIPPED}
         names = {image: shown(collection.names[image][0]) for image in new}
         is_repeat = once and overwrite and not database.set_fact("overwritten_by", table.key)
