@@ -25,7 +25,7 @@ from apl_gym.labelling.store import NO_CLASS, Answer, Question
 from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.plugins import is_plugin
 
-_LEAST_CANDIDATES = 24  # that a batch waits for, while images are still being embedded
+_LEAST_CANDIDATES = 12  # that a batch waits for, while images are still being embedded
 
 
 class _PendingStep(NamedTuple):

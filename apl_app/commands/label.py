@@ -1,10 +1,12 @@
 """The commands for labelling your own images: `apl label`, `apl export` and `apl predict`."""
 
 import contextlib
+import gc
 import importlib.util
 import os
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,16 +24,8 @@ if TYPE_CHECKING:
 
 _REMEMBERED = "A built-in name is remembered, but your own module:Class must be given each time."
 _NOT_FOR_SET = (
-    "self",
-    "data",
-    "classes",
-    "agent_settings",
-    "store",
-    "images",
-    "labels",
-    "overwrite",
-    "device",
-    "background",
+    *("self", "data", "classes", "agent_settings", "store", "images"),
+    *("labels", "overwrite", "device", "background"),
 )
 
 Folder = Annotated[
@@ -93,8 +87,9 @@ def label(
     with contextlib.ExitStack() as stack:
         # First, so that a busy port shows before the long work.
         given_socket = None if port is None else stack.enter_context(listen(port))
-        from apl_agents.labeller import Labeller
-        from apl_app.page.api import make_app
+        with _lasting_objects():
+            from apl_agents.labeller import Labeller
+            from apl_app.page.api import make_app
 
         labeller = Labeller(
             folder,
@@ -204,6 +199,17 @@ def _checked_keywords(flags: dict[str, Any], assignments: list[str]) -> dict[str
     return keywords | {"agent_settings": agent_settings}
 
 
+@contextlib.contextmanager
+def _lasting_objects() -> Iterator[None]:
+    """Keep the garbage collector off what a block makes. Its passes over the libraries delay starts and answers."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _export_command(folder: Path, store: Path | None, learner: str | None) -> str:
     words = ["apl", "export", str(folder)]
     if store:
@@ -221,9 +227,11 @@ def _print_summary(labeller: "Labeller") -> None:
             "The page has no images to show. An embedding file needs `pool_names`, as paths from its own folder "
             "or from --images."
         )
-    copies = len(collection.ids) - progress.images
+    copies = len(collection.ids) - len(collection.names)
     typer.echo(
         f"{progress.images:,} images{f' (and {copies:,} copies)' if copies else ''}, {progress.labelled:,} labelled. "
         f"Answers go to {shown(str(labeller.database.file))}\n"
         f"{len(labeller.classes):,} classes: {first_few(labeller.classes, 12, ' | ')}"
     )
+    if to_come := progress.images - labeller.embeddings.ready:
+        typer.echo(f"Embedding {to_come:,} images in the background. They join the page as they are done.")

@@ -13,7 +13,7 @@ from PIL.Image import Image, new
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from apl_gym.backbones.identity import Identity, Revision, short_digest
+from apl_gym.backbones.identity import Identity, Revision, short_digest, weight_digests
 from apl_gym.backbones.text_tower import TextTower, TextWeights
 from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.devices import choose_dtype
@@ -56,7 +56,7 @@ class Backbone(ABC):
         self._source = source
         self.revision = files.revision
         self._configs = [hashlib.sha256(path.read_bytes()).hexdigest() for path in files.configs if path.is_file()]
-        self._weights = _tensor_digests(model)
+        self._weights = weight_digests(source.name, files.revision, lambda: _tensor_digests(model))
         self.name = source.name
         self.device = torch.device(source.device)
         self.precision = source.precision

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,6 +79,19 @@ def write_record(name: str, record: Record) -> None:
     if read_record(name) != record:
         with contextlib.suppress(InputError):  # a model must load even where the cache cannot be written
             atomic_write(_record_file(name), json.dumps(record).encode())
+
+
+def weight_digests(name: str, revision: Revision, compute: Callable[[], list[str]]) -> list[str]:
+    """Return the digests of a model's weights, which take seconds, and so are computed only if its files are new."""
+    file = _record_file(name).with_suffix(".weights.json")
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        stored_revision, digests = json.loads(file.read_bytes())
+        if Revision(*stored_revision) == revision:
+            return digests
+    digests = compute()
+    with contextlib.suppress(InputError):
+        atomic_write(file, json.dumps([revision, digests]).encode())
+    return digests
 
 
 def may_be_converted(weights: str, other: str) -> bool:

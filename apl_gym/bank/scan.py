@@ -263,7 +263,9 @@ def _check_new(
 ) -> dict[str, str]:
     """Add to `checked`, and return the new faults. A file whose size and times are as last seen is not read again."""
     faults, prefix = {}, _NOT_DECODED if quick else b""
-    with progress_bar("Checking images", len(names)) as bar, ThreadPoolExecutor(thread_count()) as threads:
+    with progress_bar("Checking images", len(names)) as bar, contextlib.ExitStack() as stack:
+        threads = ThreadPoolExecutor(thread_count())
+        stack.callback(threads.shutdown, cancel_futures=True)  # so that Ctrl+C does not wait for a whole batch
         for batch in batched(names, _BATCH_FILES):
             files = {name: os.fsencode(os.path.join(root, name)) for name in batch}  # noqa: PTH118 (5 times as fast)
             with known.reading():

@@ -170,6 +170,13 @@ def test_a_warm_cache_needs_no_model_and_no_network(hub, name, photos, monkeypat
         np.testing.assert_array_equal(embed(photos, name).pool, first.pool)
 
 
+def test_weights_are_digested_only_when_their_files_are_new(hub, name, monkeypatch):
+    first = loading.load_backbone(name).identity
+    restart()
+    monkeypatch.setattr("apl_gym.backbones.base._tensor_digests", refuse)
+    assert loading.load_backbone(name).identity == first
+
+
 def test_a_commit_that_leaves_the_model_alone_costs_no_embedding(hub, name, photos, monkeypatch):
     first = embed(photos, name)
     (hub.folder / "README.md").write_text("A model.")
