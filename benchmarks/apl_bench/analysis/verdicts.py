@@ -20,8 +20,7 @@ INTERVALS = (
 )
 """How to read the intervals of the sentences and of the tables of tests."""
 AGGREGATES = (
-    "The gap is that of the mean over the sets, by paired tests with Holm's correction over all pairs. The "
-    "interquartile mean (IQM) is of all sets and seeds. The probability of improvement is the chance that a run ends "
+    "The interquartile mean is of all sets and seeds. The probability of improvement is the chance that a run ends "
     "above one of the baseline on the same set. Both have 95% stratified bootstrap intervals and decide nothing: the "
     "probability's is stretched to 50% where the test finds no gap in its direction."
 )
