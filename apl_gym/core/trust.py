@@ -26,11 +26,21 @@ def trust_in_names(pool: Pool, ids: np.ndarray, targets: Tensor) -> float:
     """
     if not pool.classes.have_meaning:
         return 0.0
-    log_odds = NAMES_LOG_ODDS - UNALIGNED_PENALTY * (1 - pool.alignment)
+    log_odds = NAMES_LOG_ODDS - UNALIGNED_PENALTY * (1 - pool.alignment) * diversity(targets.sum(dim=0))
     features, zero_shot = pool.features(ids), pool.classes.zero_shot.logits
     logits, supported = zero_shot(features), label_support(centre(features, pool.mean), targets)
     debiased = logits - zero_shot(pool.mean[None])
     return max(names_are_meaningful(each, targets, supported, log_odds) for each in (logits, debiased))
+
+
+def diversity(counts: Tensor) -> float:
+    """Return the chance that two labels differ, over that with even classes, from each class's count `(K,)`.
+
+    A pool that one class fills hardly varies from class to class, so its poor alignment says nothing of the names.
+    """
+    total = counts.sum()
+    alike = counts @ (counts - 1) / (total * (total - 1)).clamp(min=1)
+    return min(1.0, float(1 - alike) / (1 - 1 / len(counts)))
 
 
 def names_are_meaningful(

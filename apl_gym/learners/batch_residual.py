@@ -147,5 +147,8 @@ def _trust_in_names(examples: Examples, supported: Tensor, counts: Tensor) -> Te
     clean = math.log(1 - trust.NOISY_ORACLE) + evidence(trust.UNKNOWN_NAMES)
     at_random = trust.NOISY_SHARE + (trust.UNKNOWN_NAMES - trust.NOISY_SHARE) * supported
     noisy = math.log(trust.NOISY_ORACLE) + evidence(at_random)
-    log_odds = trust.NAMES_LOG_ODDS - trust.UNALIGNED_PENALTY * (1 - examples.alignment)
+    total = counts.sum(dim=1)
+    alike = (counts * (counts - 1)).sum(dim=1) / (total * (total - 1)).clamp(min=1)
+    diversity = ((1 - alike) / (1 - 1 / n_classes[:, 0])).clamp(max=1)
+    log_odds = trust.NAMES_LOG_ODDS - trust.UNALIGNED_PENALTY * (1 - examples.alignment) * diversity
     return (log_odds + torch.logaddexp(clean, noisy)).sigmoid().amax(dim=0)
