@@ -45,9 +45,9 @@ def history(envs, steps=6, **reset):
     return [envs.reset(**{"seed": 0} | reset), *(envs.step(scores(envs, step)) for step in range(steps))]
 
 
-def check_against_the_single_env(tasks, count=4, **keywords):
+def check_against_the_single_env(tasks, count=4, data=BANKS, **keywords):
     """Half the tasks are asked at random, and half about one class, which the learner treats apart."""
-    envs = make(count, tasks=tasks, full_state=True, autoreset_mode="Disabled", **keywords)
+    envs = make(count, data=data, tasks=tasks, full_state=True, autoreset_mode="Disabled", **keywords)
     obs, info = envs.reset(seed=7)
     played = [(obs, None, None, None, info)]
     while (running := envs.batch.running).any():
@@ -55,7 +55,7 @@ def check_against_the_single_env(tasks, count=4, **keywords):
         played.append(envs.advance(scores(envs, len(played)) + 3 * favour, running))
         obs = played[-1][0]
 
-    sampler = TaskSampler(BANKS, tasks=tasks, **keywords)
+    sampler = TaskSampler(data, tasks=tasks, **keywords)
     for slot, task in enumerate(envs.batch.tasks):
         assert sampler.reset(seed=7 + slot)[1]["bank"] == info["bank"][slot]
         env, asked = sampler.current, played[0][0]["answers"][slot] != UNASKED
@@ -94,6 +94,14 @@ def test_it_gives_the_single_envs_results_in_every_family(family):
 )
 def test_it_gives_the_single_envs_results_under_other_settings(tasks, keywords):
     check_against_the_single_env(tasks, **keywords)
+
+
+@pytest.mark.filterwarnings("ignore:The class names carry no meaning")
+@pytest.mark.parametrize("names", ["012345", ("ba", "di", "fo", "gu", "ke", "li")])
+def test_it_gives_the_single_envs_results_where_the_names_mean_nothing(names):
+    text = unit(np.random.default_rng(9).normal(size=(6, 32)))
+    bank = made_up_bank(n_classes=6, dim=32, views=0, text=text, class_names=tuple(names), backbone="a model")
+    check_against_the_single_env(TASKS | {"merged": (1, 2)}, data=[bank], initial_labels=1)
 
 
 @pytest.mark.parametrize("way", ["table", "table on two threads", "product"])
