@@ -29,6 +29,7 @@ from apl_gym.backbones.loading import DEFAULT_BACKBONE, load_backbone
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.build import inspect_data
 from apl_gym.config.env_settings import DEFAULT_VIEWS, EnvSettings
+from apl_gym.data.class_names import plain_names
 from apl_gym.envs.keywords import resolve_settings
 from apl_gym.errors import AplError, InputError
 from apl_gym.learners.registry import is_slow_learner
@@ -430,5 +431,5 @@ class _DryRunPlanner(Planner):
             arrays[f"{part}_labels"] = labels = rng.permutation(listed.labels)[:_MAX_RANDOM_ROWS]
             arrays[part] = rng.standard_normal((len(labels), backbone.dim), np.float32)
         arrays |= {name: np.repeat(arrays["pool"][:, None], each, axis=1) for name, each in view_counts.items() if each}
-        text = backbone.encode_text([template.replace("{}", name) for name in names]).numpy()
-        return Bank(**arrays, text=text, class_names=names, backbone=backbone.name, template=template)
+        text = backbone.encode_text([template.replace("{}", name) for name in plain_names(names)]).numpy()
+        return Bank(**arrays, text=text, class_names=names, backbone=backbone.name, template=template, plain_words=True)
