@@ -138,8 +138,6 @@ def make_source(
     if "val" in listed and "test" not in listed:
         listed["test"] = listed.pop("val")
         notes.append("There is no test part, so the validation images serve as the test set.")
-    if all(name.replace(".", "", 1).isdecimal() for name in class_names):
-        notes.append("The class names are numbers. Prompts are made from them, so names in words will work better.")
     given = "test" in listed
     return Source(
         name=path.resolve().name if path.is_dir() else path.stem,
