@@ -87,7 +87,7 @@ class Embeddings:
         """Wait for the background work.
 
         Args:
-            count: How many images are enough; by default only all are. If the work fails, one will do.
+            count: How many images are enough; by default only all are. With a count, one will do once the work ends.
             besides: The collection's rows that do not count.
 
         Raises:
