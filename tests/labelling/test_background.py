@@ -179,7 +179,7 @@ def test_after_the_backbone_fails_the_images_so_far_can_be_labelled(gate, start,
             gate.release(IMAGES)
             labeller.embeddings.wait(5)
     assert len(answer_batch(labeller)) == 4
-    with pytest.raises(AplError, match="32 images to go.* gave NaN"):
+    with pytest.raises(AplError, match=r"32 images to go.* gave NaN"):
         labeller.ask()
     with pytest.raises(AplError, match=r"labels\.csv is written"):
         labeller.export(tmp_path / "out")
