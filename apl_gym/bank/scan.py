@@ -156,10 +156,8 @@ def scan_images(source: Source, settings: BankSettings) -> ScannedImages:
                 )
             source = source.without(faults)
     scale = PixelScale.given(settings.pixel_range)
-    for some in (
-        parts["pool"].names if "pool" in parts else (),
-        checked.depths,
-    ):  # held-out images count only if need be
+    pool = parts["pool"].names if "pool" in parts else ()
+    for some in (pool, checked.depths):  # held-out images decide only for a depth that the pool lacks
         scale = scale.over(find_scale(source.root, checked, some, besides=scale))
     if settings.pixel_range is None and (note := _note_of_new_scale(source, scale)):
         source = replace(source, notes=(*source.notes, note))

@@ -82,7 +82,7 @@ class Unpacking:
 
 
 def unpack_once(path: Path, files: Sequence[Path], fill: Callable[[Unpacking], None], variant: str = "") -> Path:
-    """Return the cache's folder for what is packed in `path`. It is filled if `files` have changed, whole or not at all.
+    """Return the cache's folder for what is packed in `path`. It is filled, whole or not at all, if it is stale.
 
     Args:
         path: The file or folder that the user named.

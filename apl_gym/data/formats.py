@@ -115,18 +115,19 @@ def list_images(path: Path, choices: TableChoices = NO_CHOICES) -> tuple[Path, l
     Raises:
         InputError: If a file cannot be read.
     """
-    if (folder := unpacked(path)).is_dir():
-        if not (shards := find_shards(tree := FolderTree(folder))):
-            return folder, list(tree.images(""))
+    tree = FolderTree(folder := unpacked(path))
+    shards = find_shards(tree) if folder.is_dir() else []
+    if folder.is_dir() and not shards:
+        return folder, list(tree.images(""))
     with reading(path, "table"):
-        grid = read_shards(folder, shards, choices) if folder.is_dir() else read_grid(path, choices)
+        grid = read_shards(folder, shards, choices) if shards else read_grid(path, choices)
         if not (rows := read_paths(grid, choices)):
             raise InputError("It names no images.")
         root, rows = find_images(folder, grid, rows, None)
     files = list(dict.fromkeys(Path(os.path.normpath(root / row.path)) for row in rows))
-    if not all(file.is_relative_to(root) for file in files):
-        root = Path(os.path.commonpath([file.parent for file in files]))
-    return root, [file.relative_to(root).as_posix() for file in files]
+    if outside := [file.parent for file in files if not file.is_relative_to(root) and os.path.isfile(file)]:  # noqa: PTH113
+        root = Path(os.path.commonpath([root, *outside]))
+    return root, [(file.relative_to(root) if file.is_relative_to(root) else file).as_posix() for file in files]
 
 
 def lone_table(folder: Path) -> Path | None:

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import io
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,8 +33,8 @@ _TOO_LARGE = f"too large; the limit is {MAX_PIXELS:,} pixels"
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _JPEG_XL_STARTS = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
-# Any data, with each of the restart markers for which a decoder may be waiting.
-_JPEG_FILLER = b"".join(bytes([*range(201, 9, -3), 0xFF, marker]) for marker in range(0xD0, 0xD8))
+_JPEG_SCAN, _JPEG_RESTART = b"\xff\xda", re.compile(rb"\xff[\xd0-\xd7]")
+_JPEG_FILLER = bytes(range(201, 9, -3))  # any data that holds no marker
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 _PNG_METADATA = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
 _MAX_ASPECT = 4 / 3
@@ -249,7 +250,9 @@ def _mended(content: bytes) -> bytes | None:
     if not content.startswith(_JPEG_START):
         return None
     # At the end marker, a decoder makes up what is missing. Nothing is, if more data would make no difference.
-    ended, filled = (content.rstrip(b"\xff") + more + _JPEG_END for more in (b"", _JPEG_FILLER))
+    next_restart = bytes([0xFF, 0xD0 + len(_JPEG_RESTART.findall(content, content.rfind(_JPEG_SCAN))) % 8])
+    ended = content.rstrip(b"\xff") + _JPEG_END
+    filled = content.rstrip(b"\xff") + _JPEG_FILLER + next_restart + _JPEG_FILLER + _JPEG_END
     with contextlib.suppress(OSError):
         if Image.open(io.BytesIO(ended)).tobytes() == Image.open(io.BytesIO(filled)).tobytes():
             return ended

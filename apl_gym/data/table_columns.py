@@ -215,9 +215,7 @@ def _chosen(grid: Grid, name: str) -> int:
 def _chosen_labels(grid: Grid, names: str) -> list[int]:
     columns = [_chosen(grid, name) for name in ([names] if names in grid.header else names.split(","))]
     if len(columns) > 1 and (others := [column for column in columns if not _is_switch(grid, column)]):
-        raise InputError(
-            f"Several columns of labels need headings, and 0 or 1 in each row, unlike {grid.titles(others)}."
-        )
+        raise InputError(f"One-hot columns need headings, and 0 or 1 in each row, unlike {grid.titles(others)}.")
     return columns
 
 

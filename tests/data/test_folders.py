@@ -154,7 +154,7 @@ def test_a_folder_that_a_sets_name_hides_gets_a_warning(tmp_path, monkeypatch):
 
 
 def test_a_new_format_is_a_reader_and_a_line(tmp_path, monkeypatch):
-    def read_pairs(path, _):
+    def read_pairs(path, *_):
         return make_source(path, path.parent, {"pool": [line.split() for line in path.read_text().splitlines()]}, {})
 
     pairs = DataFormat("a list (.pairs)", has_suffix(".pairs"), read_pairs)

@@ -43,6 +43,18 @@ FORMS = {
     "invisible characters": CLEAN.replace("café,val", "café\0,val\u200b"),
     "full-width letters": CLEAN.replace("val", "ｖａｌ"),
     "joined twice": CLEAN + CLEAN,
+    "no header": CLEAN.partition("\n")[2],
+    "no header, below a title": "My images\n\n" + CLEAN.partition("\n")[2].replace(",", ";"),
+    "no header, and an index": "".join(f"{n},{line}\n" for n, line in enumerate(CLEAN.splitlines()[1:])),
+    "unknown headings": CLEAN.replace("path,label,split", "Bild,Art,Teil"),
+    "unknown headings, joined twice": CLEAN.replace("path,label,split", "Bild,Art,Teil") * 2,
+    "pandas' headings": CLEAN.replace("path,label,split", "0,1,2"),
+    "ids": CLEAN.replace("path,label", "id,breed").replace("img/", "").replace(".png", ""),
+    "another machine's paths": CLEAN.replace("img/", "C:\\Users\\me\\img\\"),
+    "urls": CLEAN.replace("img/", "https://example.org/v1/").replace(" 1", "%201").replace(".png", ".png?key=1"),
+    "uploads": CLEAN.replace("img/", "/data/upload/3/1a2b3c4d-").replace(" 1", "_1"),
+    "local storage": CLEAN.replace("img/", "/data/local-files/?d=all/img/").replace(" 1", "%201"),
+    "lists of one label": CLEAN.replace("café", "['café']"),
 }
 
 
@@ -74,8 +86,9 @@ def test_paths_may_be_absolute_or_start_at_the_data_root(read, tmp_path):
     table = tmp_path / "img/table.csv"
     table.write_text(CLEAN, encoding="utf-8")
     assert labelled(read_label_table(table, tmp_path)) == EXPECTED
+    (tmp_path / "other").mkdir()
     with pytest.raises(InputError, match=r"None of its images, such as 'img/a 1\.png'"):
-        read_label_table(table)
+        read_label_table(table.rename(tmp_path / "other/table.csv"))
 
 
 def test_a_table_without_splits_gives_what_its_folders_give(tmp_path):
@@ -105,7 +118,6 @@ def test_a_missing_value_is_no_class(read, label):
     ("content", "message"),
     [
         ("", "It is empty"),
-        (CLEAN.partition("\n")[2], "needs a header.*It starts with 'img/a 1.png"),
         (b"\x89PNG\x00\x01\x81\xff", "needs a header"),
         ("path,label\n", "no rows"),
         ("path,label,Label\na,b,c\n", "Two columns are called 'label'"),

@@ -99,7 +99,7 @@ def test_the_same_command_overwrites_only_once(start, table):
     [
         ("path,label\nred-0.png,red\nred-1.png,rde", "'rde' in line 3"),
         ("path,label\nother.png,red", "None of its images"),
-        ("red-0.png,red", "needs a header"),
+        ("red-0.png,red,Jo", "any of the columns 2 .*--label-column"),
     ],
 )
 def test_a_faulty_table_imports_nothing(start, table, text, message):
