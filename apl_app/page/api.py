@@ -3,32 +3,30 @@
 A request that changes something may safely be sent twice, and the change is on disk before the reply.
 """
 
-import contextlib
 import dataclasses
-import io
+import math
+import re
 from importlib import resources
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field
 
 from apl_agents.labeller import Labeller
+from apl_app.page.listings import Listings
+from apl_app.page.pictures import FULL_SIDE, THUMBNAIL_SIDE, image_response
 from apl_app.page.server import Guard, error_response
-from apl_gym.bank.scan import digest_of, read_image_file
-from apl_gym.bank.unlabelled import ImageCollection
-from apl_gym.data.images import decode
 from apl_gym.errors import AplError, InputError
 from apl_gym.labelling.store import Question, StoreError
-from apl_gym.utils.text import shown
+from apl_gym.utils.text import folded, shown
 
 Json = dict[str, Any]
 Id = Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_MAX_LISTED = 100
-_MAX_IMAGE_SIDE = 1280
-_MAX_PNG_SIDE = 320
+_MAX_AT_ONCE = 2000
+_SEPARATOR = re.compile("[,;，；、]")  # as in search.js
 
 
 class AnswerRequest(BaseModel):
@@ -49,16 +47,31 @@ class AnswerRequest(BaseModel):
     source: Literal["answer", "review"] = "answer"
 
 
+class BulkRequest(BaseModel):
+    """One answer for many images.
+
+    Attributes:
+        id: Chosen by the page, so that a repeated request is recognised.
+        label: A class, or "(none of these)".
+        images: The images' ids, by the answer that the page showed for them ("" for none). No other is overwritten.
+    """
+
+    id: Id
+    label: str
+    images: dict[str, list[Id]]
+
+
 class UndoRequest(BaseModel):
-    """The id of the answer to take back."""
+    """The id of the answer, or of the answers given at once, to take back."""
 
     id: Id
 
 
 class ClassRequest(BaseModel):
-    """The name of a class to add or remove."""
+    """The name of a class to add or remove, and whether the person has said that a name with commas is one name."""
 
     name: str
+    as_one: bool = False
 
 
 def make_app(labeller: Labeller, *, secret: str, title: str, export_command: str) -> FastAPI:
@@ -79,7 +92,14 @@ def make_app(labeller: Labeller, *, secret: str, title: str, export_command: str
     app.middleware("http")(guard)
     # With the challenge in the state, a tab notices a restart, and asks again for images that failed meanwhile.
     facts = {"title": title, "export_command": export_command, "challenge": guard.challenge}
-    app.include_router(_api_router(labeller, facts), prefix="/api")
+    project = facts["project"] = labeller.database.fact("id")
+
+    async def check_project(x_project: Annotated[str | None, Header()] = None) -> None:
+        if x_project not in (None, project):
+            raise HTTPException(410, "This tab belongs to other images. Start `apl label` on those again, or reload.")
+
+    for router in (_answering_routes(labeller, facts), _reading_routes(labeller)):
+        app.include_router(router, prefix="/api", dependencies=[Depends(check_project)])
 
     @app.exception_handler(AplError)
     def on_apl_error(request: Request, error: AplError) -> Response:
@@ -94,8 +114,9 @@ def make_app(labeller: Labeller, *, secret: str, title: str, export_command: str
         return error_response(422, shown("; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())))
 
     @app.get("/images/{image}")
-    def image(image: str) -> Response:
-        found = _image_response(labeller.collection, image, by_content=labeller.embeddings.is_from_folder)
+    def image(image: str, small: bool = False) -> Response:
+        side = THUMBNAIL_SIDE if small else FULL_SIDE
+        found = image_response(labeller.collection, image, side, by_content=labeller.embeddings.is_from_folder)
         return found or error_response(404, "There is no such image.")
 
     @app.get("/")
@@ -108,25 +129,25 @@ def make_app(labeller: Labeller, *, secret: str, title: str, export_command: str
     return app
 
 
-def _api_router(labeller: Labeller, facts: Json) -> APIRouter:
-    """Make the JSON routes. Those that change something reply with the new state, which includes `facts`."""
-    project = labeller.database.fact("id")
-
-    async def check_project(x_project: Annotated[str | None, Header()] = None) -> None:
-        if x_project not in (None, project):
-            raise HTTPException(410, "This tab belongs to other images. Start `apl label` on those again, or reload.")
-
-    api = APIRouter(dependencies=[Depends(check_project)])
+def _answering_routes(labeller: Labeller, facts: Json) -> APIRouter:
+    """Make the routes that change something. They reply with the new state, which includes `facts`."""
+    api = APIRouter()
 
     @api.get("/state")
     def state() -> Json:
         with labeller.database.transaction(write=False):
             progress, batch, last = labeller.progress(), labeller.batch(), labeller.answers.last()
+            keys, stream = labeller.number_keys, labeller.embeddings.stream
         return facts | {
-            "project": project,
             "progress": dataclasses.asdict(progress) | {"counts": list(progress.counts.items())},
+            "embedded": labeller.embeddings.ready,
+            "embedding_failure": stream and stream.failure and shown(stream.failure),
+            "unreadable": len(stream.unreadable) if stream else 0,
+            "keys": keys,
+            "most_at_once": _MAX_AT_ONCE,
             "batch": list(map(_question_json, batch)),
-            "last": last and vars(last) | {"name": shown(labeller.collection.names[last.image][0])},
+            "last": last
+            and vars(last) | {"id": last.id.partition("/")[0], "name": shown(labeller.collection.names[last.image][0])},
         }
 
     @api.post("/batch")
@@ -141,15 +162,31 @@ def _api_router(labeller: Labeller, facts: Json) -> APIRouter:
         with labeller.database.transaction():
             if not labeller.answers.has(request.id):
                 current = labeller.answers.label_of(request.image)
-                if current not in (None, request.replacing, request.label):
+                if current and folded(current) not in (folded(request.replacing or ""), folded(request.label)):
                     raise HTTPException(409, f"Another tab has answered “{current}” for that image. That is kept.")
                 labeller.record(request.image, request.label, request.source, request.id)
         return state()
 
+    @api.post("/answers")
+    def answer_many(request: BulkRequest) -> Json:
+        was_shown = {image: folded(label) for label, images in request.images.items() for image in images}
+        if len(was_shown) > _MAX_AT_ONCE:
+            raise InputError(f"At most {_MAX_AT_ONCE:,} images can be answered at once.")
+        if not was_shown.keys() <= labeller.collection.names.keys():
+            raise HTTPException(404, "Some of those images are not in the folder any more, so none was answered.")
+        with labeller.database.transaction():
+            if not labeller.answers.has(request.id):
+                current = {image: folded(labeller.answers.label_of(image) or "") for image in was_shown}
+                free = (image for image, label in current.items() if label in ("", was_shown[image]))
+                changed = [image for image in free if current[image] != folded(request.label)]
+                labeller.record_many(changed, request.label, request.id)
+            labels = {image: labeller.answers.label_of(image) for image in was_shown}
+        kept = sum(folded(label or "") != folded(request.label) for label in labels.values())
+        return {"labels": labels, "kept": kept} | state()
+
     @api.post("/undo")
     def undo(request: UndoRequest) -> Json:
-        labeller.answers.undo(request.id)
-        return state()
+        return {"undone": labeller.answers.undo(request.id)} | state()
 
     @api.post("/unskip")
     def unskip() -> Json:
@@ -158,6 +195,8 @@ def _api_router(labeller: Labeller, facts: Json) -> APIRouter:
 
     @api.post("/add-class")
     def add_class(request: ClassRequest) -> Json:
+        if _SEPARATOR.search(request.name) and not request.as_one:
+            raise InputError(f"{request.name!r} looks like several classes. Add each, or say that it is one name.")
         return {"added": labeller.add_class(request.name)} | state()
 
     @api.post("/remove-class")
@@ -165,10 +204,39 @@ def _api_router(labeller: Labeller, facts: Json) -> APIRouter:
         labeller.remove_class(request.name)
         return state()
 
+    return api
+
+
+def _reading_routes(labeller: Labeller) -> APIRouter:
+    """Make the routes that may have to fit the learner. The page calls them beside its answers, which do not wait."""
+    api, listings = APIRouter(), Listings(labeller)
+
     @api.get("/review")
-    def review(label: str | None = None) -> Json:
-        listed = labeller.review()[:_MAX_LISTED] if label is None else labeller.answered(label, _MAX_LISTED)
-        return {"items": list(map(_question_json, listed))}
+    def review() -> Json:
+        return {"items": list(map(_question_json, labeller.review()))}
+
+    @api.get("/accuracy")
+    def accuracy() -> Json:
+        now, history = labeller.accuracy(), labeller.accuracy_history()
+        return {
+            "now": _estimate_json(now, "answers"),
+            "by_class": [(name, _estimate_json(each, "images")) for name, each in now.by_class.items()],
+            "history": [found for each in history if (found := _estimate_json(each, "answers"))],
+        }
+
+    @api.get("/predicted")
+    def predicted(label: str | None = None) -> Json:
+        return listings.predicted(label)
+
+    @api.get("/labelled")
+    def labelled(label: str) -> Json:
+        return listings.labelled(label)
+
+    @api.get("/page")
+    def page(listing: str, number: Annotated[int, Query(ge=0)]) -> Json:
+        if (items := listings.page(listing, number)) is None:
+            raise HTTPException(404, "The server no longer has this list, so it has been sorted again.")
+        return {"items": items}
 
     return api
 
@@ -177,24 +245,7 @@ def _question_json(question: Question) -> Json:
     return {"id": question.id, "name": shown(question.name), "guesses": question.guesses, "label": question.label}
 
 
-def _image_response(collection: ImageCollection, image: str, *, by_content: bool) -> Response | None:
-    """Serve an image from the first of its files that can be read, or return None if there is none.
-
-    With `by_content`, the id is a digest of the content, so a file that has changed no longer counts.
-    """
-    for file in collection.files(image):
-        with contextlib.suppress(InputError):
-            content = read_image_file(file)
-            if not by_content or digest_of(content).hex() == image:
-                return _reencode(content, collection)
-    return None
-
-
-def _reencode(content: bytes, collection: ImageCollection) -> Response:
-    """Encode an image as the model saw it, in a format that every browser shows. A file's own bytes are never sent."""
-    image, buffer = decode(content, scale=collection.scale, rough=True, least_side=_MAX_IMAGE_SIDE), io.BytesIO()
-    image.thumbnail((_MAX_IMAGE_SIDE, _MAX_IMAGE_SIDE))
-    image.info.clear()
-    kind = "png" if max(image.size) <= _MAX_PNG_SIDE else "jpeg"
-    image.save(buffer, kind, quality=90)
-    return Response(buffer.getvalue(), media_type=f"image/{kind}", headers={"Cache-Control": "private, max-age=600"})
+def _estimate_json(accuracy: Any, count: str) -> Json | None:
+    """Give an estimate with its interval and the attribute `count`, or None if there is nothing to count."""
+    fields = {name: getattr(accuracy, name) for name in ("estimate", "low", "high", count)}
+    return fields if fields[count] and all(map(math.isfinite, fields.values())) else None

@@ -20,6 +20,7 @@ from apl_gym.errors import InputError
 
 HOST, DEFAULT_PORT = "127.0.0.1", 8765
 MAX_BODY_BYTES = 16_384
+_LARGER_BODIES = {"/api/answers": 262_144}
 # Any port, since a tunnel may change it. A site that points its own name at 127.0.0.1 fails here.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
 _SECURITY_HEADERS = {
@@ -119,6 +120,7 @@ def _check_request(request: Request) -> Response | None:
     if request.method == "POST":
         if headers.get("content-type", "").partition(";")[0] != "application/json":
             return error_response(415, "Send application/json.")
-        if "transfer-encoding" in headers or int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return error_response(413, f"A request must state its length, and the limit is {MAX_BODY_BYTES:,} bytes.")
+        limit = _LARGER_BODIES.get(request.scope["path"], MAX_BODY_BYTES)
+        if "transfer-encoding" in headers or int(headers.get("content-length", 0)) > limit:
+            return error_response(413, f"A request must state its length, and the limit is {limit:,} bytes.")
     return None

@@ -539,9 +539,9 @@ class SnapshotTable:
 
 
 def _group_bounds(request: str) -> tuple[str, str, str]:
-    """Give the values of `_IN_GROUP`. A group's answers have the ids "ID/0", "ID/1" and so on, and "0" follows "/"."""
+    """Give the values of `_IN_GROUP`. A group's answers have the ids "ID/0", "ID/1" and so on, and ":" follows "9"."""
     group = request.partition("/")[0]
-    return group, f"{group}/", f"{group}0"
+    return group, f"{group}/", f"{group}/:"
 
 
 def _guesses_among(guesses: Iterable[tuple[str, float]], names: tuple[str, ...]) -> Guesses:

@@ -1,26 +1,33 @@
-"""The page in headless Chromium, by keyboard alone."""
+"""The page in headless Chromium, with quick and doubled input and a slow server."""
 
-import contextlib
 import csv
 import queue
-import re
 import shutil
-import subprocess
-import sys
-import threading
 import webbrowser
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from commands import apl
 from labelling.colours import CLASSES, swatch, truth
+from labelling.driving import (
+    answer_truly,
+    asked,
+    burst,
+    command,
+    double_tap,
+    held,
+    in_a_thread,
+    ready,
+    saved,
+    served,
+    slow_double_click,
+)
 from playwright.sync_api import expect, sync_playwright
+from support import made_up_bank
 
 from apl_app.page.address import opened_in_browser
-from apl_app.page.api import make_app
-from apl_app.page.server import listen, make_server
 from apl_gym.data.junk import NONE_OF_THESE
-
-expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
@@ -41,56 +48,6 @@ def page(browser):
     assert faults == []
 
 
-@contextlib.contextmanager
-def command(*words):
-    """`apl label` as a process, which is killed at the end."""
-    words = [sys.executable, "-m", "apl_app", "label", *map(str, words), "--no-browser"]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield next(found[0] for line in process.stdout if (found := re.search(r"http://\S+", line)))
-        finally:
-            process.kill()
-
-
-@contextlib.contextmanager
-def in_a_thread(web_app, socket):
-    server = make_server(web_app)
-    thread = threading.Thread(target=server.run, args=([socket],))
-    thread.start()
-    try:
-        yield
-    finally:
-        server.should_exit = True
-        thread.join()
-
-
-@contextlib.contextmanager
-def served(labeller, secret="0123abcd"):
-    web_app = make_app(labeller, secret=secret, title="<i>photos</i>", export_command="apl export photos")
-    with listen(0) as socket, in_a_thread(web_app, socket):
-        yield f"http://127.0.0.1:{socket.getsockname()[1]}/#{secret}"
-
-
-def asked(page):
-    """The name of the image, once one is waiting for an answer."""
-    expect(page.locator("#prompt")).to_contain_text("Is this")
-    return page.locator("#file").text_content()
-
-
-def answer_truly(page, count):
-    given = {}
-    for _ in range(count):
-        name = asked(page)
-        given[name] = truth(name)
-        is_guessed = f"“{truth(name)}”" in page.locator("#prompt").text_content()
-        page.keyboard.press("Enter" if is_guessed else str(1 + CLASSES.index(truth(name))))
-    return given
-
-
-def saved(page):
-    expect(page.locator("#saving")).to_have_text("All saved")
-
-
 def test_label_two_batches_kill_resume_and_export(page, start, photos, tiny_clip, tmp_path, monkeypatch):
     start(backbone=tiny_clip, store=tmp_path / "other.sqlite").ask()  # fills the cache: a server then starts sooner
     words = (photos, "--classes", "red,green,blue", "--backbone", tiny_clip, "--query-size", 4)
@@ -98,10 +55,11 @@ def test_label_two_batches_kill_resume_and_export(page, start, photos, tiny_clip
         page.goto(address)
         given = answer_truly(page, 9)
         saved(page)
+        asked(page)  # its picture has come
     given |= answer_truly(page, 1)
     expect(page.locator("#saving")).to_have_text("1 not saved")
     expect(page.locator(".tile.saved")).to_have_count(1)
-    next_image = asked(page)
+    next_image = page.locator("#file").text_content()
 
     def go_on(web_app, socket):
         with in_a_thread(web_app, socket):
@@ -133,12 +91,15 @@ def test_search_add_skip_none_and_undo_on_a_narrow_window(page, start, tmp_path)
         page.goto(address)
         names = []
         # The second search loses the focus: the digit then chooses nothing, and Enter still takes what is marked.
-        for keys in ("/brulee\n", "/<scr\t2\n", "/sea lion\n", "n", "s"):
+        for keys in ("/brulee\n", "/<scr\t2\n", "/sea lion\n\v", "n", "s"):
             names.append(asked(page))
             expect(page.locator(".choice")).to_have_count(10)
             assert page.evaluate("document.documentElement.scrollWidth") == 360
             search, *later = keys.split("\t")
-            page.keyboard.type(search)
+            page.keyboard.type(search.rstrip("\v"))
+            if search.endswith("\v"):  # a new class is chosen, and then confirmed
+                for key in ("ArrowDown", "Enter", "1"):
+                    page.keyboard.press(key)
             for rest in later:
                 page.locator("#file").click()
                 page.keyboard.type(rest)
@@ -176,20 +137,27 @@ def test_review_and_a_second_tab(page, start):
         expect(page.locator(".tile.aside")).to_have_count(1)
         other.close()
 
+        page.get_by_title("Look through green").click()
+        expect(page.locator("#grid-note")).to_contain_text("images, the latest first")
+        ready(page)
+        page.keyboard.press("Control+a")
+        page.keyboard.type(" \n")  # neither is a second look at a label
         page.keyboard.press("r")
         expect(page.locator("#prompt")).to_have_text("Is this really “green”?")
         assert asked(page) == "red-3.png"
         page.keyboard.press("s")
         saved(page)
         assert labeller.labels()["red-3.png"] == "green"
+        ready(page)
         page.keyboard.press("1")
         expect(page.locator("#batch-note")).to_have_text("1 of 1 checked")
         assert labeller.labels()["red-3.png"] == "red"
 
         page.get_by_title(f"Look through {NONE_OF_THESE}").press("Enter")
         expect(page.locator("#file")).to_have_text(name)
+        ready(page)
         page.keyboard.press("3")
-        expect(page.locator(".tile.saved")).to_have_count(1)
+        expect(page.locator(".cell.corrected")).to_have_text("blue")
         assert labeller.labels()[name] == "blue"
 
 
@@ -217,3 +185,207 @@ def test_a_tab_needs_its_own_secret_and_never_sends_or_stores_it(page, start, tm
         assert [other.labels(), mine.labels()] == given
         sent = [(each.url.partition("#")[0], each.headers, each.post_data) for each in requests]
         assert "-secret" not in str([sent, page.context.storage_state()])
+
+
+def test_doubled_held_and_early_input_answers_no_second_image(page, start):
+    labeller = start([*CLASSES, "pink", "grey", "brown"], query_size=6)
+    with served(labeller) as address:
+        page.goto(address)
+        given = {asked(page): "red"}
+        slow_double_click(page, page.locator(".choice").first, lambda: asked(page))
+        given[asked(page)] = "green"
+        burst(page, "2231")
+        expect(page.locator("#toast")).to_contain_text("not counted")
+        given[asked(page)] = "blue"
+        page.keyboard.down("3")
+        asked(page)
+        page.keyboard.down("3")  # the keyboard repeats it
+        page.keyboard.up("3")
+        burst(page, "nuns1")  # a name, typed without the slash
+        saved(page)
+        assert labeller.labels() == given
+
+        double_tap(page, page.locator("#undo"))
+        given.popitem()
+        saved(page)
+        page.keyboard.press("Escape")
+        for _ in range(3):
+            page.keyboard.down("z")
+        page.keyboard.up("z")
+        given.popitem()
+        expect(page.locator(".tile.open")).to_have_count(5)
+        saved(page)
+        assert labeller.labels() == given
+
+        slow_double_click(
+            page, page.get_by_title("Remove pink"), lambda: expect(page.locator(".count")).to_have_count(5)
+        )
+        saved(page)
+        assert labeller.classes == (*CLASSES, "grey", "brown")
+
+
+def test_with_a_slow_server_a_key_answers_only_the_image_that_it_was_meant_for(page, start):
+    labeller = start(query_size=2)
+    with served(labeller) as address:
+        with held(page, "**/images/*"):
+            page.goto(address, wait_until="commit")
+            expect(page.locator("#file")).to_contain_text(".png")
+            page.keyboard.press("1")
+        given = {}
+        for _ in range(2):  # within a batch, and at its end
+            given[name := asked(page)] = "blue"
+            with held(page, "**/api/answer"):
+                page.keyboard.type("1z3")
+                expect(page.locator("#saving")).to_have_text("Saving…")
+                if len(given) == 2:
+                    page.keyboard.press("2")  # there is no next image yet
+            saved(page)
+            assert labeller.labels() == given
+
+        asked(page)
+        page.keyboard.press("z")  # back into the last batch
+        assert asked(page) == name
+        page.reload()
+        asked(page)
+        with held(page, "**/api/undo"):  # an answer from before the reload: where it leads is not known yet
+            page.keyboard.type("z1")
+        assert asked(page) == next(iter(given))
+        assert labeller.labels() == {}
+
+        page.keyboard.type("/gree")
+        labeller.tell(asked(page), "blue")  # as from another tab
+        expect(page.locator("#prompt")).to_have_text("Labelled “blue”")
+        page.keyboard.press("Enter")
+        expect(page.locator("#toast")).to_contain_text("changed meanwhile")
+        assert list(labeller.labels().values()) == ["blue"]
+
+
+CARS = [f"Chevrolet Silverado 1500 Classic Extended Cab {year}" for year in (2007, 2012)]
+SEARCHES = {
+    "malbu": "Chevrolet Malibu",
+    "mailbu": "Chevrolet Malibu",
+    "pasture": "Pasture Land",
+    "pastureland": "Pasture Land",
+    "silverdo 2012": CARS[1],
+    "lake": "SeaLake",
+    "RED": "red",
+    "silverado": None,  # two fit as well
+    "silverado 2011": None,
+    "bat": None,
+    "ant": None,
+    "house": None,
+}
+
+
+def test_search_forgives_slips_and_a_class_is_made_only_on_purpose(page, start):
+    classes = ["red", "red fox", "Chevrolet Malibu", "Pasture Land", *CARS, "SeaLake", "cat", "elephant", "mouse"]
+    labeller = start(classes, query_size=6)
+    with served(labeller) as address:
+        page.goto(address)
+        given = {asked(page): "Chevrolet Malibu"}
+        page.keyboard.type("/malbu\n")
+        asked(page)
+        for typed, meant in SEARCHES.items():
+            page.locator("#search").fill(typed)
+            assert page.locator('.choice[aria-selected="true"] .name').all_text_contents() == ([meant] if meant else [])
+        page.keyboard.type("\n\n")
+        page.keyboard.press("Escape")
+        page.keyboard.type("apasture\n\n")
+        expect(page.locator("#ask")).to_contain_text("You already have “Pasture Land”")
+        page.keyboard.press("Escape")
+        saved(page)
+        assert (labeller.labels(), list(labeller.classes)) == (given, classes)
+
+        page.keyboard.type("aCloud, Snow\n")
+        page.get_by_text("Add 2 classes").click()
+        expect(page.locator(".count")).to_have_count(12)
+        assert labeller.classes[10:] == ("Cloud", "Snow")
+        assert page.locator(".choice .name").all_text_contents() == [*classes, "Cloud", "Snow"]
+        given[asked(page)] = CARS[1]
+        page.keyboard.press("6")
+        saved(page)
+        assert labeller.labels() == given
+
+        page.set_viewport_size({"width": 360, "height": 740})
+        is_cut = "e => e.scrollWidth > e.clientWidth + 1 || e.scrollHeight > e.clientHeight + 2"
+        assert page.locator(".name, .tile span").evaluate_all(f"all => all.filter({is_cut}).length") == 0
+
+
+def test_the_grid_answers_many_at_once_and_only_those_that_were_seen(page, start, photos):
+    size = 3000
+    names = np.array([f"{row}/../red-0.png" for row in range(size)])  # one file serves for all
+    pool = made_up_bank().pool[np.arange(size) % 120] + np.random.default_rng(0).normal(0, 0.01, (size, 1))
+    bank = made_up_bank(pool=pool.astype(np.float32), pool_names=names, pool_views=None, pool_labels=None)
+    labeller = start(["thing 0", "thing 1"], bank, images=photos, learner="residual")
+    order = [each.path for each in labeller.predictions_by_class()["thing 0"]]
+
+    def cell(place):
+        found = page.get_by_title(order[place], exact=True)
+        expect(found.locator("img")).to_have_js_property("naturalWidth", 16)
+        return found
+
+    def answers(places, label="thing 0"):
+        return {order[place]: label for place in places}
+
+    page.set_viewport_size({"width": 800, "height": 600})  # four columns
+    with served(labeller) as address:
+        page.goto(address)
+        asked(page)
+        page.keyboard.press("p")
+        expect(page.locator("#grid-note")).to_have_text(f"{len(order):,} images, the surest first")
+        cell(1).dblclick()
+        page.keyboard.press("2")
+        ready(page)
+        for place in range(6):
+            cell(place)
+        cell(0).click()
+        cell(5).click(modifiers=["Shift"])
+        expect(page.locator("#prompt")).to_have_text("Are all 5 “thing 0”?")
+        labeller.tell(order[3], NONE_OF_THESE)  # as from another tab
+        burst(page, "11")
+        expect(page.locator(".cell.saved")).to_have_count(4)
+        others = answers([1], "thing 1") | answers([3], NONE_OF_THESE)
+        assert labeller.labels() == others | answers([0, 2, 4, 5])
+        expect(cell(3)).to_contain_text(NONE_OF_THESE)
+
+        with held(page, "**/api/undo"):
+            page.keyboard.type("z")
+            expect(page.locator("#prompt")).to_have_text("Are all 5 “thing 0”?")
+        saved(page)
+        assert labeller.labels() == others
+
+        page.keyboard.press("Escape")
+        page.locator("#grid").evaluate("grid => (grid.scrollTop = grid.scrollHeight)")
+        cell(-1).click(modifiers=["Shift"])
+        expect(page.locator("#toast")).to_contain_text("have not been on the screen")
+        assert page.locator(".cell").count() < 50
+        page.keyboard.press("Enter")
+        saved(page)
+        places = {order.index(name) for name in labeller.labels()}
+        assert len(order) - 1 in places
+        assert all(place < 20 or place >= len(order) - 20 for place in places)
+
+
+def test_the_estimate_the_embedding_and_a_guess_of_junk_are_shown(page, start, monkeypatch):
+    labeller = start()
+    by_class = {"red": SimpleNamespace(estimate=0.7, low=0.5, high=0.9, images=9)}
+    history = [
+        SimpleNamespace(estimate=share, low=share - 0.06, high=share + 0.04, answers=count, by_class=by_class)
+        for count, share in ((20, 0.6), (40, 0.8), (80, 0.87))
+    ]
+    monkeypatch.setattr(labeller, "accuracy", lambda: history[-1])
+    monkeypatch.setattr(labeller, "accuracy_history", lambda: history)
+    labeller.questions.add_batch({labeller.find("red-0.png"): ((NONE_OF_THESE, 0.8), ("red", 0.2))})
+    labeller.predictions()
+    monkeypatch.setattr(type(labeller.embeddings), "ready", 30)
+    with served(labeller) as address:
+        page.goto(address)
+        for text in ("87% probably 81% to 91%", "Up 7 points over the last 40", "80 answers", "30 of 36 images"):
+            expect(page.locator("#figures")).to_contain_text(text)
+        expect(page.locator("#prompt")).to_have_text("Is this “none of these”?")
+        page.keyboard.press("Enter")
+        saved(page)
+        assert labeller.labels() == {"red-0.png": NONE_OF_THESE}
+        page.get_by_text("See it by class").click()
+        expect(page.get_by_title("Look through red").locator(".accuracy")).to_have_text("70%50–90")
+        expect(page.locator("#counts")).to_contain_text(NONE_OF_THESE)

@@ -63,6 +63,38 @@ def test_a_stale_tab_does_not_overwrite_an_answer_that_it_has_not_seen(client):
     assert (other.status_code, counts(client.get("/api/state"))) == (410, {"blue": 1})
 
 
+def test_many_answers_are_all_or_none_safe_to_repeat_and_spare_another_tabs(start):
+    client = client_of(labeller := start())
+    one, two, three, four = (labeller.find(f"red-{number}.png") for number in range(4))
+    post(client, "answer", id="b-1", image=one, label="blue")
+    post(client, "answer", id="b0", image=two, label="green")
+    too_many = [f"{number:032}" for number in range(2001)]
+    for status, label, images in ((404, "red", [three, "0"]), (400, "rde", [three]), (400, "red", too_many)):
+        assert post(client, "answers", id="b", label=label, images={"": images}).status_code == status
+    for _ in range(2):
+        reply = post(client, "answers", id="b", label="red", images={"": [one, three, four], "green": [two]})
+        assert (counts(reply), reply.json()["kept"], reply.json()["labels"][one]) == ({"red": 3, "blue": 1}, 1, "blue")
+    assert [post(client, "undo", id=reply.json()["last"]["id"]).json()["undone"] for _ in range(2)] == [3, 0]
+    late = post(client, "answers", id="b", label="red", images={"": [three]})
+    assert counts(late) == {"green": 1, "blue": 1}
+
+
+def test_a_list_is_whole_and_keeps_its_order_while_it_is_answered(start):
+    labeller = start(None, made_up_bank(), learner="residual")
+    client = client_of(labeller)
+
+    def items(listing):
+        return client.get("/api/page", params={"listing": listing["id"], "number": 0}).json()["items"]
+
+    before = items(listing := client.get("/api/predicted").json())
+    labeller.tell_many(list(labeller.collection.ids), "thing 1")
+    assert items(listing) == [item | {"label": "thing 1"} for item in before] != []
+    assert client.get("/api/predicted").json()["size"] == 0
+    assert len(items(client.get("/api/labelled?label=thing 1").json())) == len(labeller.answered("thing 1")) == 120
+    assert client.get("/api/page?listing=earlier&number=0").status_code == 404
+    assert client.get("/api/predicted?label=walrus").status_code == 400
+
+
 @pytest.mark.parametrize(
     "headers",
     [
@@ -92,6 +124,7 @@ def test_bad_requests_are_refused_with_a_reason(client):
         (422, client.post("/api/answer", content="{", headers=as_json)),
         (400, client.post("/api/add-class", content='{"name": "\\ud800"}', headers=as_json)),
         (400, post(client, "answer", id="a", image=image, label="purple")),
+        (400, post(client, "add-class", name="Cloud, Snow")),
         (404, post(client, "answer", id="a", image="0" * 32, label="red")),
     ]
     assert [(status, True) for status, _ in refused] == [(r.status_code, bool(r.json()["error"])) for _, r in refused]
@@ -126,6 +159,8 @@ def test_images_are_shown_upright_in_a_format_that_browsers_know(start, photos):
     )
     assert (turned.format, turned.size, dict(turned.getexif())) == ("JPEG", (427, 1280), {})
     assert turned.getpixel((200, 100))[2] > 240
+    small = client.get(f"/images/{labeller.find('turned.jpg')}?small=1")
+    assert Image.open(io.BytesIO(small.content)).size == (75, 224)
     assert (deep.format, deep.getpixel((0, 0))) == ("PNG", (128, 128, 128))
 
 

@@ -8,12 +8,26 @@ export function make(tag, properties = {}, ...children) {
   return element;
 }
 
-/** Replace a list's contents, and leave the keyboard's focus on the button with the same name. */
-export function fill(parent, children) {
+const drawn = new WeakMap();
+
+/** Draw a list from plain data, unless it shows that already: a button that is replaced loses a click in progress. */
+export function fill(parent, data, draw) {
+  const text = JSON.stringify(data);
+  if (drawn.get(parent) === text) return false;
+  drawn.set(parent, text);
   const focused = parent.contains(document.activeElement) ? document.activeElement.name : null;
-  parent.replaceChildren(...children);
+  parent.replaceChildren(...data.map(draw));
   [...parent.querySelectorAll("button")].find((button) => button.name === focused)?.focus();
+  return true;
 }
+
+/** Set those properties that differ, which leaves the text that a person has marked, and a screen reader, in peace. */
+export function update(element, properties) {
+  for (const [name, value] of Object.entries(properties)) if (element[name] !== value) element[name] = value;
+  return element;
+}
+
+export const say = (id, text) => update($(id), { textContent: text });
 
 export function bar(share) {
   const element = make("span", { className: "bar" });
@@ -31,6 +45,7 @@ export function reveal(list, child) {
 }
 
 export const number = (value) => value.toLocaleString("en");
+export const percent = (share) => `${Math.round(100 * share)}%`;
 
 let toastTimer;
 export function toast(text) {

@@ -1,15 +1,29 @@
 // Keys and buttons, and the start.
 
 import { chooseByKey, chooseMarked, leaveSearch, setAside } from "./choices.js";
-import { $ } from "./dom.js";
-import { addClass, countDoubts, move, NONE, poll, refresh, session, show, SKIPPED, undo, unskip } from "./session.js";
+import { $, toast } from "./dom.js";
+import { drawEstimate } from "./estimate.js";
+import { drawGrid, selectScreen, steer, toggleCursor } from "./grid.js";
+import { guard, holdOff } from "./guard.js";
+import { answerSelection, clearSelection, openGrid, openNeighbour } from "./listing.js";
+import { proposeClass } from "./new-class.js";
+import { isGrid, move, NONE, poll, refresh, session, show, SKIPPED, undo, unskip } from "./session.js";
 import { drawSidebar } from "./sidebar.js";
 import { drawStage, revealPicture } from "./stage.js";
 
 const POLL_MS = 2000;
+const TYPING_MS = 700;
 const BUTTONS = {
   "to-label": () => show("label"),
   "to-review": () => show("review"),
+  "to-predictions": () => openGrid("predicted"),
+  "by-class": () => openGrid("predicted"),
+  "to-predicted": () => openGrid("predicted", session.gridLabel),
+  "to-labelled": () => openGrid("labelled", session.gridLabel),
+  "sort-again": () => openGrid(session.view, session.gridLabel),
+  "select-screen": selectScreen,
+  clear: () => clearSelection(),
+  confirm: () => answerSelection(),
   "show-help": () => $("help").showModal(),
   "close-help": () => $("help").close(),
   none: () => setAside(NONE),
@@ -28,39 +42,69 @@ const KEYS = {
   b: unskip,
   l: BUTTONS["to-label"],
   n: BUTTONS.none,
+  p: BUTTONS["to-predictions"],
   r: BUTTONS["to-review"],
   s: BUTTONS.skip,
   z: undo,
 };
+const GRID_KEYS = { " ": toggleCursor, ",": () => openNeighbour(-1), ".": () => openNeighbour(1) };
+
+// On some keyboards, the digits need Shift.
+const digitOf = (event) => event.key.length === 1 && /^(?:Digit|Numpad)(\d)$/.exec(event.code)?.[1];
 
 function actionFor(event) {
   const key = event.key.toLowerCase();
-  if (event.ctrlKey || event.metaKey || event.altKey) return key === "z" && !event.altKey && !event.shiftKey ? undo : null;
+  if (event.ctrlKey || event.metaKey || event.altKey) {
+    return !event.altKey && !event.shiftKey && { z: undo, a: isGrid() && selectScreen }[key];
+  }
   if (KEYS[key] === chooseMarked && event.target.closest("button")) return null; // it presses that button
-  const digit = /^(?:Digit|Numpad)(\d)$/.exec(event.code)?.[1]; // on some keyboards, the digits need Shift
-  return KEYS[key] ?? (digit && key.length === 1 && (() => chooseByKey(digit)));
+  if (isGrid() && /^(arrow|page|home$|end$)/.test(key)) return () => steer(key, event.shiftKey);
+  return (isGrid() && GRID_KEYS[key]) || KEYS[key] || (digitOf(event) && (() => chooseByKey(digitOf(event))));
+}
+
+let typedAt = -Infinity;
+let byLetter = null; // the answer that the last key gave, if that was N or S
+
+/** A letter that means nothing shows that a name is being typed outside the search. Its other letters meant nothing either. */
+function isStrayTyping(event) {
+  const isText = (event.key.length === 1 || event.key === "Enter") && event.key !== "/" && !event.ctrlKey && !event.metaKey;
+  const isStray = /^\p{L}$/u.test(event.key) && !actionFor(event);
+  if (!isText || !(isStray || event.timeStamp - typedAt < TYPING_MS)) return false;
+  if (byLetter && byLetter.answer === session.given.at(-1) && event.timeStamp - byLetter.at < TYPING_MS / 2) undo();
+  typedAt = event.timeStamp;
+  toast("To search the classes, press / first.");
+  return true;
 }
 
 addEventListener("keydown", (event) => {
   if (!session.state || $("help").open || event.defaultPrevented) return;
+  if ($("ask").open) return $("ask-options").children[digitOf(event) - 1]?.click();
   if (event.key === "Escape") {
+    typedAt = -Infinity;
+    if (isGrid() && session.listing && !event.target.closest("input")) clearSelection();
     leaveSearch();
     revealPicture();
     return document.activeElement.blur();
   }
-  const action = !event.target.closest("input") && actionFor(event);
+  if (event.target.closest("input, select")) return;
+  if (isStrayTyping(event)) return event.preventDefault();
+  const action = actionFor(event);
   if (!action) return;
   event.preventDefault();
-  if (!event.repeat || event.key.startsWith("Arrow")) action(); // a key held down must not answer unseen images
+  const answers = session.given.length;
+  action();
+  byLetter = /^[ns]$/i.test(event.key) && session.given.length > answers && { answer: session.given.at(-1), at: event.timeStamp };
 });
 
 $("new-class").addEventListener("keydown", (event) => {
   const name = event.target.value.trim();
   if (event.key !== "Enter" || event.isComposing || !name) return;
+  event.preventDefault();
   event.target.value = "";
   event.target.blur();
   revealPicture();
-  addClass(name);
+  holdOff();
+  proposeClass(name);
 });
 
 for (const [id, action] of Object.entries(BUTTONS)) {
@@ -71,11 +115,13 @@ for (const [id, action] of Object.entries(BUTTONS)) {
 }
 addEventListener("mousedown", (event) => event.target.closest("button") && event.preventDefault());
 
-session.redraw = () => {
+session.redraw = guard.redraw = () => {
+  document.body.classList.toggle("with-grid", isGrid());
   drawStage();
+  drawGrid();
   drawSidebar();
+  drawEstimate();
 };
 await refresh();
-countDoubts();
 setInterval(poll, POLL_MS);
 addEventListener("focus", poll);

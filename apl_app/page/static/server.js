@@ -4,11 +4,13 @@ import { $ } from "./dom.js";
 
 const RETRY_MS = 700;
 let project = null;
-export let proof = ""; // that this tab has the secret. It is good until the server stops
+let proof = ""; // that this tab has the secret. It is good until the server stops
 let queue = Promise.resolve();
 let queued = 0;
 let unsaved = 0;
 let trouble = "";
+
+export const imageAddress = (item, small = false) => `images/${item.id}?proof=${proof}${small ? "&small=1" : ""}`;
 
 export class Refusal extends Error {}
 

@@ -1,55 +1,95 @@
-// The header's buttons, the figures, and the counts by class.
+// The header's buttons, the progress, and the classes with their labels or their predictions.
 
-import { $, bar, fill, make, number } from "./dom.js";
-import { NONE, removeClass, session, show, SKIPPED } from "./session.js";
+import { $, bar, fill, make, number, percent, reveal, say, update } from "./dom.js";
+import { cameWellAfter } from "./guard.js";
+import { openGrid } from "./listing.js";
+import { isGrid, NONE, removeClass, session, SKIPPED } from "./session.js";
 
 const MOST_ROWS = 1000;
-let drawnCounts = "";
+let order = { names: "", changedAt: -Infinity };
+let revealed = null;
 
 export function drawSidebar() {
-  const { title, export_command, progress, last } = session.state;
-  const { counts, guessed, guessed_right, images } = progress;
+  const { view, state, items, loading } = session;
+  const { title, export_command, progress, last, embedded, embedding_failure, unreadable } = state;
   document.title = `${title} · apl label`;
-  $("title").textContent = title;
-  $("export").textContent = export_command;
-  $("to-label").ariaCurrent = session.view === "label";
-  $("to-review").ariaCurrent = session.view === "review";
-  Object.assign($("doubts"), { textContent: session.doubts, hidden: !session.doubts });
-  $("undo").disabled = !last && !session.unsaved.size;
+  say("title", title);
+  say("export", export_command);
+  $("to-label").ariaCurrent = view === "label";
+  $("to-predictions").ariaCurrent = isGrid();
+  $("to-review").ariaCurrent = view === "review";
+  const doubts = view === "review" && !loading ? items.filter((item) => !item.seen).length : session.doubts;
+  update($("doubts"), { textContent: number(doubts), hidden: !doubts });
+  $("undo").disabled = !last && !session.given.length;
 
-  $("labelled").textContent = number(counts.reduce((sum, [, count]) => sum + count, 0));
-  $("of-images").textContent = `labelled, of ${number(images)}`;
-  $("hit-rate").textContent = guessed ? `${Math.round((100 * guessed_right) / guessed)}%` : "–";
-  $("hits").textContent = guessed ? `${number(guessed_right)} of ${number(guessed)} guessed right` : "guessed right";
+  say("labelled", number(progress.counts.reduce((sum, [, count]) => sum + count, 0)));
+  say("of-images", `labelled, of ${number(progress.images)}`);
+  $("embedding").hidden = embedded >= progress.images;
+  update($("embedded"), { max: progress.images, value: embedded });
+  const outlook = embedding_failure ?? "The estimate and the predictions cover these, and the rest join as they come.";
+  say("embedded-text", `${number(embedded)} of ${number(progress.images)} images are ready. ${outlook}`);
+  $("embedding").classList.toggle("failed", Boolean(embedding_failure));
+  update($("unreadable"), { textContent: `Unreadable files that are left out: ${number(unreadable)}`, hidden: !unreadable });
 
-  const wanted = JSON.stringify([progress, session.browsed]);
-  if (wanted !== drawnCounts) drawCounts(progress);
-  drawnCounts = wanted;
+  say("counts-title", view === "predicted" ? "Predictions by class" : "Labels by class");
+  $("counts-note").hidden = view !== "predicted";
+  if (view === "predicted") drawPredicted();
+  else drawLabelled(progress);
+  const shown = isGrid() ? `${view} ${session.gridLabel} ${loading}` : null;
+  if (shown !== revealed) reveal($("counts"), $("counts").querySelector('[aria-current="true"]'));
+  revealed = shown;
 }
 
-function drawCounts({ counts, none_of_these, skipped }) {
+function drawLabelled({ counts, none_of_these, skipped }) {
   const ordered = counts.length > 20 ? counts.toSorted((a, b) => b[1] - a[1]) : counts;
   const most = counts.reduce((highest, [, count]) => Math.max(highest, count), 1);
-  const rows = ordered.slice(0, MOST_ROWS).map(([name, count]) => row(name, count, count / most, counts.length > 2));
-  const rest = counts.length - rows.length;
-  fill($("counts"), rest ? [...rows, make("li", { className: "quiet" }, `and ${number(rest)} more`)] : rows);
+  drawRows(ordered.map(([name, count]) => ({ name, count, share: count / most, mayGo: !count && counts.length > 2 })));
   const others = [[NONE, none_of_these], [SKIPPED, skipped]].filter(([, count]) => count);
-  fill($("other-counts"), others.map(([name, count]) => row(name, count, 0, false)));
+  fill($("other-counts"), others.map(([name, count]) => withPlace({ name, count, share: 0 })), row);
 }
 
-function row(name, count, share, mayGo) {
+function drawPredicted() {
+  const estimates = new Map(session.accuracy?.now ? session.accuracy.by_class : []);
+  const most = session.sizes.reduce((highest, [, size]) => Math.max(highest, size), 1);
+  drawRows(session.sizes.map(([name, count]) => ({ name, count, share: count / most, accuracy: count && estimates.get(name) })));
+  fill($("other-counts"), [], row);
+}
+
+const withPlace = (data) => ({
+  ...data,
+  view: session.view === "predicted" ? "predicted" : "labelled",
+  isCurrent: isGrid() && data.name === session.gridLabel,
+});
+
+function drawRows(all) {
+  const kept = all.length > MOST_ROWS ? all.toSorted((a, b) => b.count - a.count).slice(0, MOST_ROWS) : all;
+  const rest = all.length - kept.length;
+  const names = JSON.stringify(kept.map(({ name }) => name));
+  if (names !== order.names) order = { names, changedAt: order.names ? performance.now() : -Infinity };
+  const draw = (data) => (data.rest ? make("li", { className: "quiet" }, `and ${number(data.rest)} more`) : row(data));
+  fill($("counts"), [...kept.map(withPlace), ...(rest ? [{ rest }] : [])], draw);
+}
+
+function row({ name, count, share, mayGo, accuracy, view, isCurrent }) {
   const remove = { className: "remove", name: `remove ${name}`, title: `Remove ${name}`, ariaLabel: `Remove ${name}` };
   return make(
     "li",
     {},
     make(
       "button",
-      { className: "count", name: `show ${name}`, title: `Look through ${name}`, disabled: !count,
-        ariaCurrent: name === session.browsed, onclick: (event) => (event.currentTarget.blur(), show("browse", name)) },
+      { className: "count", name: `show ${name}`, title: `Look through ${name}`, disabled: !count, ariaCurrent: isCurrent,
+        onclick: (event) => (event.currentTarget.blur(), openGrid(view, name), scrollTo(0, 0)) },
       bar(share),
       make("span", { className: "name" }, name),
       make("span", { className: "share" }, number(count)),
+      view === "predicted" && make(
+        "span",
+        { className: "accuracy" },
+        accuracy ? percent(accuracy.estimate) : "–",
+        accuracy && make("small", {}, `${Math.round(100 * accuracy.low)}–${Math.round(100 * accuracy.high)}`),
+      ),
     ),
-    mayGo && !count && make("button", { ...remove, onclick: () => removeClass(name) }, "×"),
+    // When a row goes, the next one's × moves under the pointer.
+    mayGo && make("button", { ...remove, onclick: () => cameWellAfter(order.changedAt) && removeClass(name) }, "×"),
   );
 }
