@@ -172,7 +172,7 @@ class TaskBatch:
         self.cosines = cosines or sizes.make_cosines(len(tasks), settings, self.device)
         self._has_hindsight = hindsight and self.cosines.is_complete
         self.answered: Answered | None = None
-        self._has_twins = False
+        self._may_tie = False
 
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.zeros(len(tasks), *shape, dtype=dtype, device=self.device)
@@ -321,7 +321,8 @@ class TaskBatch:
         self.answered = None
         for slot, task in zip(slots, tasks, strict=True):
             self.tasks[slot] = task
-            self._has_twins |= task.source.has_twins
+            # Without the names' say, the classes that have no label yet are all alike.
+            self._may_tie |= task.source.has_twins or not task.source.zero_shot_scale or task.source.alignment < 1
 
         n_rows = self._tensor([len(task.rows) for task in tasks])
         self._size[at] = self._left[at] = n_rows
@@ -428,8 +429,8 @@ class TaskBatch:
             labels, weights = self._splits[part].labels[at], self._splits[part].weights[at]
             shifted = logits[part].sub_(logits[part].amax(dim=1, keepdim=True))
             own = shifted.gather(1, labels[:, None])[:, 0]
-            # Of classes that tie, the first is the prediction. Finding it is slow, and only twins ever tie.
-            accuracy = ((shifted.argmax(dim=1) == labels if self._has_twins else own == 0) * weights).sum(dim=1)
+            # Of classes that tie, the first is the prediction. Finding it is slow, and few banks have ties.
+            accuracy = ((shifted.argmax(dim=1) == labels if self._may_tie else own == 0) * weights).sum(dim=1)
             if part == self.settings.evaluate_on:
                 self.accuracy[at] = accuracy
             if part == "val" and self.settings.reward == "accuracy":
