@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from apl_gym.bank.bank import Bank
     from apl_gym.bank.scan import ScannedImages
     from apl_gym.data.pixel_scale import PixelScale
+    from apl_gym.data.source import Source
 
 _LISTED_CLASSES = 200
 _LISTED_FILES = 5
@@ -125,7 +126,7 @@ def embed(
         check_usable(found)
     elif backbone:
         raise InputError(f"{found.name} is embedded already, so --backbone cannot apply. Give its images instead.")
-    Console().print(_describe(found))
+    Console().print(_describe(found, template=template))
     bank = embed_data(found, settings)
     console = plain_console()
     console.print(f"The bank is ready: {bank.pool.shape[1]} dimensions, from {bank.backbone or 'an unknown backbone'}.")
@@ -146,12 +147,12 @@ def _check_out(out: Path, data: Path) -> None:
         raise InputError(f"Cannot write {out}: {above} is not a folder that can be written to.")
 
 
-def _describe(found: "Bank | ScannedImages", *, everything: bool = False) -> Group:
-    from apl_gym.bank.bank import Bank
+def _describe(found: "Bank | ScannedImages", *, everything: bool = False, template: str | None = None) -> Group:
+    from apl_gym.bank.bank import Bank, name_notes
 
-    return Group(
-        *(_describe_bank(found, everything) if isinstance(found, Bank) else _describe_images(found, everything))
-    )
+    if not isinstance(found, Bank):
+        return Group(*_describe_images(found, everything), *_describe_prompts(found.source, template))
+    return Group(*_describe_bank(found, everything), *map(_note, () if template else name_notes(found)))
 
 
 def _catalogue(data_root: Path | None) -> Group:
@@ -215,6 +216,16 @@ def _describe_images(images: "ScannedImages", everything: bool) -> Iterator[Rend
     if count := len(images.unreadable):
         yield _text(f"Unreadable: {count:,}{format_faults(images.unreadable, count if everything else 50)}", "red")
     yield from map(_note, images.notes)
+
+
+def _describe_prompts(source: "Source", template: str | None) -> Iterator[Text]:
+    from apl_gym.data.class_names import NO_MEANING, names_mean_nothing, plain_names
+
+    names, template = source.class_names, template or source.template
+    if names_mean_nothing(names, template):
+        yield _note(NO_MEANING)
+    elif changed := [words for name, words in zip(names, plain_names(names), strict=True) if words != name]:
+        yield _text(f"Prompts: {first_few([repr(template.replace('{}', words)) for words in changed], 3)}")
 
 
 def _overview(name: str, class_names: Sequence[str], sizes: Mapping[str, int], split: str) -> Iterator[Text]:
