@@ -1,5 +1,6 @@
 """A folder as it was downloaded, whose labels may be in tables or parquet shards and not in its subfolders' names."""
 
+import contextlib
 import itertools
 import posixpath
 import re
@@ -12,7 +13,7 @@ from apl_gym.data.label_tables import TableImages, source_of, table_images
 from apl_gym.data.layouts import read_folder_with_split_file
 from apl_gym.data.parquet import PARQUET_SUFFIXES
 from apl_gym.data.source import Source, part_named
-from apl_gym.data.table_columns import HEADINGS, NotLabelsError, Row, TableChoices
+from apl_gym.data.table_columns import HEADINGS, NO_CHOICES, NotLabelsError, Row, TableChoices
 from apl_gym.data.table_files import TABLE_SUFFIXES, read_grid, read_shards
 from apl_gym.errors import InputError
 from apl_gym.utils.text import first_few, reading
@@ -37,10 +38,10 @@ def read_any_folder(path: Path, data_root: Path | None, choices: TableChoices) -
     tree = FolderTree(path.absolute())
     tables = _find_tables(tree)
     metadata = [name for name in tables if posixpath.basename(name) in _METADATA]
-    if any(choices) or _has_labels(tree.root, metadata, choices):
+    if any(choices) and tables:
         return _read_tables(tree, metadata or tables, data_root, choices)
     try:
-        source = read_folder(path)
+        by_folders = read_folder(path)
     except InputError as error:
         if not tables:
             raise
@@ -48,12 +49,14 @@ def read_any_folder(path: Path, data_root: Path | None, choices: TableChoices) -
             return _read_tables(tree, metadata or tables, data_root, choices)
         except NotLabelsError as fault:
             raise InputError(f"{error}\n{fault}") from None
-    if tables and all(map(_STORAGE.search, source.class_names)):  # train_images/ and test_images/ are no classes
-        try:
-            return _read_tables(tree, tables, data_root, choices)
-        except NotLabelsError as fault:
-            return replace(source, notes=(*source.notes, f"The folders are taken as the classes. {fault}"))
-    return source
+    is_storage = all(map(_STORAGE.search, by_folders.class_names))  # train_images/ and test_images/ are no classes
+    if not (tables and (is_storage or _has_labels(tree.root, metadata))):
+        return by_folders
+    try:
+        by_tables = _read_tables(tree, metadata or tables, data_root, choices)
+    except NotLabelsError as fault:
+        return replace(by_folders, notes=(*by_folders.notes, f"The folders are taken as the classes. {fault}"))
+    return by_folders if _only_numbers(by_tables, by_folders) else by_tables
 
 
 def find_shards(tree: FolderTree) -> list[Path]:
@@ -75,15 +78,28 @@ def _find_tables(tree: FolderTree) -> list[str]:
     return [name for name in names if not _NO_LABELS.search(posixpath.basename(name))]
 
 
-def _has_labels(root: Path, metadata: Sequence[str], choices: TableChoices) -> bool:
+def _has_labels(root: Path, metadata: Sequence[str]) -> bool:
     """Tell whether the metadata has labels by name. It may instead hold captions, beside class folders."""
     for name in metadata:
-        if name.endswith("_classes.csv"):
-            return True
-        with reading(root / name, "table"):
-            if set(read_grid(root / name, choices).keys).intersection(HEADINGS["label"]):
+        with contextlib.suppress(InputError, OSError):
+            if name.endswith("_classes.csv") or set(read_grid(root / name, NO_CHOICES).keys) & set(HEADINGS["label"]):
                 return True
     return False
+
+
+def _only_numbers(by_tables: Source, by_folders: Source) -> bool:
+    """Tell whether the tables' labels are just the numbers of the class folders."""
+    labels, folders = (
+        {
+            each.root / name: label
+            for images in each.listed.values()
+            for name, label in zip(images.names, images.labels.tolist(), strict=True)
+        }
+        for each in (by_tables, by_folders)
+    )
+    pairs = {(label, folders.get(file)) for file, label in labels.items()}
+    is_one_to_one = len(pairs) == len(dict(pairs)) == len({folder for _, folder in pairs})
+    return is_one_to_one and all(map(str.isdecimal, by_tables.class_names))
 
 
 def _read_tables(tree: FolderTree, names: Sequence[str], data_root: Path | None, choices: TableChoices) -> Source:

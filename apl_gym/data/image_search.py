@@ -35,7 +35,7 @@ class ImageSearch:
         self._folder = loose(folder)
         self._by_end: dict[str, list[str]] = defaultdict(list)
         self._by_bare_form: dict[str, list[str]] = defaultdict(list)
-        self._folders = set()
+        self._folders: set[str] = set()
         for name in names:
             *folders, file = loose(name).split("/")
             self._folders.update(folders)
@@ -72,17 +72,15 @@ class ImageSearch:
             path = loose(parse_qs(url.query).get("d", [unquote(url.path)])[0])
         path = posixpath.normpath(path)
         if upload := _UPLOAD.fullmatch(path):
-            spellings = (unquote(each) for each in (posixpath.basename(path), upload[1]))
-            return _Found(next(filter(None, (self._bare(loose(each)) for each in spellings)), ()))
+            stored, name = (loose(unquote(each)) for each in (posixpath.basename(path), upload[1]))
+            return _Found(self._by_end.get(stored) or self._by_end.get(name) or self._by_bare_form.get(name, ()))
         *folders, file = path.lstrip("/").split("/")
         if not folders and not is_url:
-            names = self._bare(file)
+            by_number = self._by_bare_form.get(_bare_form(file), ()) if file.isdecimal() else ()
+            names = self._by_end.get(file) or by_number
             in_class = self._by_end.get(f"{loose(row.label)}/{file}") if len(names) > 1 else None
             return _Found(in_class or names)
         return next(self._by_last_parts(folders, file, is_url or bool(_ELSEWHERE.match(path))), _Found(()))
-
-    def _bare(self, file: str) -> Sequence[str]:
-        return self._by_end.get(file) or self._by_bare_form.get(_bare_form(file), ())
 
     def _by_last_parts(self, folders: list[str], file: str, is_from_elsewhere: bool) -> Iterator[_Found]:
         """Yield the images that share the most with a path, unless a folder before that shows it to mean another."""

@@ -65,8 +65,8 @@ def decode(content: bytes, *, scale: PixelScale = NO_SCALE, rough: bool = False,
     with _decoding(content):
         try:
             return _load(_open(content), scale, least_side if rough else None)
-        except (OSError, ValueError, SyntaxError):
-            if (mended := _mended(content)) is None:
+        except (OSError, ValueError, SyntaxError) as error:
+            if isinstance(error, InputError) or (mended := _mended(content)) is None:
                 raise
             return _load(_open(mended), scale, least_side if rough else None)
 

@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from apl_gym.utils.text import first_few, folded, loose, shown
 
 PARQUET_SUFFIXES = (".parquet", ".pq", ".arrow")
 _RECORDS = ".records.json"
+_BULKY = re.compile(r"binary|list<.*(float|double)")  # the types of other images, and of embeddings
 _BATCH_ROWS = 64
 _MAX_NAME_BYTES = 200
 
@@ -54,7 +56,7 @@ def _unpack(path: Path, shards: Sequence[Path], chosen: str | None, unpacking: U
             try:
                 with _opened(shard) as (schema, batches):
                     column, class_names = _image_column(schema, chosen), _class_names(schema)
-                    kept = [each.name for each in schema if each.name == column or not _holds_bytes(each.type)]
+                    kept = [each.name for each in schema if each.name == column or not _BULKY.search(str(each.type))]
                     rows = (row for batch in batches for row in batch.select(kept).to_pylist())
                     for number, row in enumerate(rows):
                         if column:
@@ -93,13 +95,9 @@ def _opened(shard: Path) -> Iterator[tuple[Any, Iterator[Any]]]:
             yield (table := parquet.ParquetFile(file)).schema_arrow, table.iter_batches(_BATCH_ROWS, use_threads=False)
 
 
-def _holds_bytes(kind: Any) -> bool:
-    return "binary" in str(kind)
-
-
 def _image_column(schema: Any, chosen: str | None) -> str | None:
     """Return the column with the images' bytes, or None if the rows only name files."""
-    columns = [each.name for each in schema if _holds_bytes(each.type) and "list<" not in str(each.type)]
+    columns = [each.name for each in schema if "binary" in str(each.type) and "list<" not in str(each.type)]
     if chosen:
         chosen = dict(enumerate(schema.names, 1)).get(int(chosen), chosen) if chosen.isdecimal() else chosen
         return next((name for name in columns if folded(name) == folded(chosen)), None)

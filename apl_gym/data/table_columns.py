@@ -27,8 +27,10 @@ HEADINGS = {
 SAMPLE_ROWS = 1000
 _ID_HEADINGS = ("imageid", "imgid", "fileid", "photoid", "imgname", "fname", "idcode", "id")
 _LABEL_STUDIO = ("annotationid", "annotator", "leadtime", "createdat", "updatedat", "agreement")
-_NO_LABELS = (*HEADINGS["path"], *_ID_HEADINGS, *_LABEL_STUDIO, "index", "unnamed0", "url", "width", "height")
+_REMARKS = ("remark", "remarks", "comment", "comments", "note", "notes")
+_NO_LABELS = (*HEADINGS["path"], *_ID_HEADINGS, *_LABEL_STUDIO, *_REMARKS, "unnamed0", "url", "width", "height")
 _ON, _OFF = ("1", "1.0", "true", "yes", "x"), ("0", "0.0", "false", "no", "")
+_ENOUGH_ROWS = 6  # for a pattern in a column to be more than chance
 _FEW_ROWS = 20  # so few may well have a class each
 
 
@@ -147,7 +149,7 @@ def read_labels(grid: Grid, choices: TableChoices) -> Labels:
     """
     path = _path_column(grid, choices)
     chosen = _chosen_labels(grid, choices.label_column) if choices.label_column else []
-    labels = chosen or _headed(grid, "label", [path])
+    labels = chosen or _one_hot(grid, path) or _headed(grid, "label", [path])
     split = _headed(grid, "split", [path, *labels])
     split = (
         split or [each for each in range(grid.width) if each not in (path, *labels) and _holds_split(grid, each)][:1]
@@ -255,12 +257,40 @@ def _never_repeats(grid: Grid, column: int) -> bool:
     return len(set(filter(None, cells))) == sum(map(bool, cells))
 
 
+def _one_hot(grid: Grid, path: int) -> list[int]:
+    """Return the columns of 0 and 1 if every row has one 1 in them, and no other column may hold the classes.
+
+    Their headings do not count, since a class may be called "target" or "set".
+    """
+    others = [column for column in range(grid.width) if column != path and grid.keys[column] not in _LABEL_STUDIO]
+    switches = [column for column in others if any(grid.values(column)) and _is_switch(grid, column)]
+    if len(switches) < 2 or len(grid.rows) < _ENOUGH_ROWS:
+        return []
+    rows = (row.cells + [""] * grid.width for row in grid.rows if row.cells != grid.header)
+    if any(sum(cells[column].lower() in _ON for column in switches) != 1 for cells in rows):
+        return []
+    others = [column for column in others if column not in switches and not _holds_split(grid, column)]
+    return [] if any(_may_be_classes(grid, column) for column in others) else switches
+
+
+def _may_be_classes(grid: Grid, column: int) -> bool:
+    """Rule out a column by its heading, or because it is an index, a measurement, or the same in every row."""
+    values = list(grid.values(column))
+    if not values or grid.keys[column] in _NO_LABELS:
+        return False
+    if column == 0 and grid.keys[0] in ("", "index") and grid.width > 2 and _counts_rows(grid):
+        return False
+    is_constant = len(set(values)) == 1 and len(values) == len(grid.rows) and not _is_switch(grid, column)
+    is_measured = sum(bool(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", value)) for value in values) > len(values) / 2
+    return grid.width < 3 or len(values) < _ENOUGH_ROWS or not (is_constant or is_measured)
+
+
 def _other_labels(grid: Grid, taken: Sequence[int]) -> list[int]:
-    """Find the labels where no heading names them: in one-hot columns, or in the only column that is left."""
-    left = [column for column in _filled(grid) if column not in taken and grid.keys[column] not in _NO_LABELS]
-    left = [column for column in left if column or grid.keys[0] or len(left) == 1 or not _counts_rows(grid)]
+    """Find the labels where no heading names them: in columns of 0 and 1, or in the only column that is left."""
     if "annotationid" in grid.keys and "choice" in grid.keys:  # Label Studio's name, among the imported columns
         return [grid.keys.index("choice")]
+    others = [column for column in _filled(grid) if column not in taken and grid.keys[column] not in _NO_LABELS]
+    left = [column for column in others if _may_be_classes(grid, column)] or others
     if len(left) > 1 and all(_is_switch(grid, column) for column in left):
         return left
     if len(left) == 1 and not (sum(1 for _ in grid.values(left[0])) > _FEW_ROWS and _never_repeats(grid, left[0])):
@@ -278,7 +308,8 @@ def _counts_rows(grid: Grid) -> bool:
 
 
 def _is_switch(grid: Grid, column: int) -> bool:
-    return bool(grid.header and grid.header[column]) and {each.lower() for each in grid.values(column)} <= {*_ON, *_OFF}
+    is_headed = bool(grid.header and grid.header[column])
+    return is_headed and all(each.lower() in _ON or each.lower() in _OFF for each in grid.values(column))
 
 
 def _holds_split(grid: Grid, column: int) -> bool:

@@ -124,6 +124,21 @@ def test_what_is_no_table_of_classes_says_why(images, name, lines, message):
         read(images / name)
 
 
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("id,kind,source,weight,notes", "{n},{kind},web,{n}.5,{note}"),
+        ("id,target,set,weight", "{n},{odd},{even},{n}.5"),
+    ],
+)
+def test_columns_that_cannot_be_the_classes_leave_no_doubt(tmp_path, header, row):
+    write_images(tmp_path, [f"{n}.png" for n in range(6)])
+    kinds = ["set", "target"] * 3
+    rows = (row.format(n=n, kind=kinds[n], note="ab"[n > 3], odd=n % 2, even=1 - n % 2) for n in range(6))
+    write_lines(tmp_path / "a.csv", [header, *rows])
+    assert read(tmp_path / "a.csv") == {"pool": [(f"{n}.png", kind) for n, kind in enumerate(kinds)]}
+
+
 def test_kaggles_ids_are_those_of_the_training_images(tmp_path):
     root = write_images(tmp_path / "set", [f"{part}_images/{n}.png" for part in ("train", "test") for n in (1, 2, 3)])
     write_lines(root / "train.csv", ["id,breed", *(f"{name[0]},{label}" for name, label in PAIRS)])
@@ -165,8 +180,13 @@ def test_a_table_in_each_part_gives_the_split(images, tmp_path, name):
 
 def test_metadata_wins_over_folders_only_with_labels(tmp_path):
     class_folders(tmp_path, ("a", "b"), 1)
-    write_lines(tmp_path / "metadata.csv", ["file_name,text", "a/0.png,a cat", "b/0.png,a dog"])
-    assert read(tmp_path) == {"pool": [("a/0.png", "a"), ("b/0.png", "b")]}
+    for lines in (
+        ["file_name,text", "a/0.png,a cat", "b/0.png,a dog"],
+        ["file,label", "a/0.png,0", "b/0.png,1"],
+        ["file,label", "c.png,cat"],
+    ):
+        write_lines(tmp_path / "metadata.csv", lines)
+        assert read(tmp_path) == {"pool": [("a/0.png", "a"), ("b/0.png", "b")]}
     write_lines(tmp_path / "metadata.csv", ["file_name,label", "a/0.png,cat", "b/0.png,dog"])
     assert read(tmp_path) == {"pool": [("a/0.png", "cat"), ("b/0.png", "dog")]}
 
