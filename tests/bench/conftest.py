@@ -5,6 +5,7 @@ import pytest
 from support import made_up_bank
 
 import apl_bench.runner.executors
+from apl_bench.report.pdf import Pdf
 from apl_gym.bank.npz import save_bank
 
 
@@ -36,7 +37,7 @@ def played(monkeypatch):
 @pytest.fixture
 def undrawn_figures(monkeypatch):
     """Reports make their figures and do not draw them, which takes most of their time."""
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+    monkeypatch.setattr("apl_bench.report.pdf.draw", lambda plot: Pdf(content=b"", width=1, heights=[1]))
 
 
 @pytest.fixture

@@ -15,7 +15,6 @@ from apl_gym.bank.npz import save_bank
 
 pytestmark = pytest.mark.usefixtures("folder")
 QUICK = "--rounds 1 --overlap-seeds 0"
-PAGE = "<figcaption><code>a.md, a.tex</code></figcaption>"
 
 
 def edit_a_cell():
@@ -68,24 +67,39 @@ def files():
 
 def test_a_report_replaces_only_what_a_report_wrote():
     (out := Path("paper")).mkdir()
-    for name in ("index.html", "a.tex"):
+    for name in ("index.html", "a_x.tex"):
         (out / name).write_text("mine")
-    with pytest.warns(UserWarning, match="kept as a-1.tex, index-1.html"):
-        write_output(out, PAGE, {"a.md": b"1", "a.tex": b"1", "b.md": b"1", "c.md": b"1"})
-    for name in ("a.md", "b.md"):
+    with pytest.warns(UserWarning, match="kept as a_x-1.tex, index-1.html"):
+        write_output(out, "first", {"a_x.md": b"1", "a_x.tex": b"1", "b_x.md": b"1", "c_x.md": b"1"})
+    for name in ("a_x.md", "b_x.md"):
         (out / name).write_text("edited")
-    with pytest.warns(UserWarning, match="kept as a-1.md, b-1.md"):
-        write_output(out, "new", {"a.md": b"2", "a.tex": b"2"})
-    kept = {"index-1.html": "mine", "a-1.tex": "mine", "a-1.md": "edited", "b-1.md": "edited"}
-    assert files() == {"index.html": "new", "a.md": "2", "a.tex": "2", **kept}
+    with pytest.warns(UserWarning, match="kept as a_x-1.md, b_x-1.md"):
+        write_output(out, "new", {"a_x.md": b"2", "a_x.tex": b"2"})
+    kept = {"index-1.html": "mine", "a_x-1.tex": "mine", "a_x-1.md": "edited", "b_x-1.md": "edited"}
+    assert files() == {"index.html": "new", "a_x.md": "2", "a_x.tex": "2", **kept}
 
 
-def test_a_released_report_is_replaced():
+@pytest.mark.parametrize(
+    "page",
+    [
+        "<figcaption><code>1-accuracy.tex, ../outside.md</code></figcaption> <code>curves.pdf</code></figcaption>",
+        "<!-- written: 1-accuracy.tex=0 curves.pdf=0 index.html=e3b0c44298fc1c14 -->\n",
+    ],
+)
+def test_files_with_a_released_name_are_left_for_the_paper_that_includes_them(page, recwarn):
     (out := Path("paper")).mkdir()
-    for name, text in {"index.html": PAGE, "a.md": "1", "a.tex": "1"}.items():
-        (out / name).write_text(text)
-    write_output(out, "new", {"a.md": b"2"})
-    assert files() == {"index.html": "new", "a.md": "2"}
+    old = {"1-accuracy.tex": "table", "curves.pdf": "figure"}
+    for name, text in {"index.html": page, "../outside.md": "", **old}.items():
+        (out / name).write_bytes(text.encode())
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=r"no longer updated: 1-accuracy\.tex, curves\.pdf\."):
+            write_output(out, "new", {"accuracy_x.tex": b"2"})
+        assert files() == {"index.html": "new", "accuracy_x.tex": "2", **old}
+    for name in old:
+        (out / name).unlink()
+    write_output(out, "new", {})
+    assert not recwarn
+    assert Path("outside.md").exists()
 
 
 @pytest.mark.usefixtures("undrawn_figures")
@@ -98,4 +112,4 @@ def test_the_results_record_how_many_test_images_have_copies():
     assert json.loads(Path("results/results.json").read_text())["cells"][0]["facts"]["test_copies"] == 3
     assert json.loads(next(Path("results").glob("runs/*/seed-0.json")).read_text())["test_copies"] == 3
     apl("report")
-    assert sentence in Path("results/report/accuracy.md").read_text(encoding="utf-8")
+    assert sentence in next(Path("results/report").glob("accuracy_*.md")).read_text(encoding="utf-8")

@@ -1,7 +1,7 @@
-"""The report's page, figures and tables."""
+"""What a report holds: its parts, its captions, and the names of its files."""
 
-import csv
-import io
+import json
+import re
 import shutil
 import statistics
 import subprocess
@@ -10,22 +10,27 @@ from pathlib import Path
 
 import pytest
 from bs4 import BeautifulSoup
-from commands import apl, made_up_results, results
+from commands import apl, compare, made_up_results, results
 from markdown_it import MarkdownIt
 
-from apl_bench.analysis.stats import group_results
-from apl_bench.experiment import Quote
-from apl_bench.report import published, tables
-from apl_bench.results.csv_io import csv_bytes, read_results
-from apl_gym.errors import InputError
+from apl_bench.analysis.comparison import group_results
+from apl_bench.report import figures, tables
+from apl_bench.report.markdown import to_markdown
+from apl_bench.results.csv_io import csv_bytes
 
-pytestmark = pytest.mark.usefixtures("folder")
+pytestmark = pytest.mark.usefixtures("folder", "undrawn_figures")
 RELEASED = Path(__file__).with_name("released")
 ODD = r"_<script>$\x$ & 5% | *a* [b](c) β"
+QUICK = "--seeds 1 --overlap-seeds 0 --self-training off"
+LUCK = [0.50, 0.52, 0.54, 0.56, 0.58]
 
 
 def page(path="results/report/index.html"):
     return BeautifulSoup(Path(path).read_text(encoding="utf-8"), "html.parser")
+
+
+def written(pattern, out="results/report"):
+    return {path.name: path.read_text(encoding="utf-8") for path in Path(out).glob(pattern)}
 
 
 def rows_of(table):
@@ -33,140 +38,169 @@ def rows_of(table):
 
 
 def texts(table):
-    return [[cell.text for cell in row] for group in table.groups for row in group]
+    return {row[0].text: [cell.text for cell in row[1:]] for group in table.groups for row in group}
 
 
-def test_a_report_has_every_part_and_needs_no_other_file():
+def report_on(rows, name="mine.csv"):
+    Path(name).write_bytes(csv_bytes(rows, header=True))
+    return apl("report", name)
+
+
+def test_a_report_has_every_part_and_each_caption_stands_alone():
     Path("grid.toml").write_text(
         "data = 'things.npz'\nagents = ['random', 'psp']\nbounds = ['all']\nseeds = 5\n"
         "settings = { learner = 'residual', rounds = 3, noise_rate = 0.2, self_training = 'published', "
-        "psp.hidden = 8 }\n"
+        "psp.hidden = 8, pool_share = 1 }\n"
         "published = { source = 'A paper', backbone = 'RN50', rows = [{ name = 'psp', accuracy.things = 65.66 }] }"
     )
     apl("compare", "grid.toml")
-    assert "Only some rows have self-training (psp)" in apl("report", "results")
-    report, names = page(), ["curves", "gains", "wins", "balance", "pseudo-labels", "wrong-labels", "rewards", "losses"]
-    assert [image["src"][:26] for image in report.find_all("img")] == ["data:image/svg+xml;base64,"] * len(names)
-    assert not report.select("script, link, [href]:not([href^='#'])")
-    for name in names:
-        content = Path(f"results/report/{name}.pdf").read_bytes()
-        assert content.startswith(b"%PDF")
-        assert b"/Type3" not in content
-    written = {path.stem for path in Path("results/report").glob("*.tex")}
-    assert written == {"accuracy", "tests", "published", "area", "labels", "overlap", "overlap-by-round", "time"}
+    apl("report", "results", "--agents", "random,psp")
+    report, floats = page(), written("*.tex")
+    plots = {"curves", "gains", "wins", "balance", "pseudo-labels", "wrong-labels", "rewards", "losses"}
+    assert {name.partition("_")[0] for name in written("*.pdf")} == plots
+    others = {"accuracy", "tests", "seeds", "published", "area", "labels", "overlap", "overlap-by-round", "time"}
+    assert {name.partition("_")[0] for name in floats} == plots | others
+    assert {name for code in report("code") for name in code.text.split(", ")} == written("*_*").keys()
+    assert report.h1.find_next("p", class_="caution").find_previous("dd").text.startswith("No winner")
+
+    for name, text in floats.items():
+        [caption] = re.findall(r"\\caption\[.*?\]\{(.*)\}", text)
+        conditions = ["Learner: residual", "Backbone: unknown", "12 labels in 3 rounds", r"20\% wrong", "5 seeds"]
+        for part in [*conditions, "Data: things", "self-training on, not off", "Caution: The report leaves out 1"]:
+            assert part in caption, name
+        assert not re.search(r"-\{\}-\w|apl |noise: none", caption)
+        assert f":{name.removesuffix('.tex')}}}" in text
+
     finals = [100 * float(row["accuracy"]) for row in results(agent="random", round="3")]
     cell = f"{statistics.mean(finals):.1f} ± {2.776445 * statistics.stdev(finals) / 5**0.5:.1f}"
     assert rows_of(report.table)["random"] == [cell]
-    assert cell in Path("results/report/accuracy.md").read_text(encoding="utf-8")
-    assert cell.replace("±", r"$\pm$") in Path("results/report/accuracy.tex").read_text(encoding="utf-8")
-    assert "65.66 [BST]" in report.text
+    assert cell in written("accuracy_*.md").popitem()[1]
+    assert cell.replace("±", r"$\pm$") in written("accuracy_*.tex").popitem()[1]
+    [curve] = json.loads(report.select_one(".plot")["data-plot"])["panels"]
+    assert dict(curve["lines"])["random"]["y"][-1] == pytest.approx(statistics.mean(finals))
     assert {"torch", "code", "set things"} <= rows_of(report.find_all("table")[-1]).keys()
+
+
+def test_a_name_stays_with_its_table_whatever_else_is_played():
+    def play(flags):
+        compare(f"--agents random --rounds 1 {QUICK} {flags}")
+        apl("report")
+        return written("accuracy_*.tex")
+
+    seen = play("--noise-rate 0.2")
+    [first] = seen
+    assert re.fullmatch(r"accuracy_residual_noise-rate-0p2_rounds-1_self-training-off_[\da-f]{6}\.tex", first)
+    for flags in ("--noise-rate 0.4", "", "--noise-rate 0.2 --rounds 2", "--noise-rate 0.2 --learner transductive"):
+        now = play(flags)
+        assert len(now) == len(seen) + 1
+        assert now.items() >= seen.items()
+        seen = now
+
+    grown = play("--noise-rate 0.2 --agents margin,random --seeds 2")
+    assert [name for name in grown if grown[name] != seen[name]] == [first]
+    assert "margin" in grown[first]
+
+    Path("grid.toml").write_text(
+        "data = 'things.npz'\nagents = 'random'\nseeds = 1\noverlap_seeds = 0\ngrid.noise_rate = [0.4, 0.2]\n"
+        "settings = { learner = 'residual', rounds = 1, self_training = false }"
+    )
+    apl("compare", "grid.toml", "--out", "elsewhere")
+    apl("report", "elsewhere")
+    assert written("accuracy_*.tex", "elsewhere/report").keys() == {name for name in seen if "0p4" in name} | {first}
+
+
+def test_an_edited_agent_gets_new_names_and_the_earlier_table_keeps_its_own():
+    agent = "import apl_agents\nclass Mine(apl_agents.Agent):\n    def weights(self, state):\n        return {}\n"
+
+    def play(weights):
+        Path("mine.py").write_text(agent.format(weights))
+        sys.modules.pop("mine", None)
+        compare(f"--agents random,mine:Mine --rounds 1 {QUICK}")
+        return apl("report")
+
+    assert "stay with earlier runs" not in play("state.probabilities[:, 0]")
+    [(first, table)] = written("accuracy_*.md").items()
+    assert f"*_{first.removeprefix('accuracy_').removesuffix('.md')} stay with earlier" in play(
+        "state.probabilities[:, 1]"
+    )
+    both = written("accuracy_*.md")
+    assert both.pop(first).startswith(table.rstrip())  # a caution on the other code follows
+    apl("report", "results/results.csv")
+    assert written("accuracy_*.md") == both
+
+
+def test_conditions_that_read_alike_get_names_that_any_system_takes():
+    conditions = [
+        "template=A {}",
+        "template=a {}",
+        "template=猫 {}",
+        "template=犬 {}",
+        r"noise=C:\a b\x.csv",
+        "x=" + "y" * 300,
+    ]
+    report_on([row for each in conditions for row in made_up_results({"random": [0.5]}, condition=each)])
+    names = written("accuracy_*.tex", "report")
+    assert len(names) == len(conditions)
+    assert all(re.fullmatch(r"[a-z\d_-]{,100}\.tex", name) for name in names)
+    report_on(made_up_results({"random": [0.5]}, condition=conditions[1]))
+    assert written("accuracy_*.tex", "report").items() < names.items()
 
 
 def test_a_released_folder_opens_whole_and_without_torch():
     shutil.copytree(RELEASED, "results")
-    code = "import sys; from apl_app.cli import app; app(['report'], standalone_mode=False); print(*sys.modules)"
+    code = (
+        "import sys, matplotlib.figure; matplotlib.figure.Figure.savefig = lambda *_, **__: 0;"
+        "from apl_app.cli import app; app(['report'], standalone_mode=False); print(*sys.modules)"
+    )
     assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert [heading.text for heading in page().find_all("h2")] == ["results.csv", "results-1.csv"]
+    report = page()
+    assert [heading.text for heading in report("h2")] == ["results.csv", "results-1.csv"]
     for part, (file, agent, last) in enumerate([("results", "psp", "3"), ("results-1", "entropy", "2")], 1):
         finals = [100 * float(row["accuracy"]) for row in results(RELEASED / f"{file}.csv", agent=agent, round=last)]
-        table = page().find(id=f"part-{part}").find_next("table")
+        table = report.find(id=f"part-{part}").find_next("table")
         [cell] = next(cells for name, cells in rows_of(table).items() if name.startswith(agent))
         assert cell.startswith(f"{statistics.mean(finals):.1f} ± ")
 
 
 def test_names_stay_text_and_a_failure_is_shown():
     finals = {"random": [0.5, 0.6], ODD: [0.7, 0.8], "=broken": [0.9, None]}
-    Path("odd.csv").write_bytes(csv_bytes(made_up_results(finals, data="$a^$"), header=True))
-    Path("report").mkdir()
-    for name in ("report/2-accuracy.tex", "report/my-notes.md", "outside.md"):
-        Path(name).touch()
-    Path("report/index.html").write_text("<code>2-accuracy.md, 2-accuracy.tex, ../outside.md</code></figcaption>")
-    assert "No winner is named" in apl("report", "odd.csv")
-    assert not Path("report/2-accuracy.tex").exists()  # an earlier report's
-    assert Path("report/my-notes.md").exists()
-    assert Path("outside.md").exists()
+    assert "No winner is named" in report_on(made_up_results(finals, data="$a^$"))
     report = page("report/index.html")
     expected = {"random": ["55.0 ± 63.5"], ODD: ["75.0 ± 63.5"], "=broken": ["1 of 2 failed"]}
     assert rows_of(report.table) == {"=broken": ["$a^$", "1", "<i>oops"]}
     assert rows_of(report.find_all("table")[1]) == expected
-    assert not report.select("script, i, b")
-    markdown = MarkdownIt("commonmark").enable("table").render(Path("report/accuracy.md").read_text(encoding="utf-8"))
+    assert not report.select("section script, i, b")
+    markdown = MarkdownIt("commonmark").enable("table").render(written("accuracy_*.md", "report").popitem()[1])
     shown = [[cell.text for cell in row("td")] for row in BeautifulSoup(markdown, "html.parser").select("tbody tr")]
     assert shown == [[name, *cells] for name, cells in expected.items()]
-    escaped = r"\_\textless{}script\textgreater{}\$\textbackslash{}x\$ \& 5\% \textbar{} {*}a{*} {[}b{]}(c) $\beta$"
-    assert escaped in Path("report/accuracy.tex").read_text(encoding="utf-8")
-    assert "Did you mean 'random'" in apl("report", "odd.csv", "--baseline", "randon", fails=True)
+    assert "Did you mean 'random'" in apl("report", "mine.csv", "--baseline", "randon", fails=True)
 
 
 def test_a_table_marks_findings_and_counts_uneven_seeds():
-    luck = [0.50, 0.52, 0.54, 0.56, 0.58]
-    finals = {"random": luck, "poor": [0.3, 0.31, 0.3, 0.32, 0.3], "good": [0.8, 0.81, 0.8, 0.82, 0.8], "slow": [0.9]}
+    finals = {"random": LUCK, "poor": [0.3, 0.31, 0.3, 0.32, 0.3], "good": [0.8, 0.81, 0.8, 0.82, 0.8], "slow": [0.9]}
     [comparison] = group_results(made_up_results(finals))
-    assert tables.to_markdown(tables.accuracy(comparison, "final")).splitlines()[4:8] == [
-        "| slow | 90.0 | 1 |",
+    assert to_markdown(tables.accuracy(comparison, "final")).splitlines()[4:8] == [
         "| good | **80.6 ± 1.1 ▲** | 5 |",
         "| random | 54.0 ± 3.9 | 5 |",
         "| poor | 30.6 ± 1.1 ▼ | 5 |",
+        "| slow | (90.0) | 1 |",
     ]
-    assert dict(texts(tables.labels_needed(comparison)))["poor"] == ">10"
+    assert texts(tables.labels_needed(comparison))["poor"] == [">10"]
+    assert not [*tables.more_seeds(comparison), *tables.aggregates(comparison), *figures.intervals(comparison)]
 
 
-@pytest.mark.parametrize(
-    ("ours", "marks"),
-    [
-        ({}, ""),
-        ({"backbone": "google/siglip"}, " [B]"),
-        ({"split": "published; subset"}, " [S]"),
-        ({"data": "dtd-72px"}, " [S]"),
-        ({"evaluated_on": "val", "schedule": "fast"}, " [ST]"),
-    ],
-)
-def test_a_published_figure_is_marked_where_ours_is_made_otherwise(ours, marks):
-    as_published = {"data": "dtd", "backbone": "ViT-B-32:openai", "split": "published", "schedule": "paper"}
-    [comparison] = group_results(made_up_results({"PSP": [0.6]}, **as_published | ours))
-    origin = {"backbone": "ViT-B/32", "split": "published", "schedule": "paper"}
-    quotes = [
-        Quote(name="PSP", accuracy={"dtd": 65.66}, spread={"dtd": 0.88}, by_round={"dtd": {"accuracy": [9]}}, **origin),
-        Quote(name="XPL", accuracy={"dtd": 62.29}, **origin),
-        Quote(name="PSP", accuracy={"dtd": 1}, when={"backbone": "RN50"}),
-    ]
-    final, by_round = published.tables(comparison, published.quotes_for(quotes, {"backbone": "ViT-B/32"}))
-    assert texts(final) == [["PSP", "60.0", f"65.66 ± 0.88{marks}"], ["XPL (quoted only)", "–", f"62.29{marks}"]]
-    assert [row[1] for row in texts(by_round)] == ["60.0", "9.0"]
-
-
-def test_a_published_figure_stands_only_at_its_value_of_a_finer_setting():
-    quotes = [Quote(name="PSP", when={"hybrid": {"beta": beta}}) for beta in (0.5, 0.7)]
-    assert published.quotes_for(quotes, {"hybrid.beta": 0.7}) == quotes[1:]
-
-
-def test_results_that_a_spreadsheet_saved_read_the_same():
-    rows = list(csv.reader(io.StringIO((RELEASED / "results.csv").read_text())))
-    cells = [[cell.upper() if cell in ("True", "False") else cell.replace(".", ",") for cell in row] for row in rows]
-    with Path("saved.csv").open("w", encoding="utf-8-sig", newline="") as file:
-        csv.writer(file, delimiter=";").writerows([["My results"], *cells, [""] * 19])
-    assert read_results(Path("saved.csv")) == read_results(RELEASED / "results.csv")
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("a,b\n1,2\n", "needs the columns"),
-        ("{header}\na,x,0,0,0,61.5\n", "line 2 .* not a share"),
-        ("{header}\na,x,0,0,0,\n", "accuracy is empty"),
-        ("{header}\na,x,0,0,0,0,5\n", "7 cells"),
-        ("{header}\na,x,one,0,0,0.5\n", "seed is 'one'"),
-        ("{header}\na,x,0,0,3.5,0.5\n", "labels is '3.5'"),
-        ("{header},format_version\na,x,0,0,0,0.5,3\n", "format version 3"),
-        ("{header}\na,x,0,0,0,0.5\na,x,0,0,0,0.6\n", "two results for x on a"),
-    ],
-)
-def test_a_wrong_results_file_is_explained(content, message):
-    Path("wrong.csv").write_text(content.format(header="data,agent,seed,round,labels,accuracy"))
-    with pytest.raises(InputError, match=message):
-        group_results(read_results(Path("wrong.csv")))
-
-
-def test_a_folder_without_results_is_explained():
-    assert "There is no results.csv in nowhere" in apl("report", "nowhere", fails=True)
+def test_the_aggregates_and_the_seeds_to_come_are_shown():
+    finals = {"random": LUCK, "good": [0.8, 0.81, 0.8, 0.82, 0.8], "close": [0.53, 0.51, 0.56, 0.55, 0.59]}
+    [comparison] = group_results([*made_up_results(finals, "a"), *made_up_results(finals, "b")])
+    [table], [plot], [seeds] = (
+        tables.aggregates(comparison),
+        figures.intervals(comparison),
+        tables.more_seeds(comparison),
+    )
+    mean, gap, interquartile, improvement = texts(table)["good"]
+    assert (mean, improvement) == ("80.6 ± 1.1", "100 (100 to 100)")
+    assert re.fullmatch(r"\+26\.6 \(\+.* to \+.*\) ▲", gap)
+    assert interquartile.startswith("80.3 (")  # the middle six of ten: four of 80 and two of 81
+    assert [panel.intervals["good"].value for panel in plot.panels] == pytest.approx([482 / 6, 100])
+    assert texts(seeds).keys() == {"close"}
+    assert all(re.fullmatch(r"about \d+", cell) for cell in texts(seeds)["close"])

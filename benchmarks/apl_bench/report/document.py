@@ -1,24 +1,18 @@
 """Assemble a report from a folder of results, and write its HTML page, figures and tables."""
 
-import base64
-import io
+import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import jinja2
-import matplotlib
-
-from apl_bench.analysis import verdicts
 from apl_bench.analysis.comparison import Comparison
 from apl_bench.analysis.sources import Source, read_sources
-from apl_bench.report import figures, published, tables
-from apl_bench.report.figures import Plot
+from apl_bench.report import captions, figures, latex, pdf, published, tables
+from apl_bench.report.exhibits import Plot, Table
+from apl_bench.report.markdown import to_markdown
+from apl_bench.report.naming import file_stems
 from apl_bench.report.output import write_output
-from apl_bench.report.tables import Cell, Table
-from apl_bench.results.records import Record, record_path
+from apl_bench.report.page import Chapter, Section, render_page
 from apl_gym.errors import unknown_name
 
 _MISSING_GLYPHS = (
@@ -26,31 +20,10 @@ _MISSING_GLYPHS = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Chapter:
-    """The part of the page that shows one comparison.
-
-    Attributes:
-        heading: The results file and the grid's values; empty if the page has only one part.
-        notes: The experiment's own notes.
-        comparison: Its rows, and what their tests find.
-        cautions: Warnings of what makes the rows hard to compare.
-        verdicts: What the significance tests found, in sentences, by data set.
-        sections: The tables and figures under their headings, as the page's template takes them.
-    """
-
-    heading: str
-    notes: str
-    comparison: Comparison
-    cautions: list[str]
-    verdicts: dict[str, list[str]]
-    sections: list[dict[str, Any]]
-
-
 def write_report(
     place: Path, out: Path, baseline: str | None = None, only: Sequence[str] | None = None, varies: Sequence[str] = ()
 ) -> list[Chapter]:
-    """Write the page `out/index.html`, and beside it each figure as a PDF and each table as LaTeX and Markdown.
+    """Write the page `out/index.html`, and beside it each figure as PDF and LaTeX, each table as LaTeX and Markdown.
 
     Args:
         place: A folder of results, or one results file.
@@ -70,20 +43,18 @@ def write_report(
     names = {name for _, comparison in parts for name in comparison.names}
     if baseline is not None and baseline not in names:
         raise unknown_name("baseline", baseline, names)
+    stems = file_stems(sources[0].path, {source.path for source in sources if not source.manifest})
     files: dict[str, bytes] = {}
-    with matplotlib.rc_context(figures.RC_PARAMS), warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught:
         chapters = [
-            _chapter(*part, files, prefix=f"{number}-" if len(parts) > 1 else "", name_the_file=len(sources) > 1)
-            for number, part in enumerate(parts, 1)
+            _chapter(source, each, stems[source.path, each.condition], files, name_the_file=len(sources) > 1)
+            for source, each in parts
         ]
     messages = (str(each.message) for each in caught)
     for message in dict.fromkeys(_MISSING_GLYPHS if "Glyph" in text else text for text in messages):
         warnings.warn(message, stacklevel=2)
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__ or "", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
     title = (sources[0].manifest.title if sources[0].manifest else "") or "A comparison of sampling agents"
-    write_output(out, templates.get_template("page.html").render(title=title, chapters=chapters), files)
+    write_output(out, render_page(title, chapters), files)
     return chapters
 
 
@@ -94,14 +65,16 @@ def _sections(source: Source, comparison: Comparison) -> Iterator[tuple[str, Ite
     quotes = published.quotes_for(manifest.quotes, conditions) if manifest else []
     unrecorded = "It was not recorded for these runs."
     yield "Failed runs", tables.failures(comparison), ""
-    yield "Final accuracy", [tables.accuracy(comparison, "final"), *tables.differences(comparison)], ""
-    yield "Published figures", published.tables(comparison, quotes), "None is for these data sets." if quotes else ""
+    yield "Final accuracy", [tables.accuracy(comparison, "final")], ""
+    yield "Across the sets", [*tables.aggregates(comparison), *figures.intervals(comparison)], ""
     if comparison.agents:
         curves = [*figures.curves(comparison), *figures.gains(comparison)]
         yield "Learning curves", curves, "No agent has a whole set of runs."
-        yield "Area and labels needed", [tables.accuracy(comparison, "area"), tables.labels_needed(comparison)], ""
+    yield "Tests", [*tables.differences(comparison), *tables.more_seeds(comparison)], ""
     yield "Pairwise wins", figures.wins(comparison), "No two rows have seeds enough to tell."
+    yield "Published figures", published.tables(comparison, quotes), "None is for these data sets." if quotes else ""
     if comparison.agents:
+        yield "Area and labels needed", [tables.accuracy(comparison, "area"), tables.labels_needed(comparison)], ""
         yield "Class balance", figures.balance(comparison), unrecorded
         yield "Overlap with the heuristics", tables.overlap(comparison), unrecorded
         yield "Pseudo-labels", figures.pseudo_labels(comparison), "No run has any."
@@ -109,79 +82,35 @@ def _sections(source: Source, comparison: Comparison) -> Iterator[tuple[str, Ite
         yield "Junk", figures.junk_labels(comparison), ""
         yield "Rewards and SAC's losses", [*figures.rewards(comparison), *figures.losses(comparison)], unrecorded
     yield "Time", [tables.episode_times(comparison)], ""
-    yield "Provenance", [_provenance(source, comparison)], ""
+    yield "Provenance", [tables.provenance(source, comparison)], ""
 
 
 def _chapter(
-    source: Source, comparison: Comparison, files: dict[str, bytes], *, prefix: str, name_the_file: bool
+    source: Source, comparison: Comparison, stem: str, files: dict[str, bytes], *, name_the_file: bool
 ) -> Chapter:
-    """Make a chapter, and add its tables and figures to `files`."""
-    sections = []
+    """Make a chapter, and add its files to `files`, unless a later part that has all its runs has written them."""
+    shared, sections = captions.shared_notes(comparison), []
     for heading, content, otherwise in _sections(source, comparison):
-        items = [
-            _add_table(item, files, prefix) if isinstance(item, Table) else _add_plot(item, files, prefix)
-            for item in content
-        ]
+        items = []
+        for exhibit in content:
+            own = _files(dataclasses.replace(exhibit, notes=[*exhibit.notes, *shared]), f"{exhibit.name}_{stem}")
+            items.append((exhibit, new := [name for name in own if name not in files]))
+            files |= {name: own[name] for name in new}
         if items or otherwise:
-            sections.append({"heading": heading, "content": items, "otherwise": otherwise})
+            sections.append(Section(heading=heading, content=items, otherwise=otherwise))
     file = source.path.name + " (other code)" * any(name in source.of_other_code for name in comparison.names)
     return Chapter(
         heading=": ".join(filter(None, [file if name_the_file else "", comparison.condition])),
         notes=source.manifest.notes if source.manifest else "",
         comparison=comparison,
-        cautions=[
-            *verdicts.mark_notes(comparison),
-            *(" ".join(each).strip() for each in verdicts.cautions(comparison)),
-        ],
-        verdicts={each.scope: [each.answer, *each.details] for each in verdicts.verdicts(comparison)},
         sections=sections,
     )
 
 
-def _add_table(table: Table, files: dict[str, bytes], prefix: str) -> dict[str, Any]:
-    """Add a table's files, and return what the page's template needs of it."""
-    name = prefix + table.name
-    own = {f"{name}.md": tables.to_markdown(table).encode()}
-    if not table.is_prose:
-        own[f"{name}.tex"] = tables.to_latex(table, name).encode()
-    files |= own
-    return {"table": table, "files": ", ".join(own)}
-
-
-def _add_plot(plot: Plot, files: dict[str, bytes], prefix: str) -> dict[str, Any]:
-    """Add a figure's PDF, and return what the page's template needs of it, with the figure as inline SVG."""
-    file = f"{prefix}{plot.name}.pdf"
-    plot.figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
-    files[file] = pdf.getvalue()
-    plot.figure.set_layout_engine("none")  # it is laid out already
-    plot.figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-    image = base64.b64encode(svg.getvalue()).decode()
-    return {"image": image, "inches": plot.figure.get_figwidth(), "caption": plot.caption, "files": file}
-
-
-def _provenance(source: Source, comparison: Comparison) -> Table:
-    """Tabulate the settings, data fingerprints, machines and library versions behind the runs."""
-    all_runs = comparison.runs.values()
-    values: dict[str, dict[str, None]] = {  # ordered sets, by the name of the line
-        name: dict.fromkeys(str(vars(runs.facts)[name]) for runs in all_runs)
-        for name in ("learner", "backbone", "preset", "schedule", "evaluated_on", "settings")
-    }
-    values["pool"] = dict.fromkeys(runs.facts.pool for runs in all_runs if runs.facts.pool)
-    values["code"] = dict.fromkeys(f"{each.facts.agent} {each.facts.code}" for each in all_runs if each.facts.code)
-    if source.manifest:
-        values["revision of the methods"] = {str(source.manifest.revision): None}
-    banks = {cell.setup: cell.bank for cell in source.manifest.cells} if source.manifest else {}
-    for runs in all_runs:
-        bank = f", fingerprint {banks[runs.facts.setup]}" if runs.facts.setup in banks else ""
-        copies = "" if runs.facts.test_copies is None else f", test images with copies {runs.facts.test_copies:,}"
-        values.setdefault(f"set {runs.facts.data}", {})[f"split {runs.facts.split}{bank}{copies}"] = None
-    paths = (record_path(source.path.parent, runs.facts.setup, seed) for runs in all_runs for seed in runs.seeds)
-    for record in filter(None, map(Record.read, paths if banks else ())):
-        for name, value in (record.machine | record.versions).items():
-            values.setdefault(name, {})[str(value)] = None
-    rows = [[Cell(name), Cell("; ".join(seen))] for name, seen in values.items() if any(seen)]
-    notes = [f"From {source.path.name}."]
-    notes += ["Where a line has several values, the runs differ in it." if banks else "It has no record of its runs."]
-    return Table(
-        name="provenance", title="How the runs were made", header=["", ""], groups=[rows], notes=notes, is_prose=True
-    )
+def _files(exhibit: Table | Plot, name: str) -> dict[str, bytes]:
+    if isinstance(exhibit, Table):
+        tex = {} if exhibit.is_prose else {f"{name}.tex": latex.table_floats(exhibit, name).encode()}
+        return tex | {f"{name}.md": to_markdown(exhibit).encode()}
+    drawn = pdf.draw(exhibit)
+    tex_float = latex.figure_floats(exhibit, name, drawn.width, drawn.heights)
+    return {f"{name}.tex": tex_float.encode(), f"{name}.pdf": drawn.content}

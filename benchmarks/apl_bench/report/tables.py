@@ -1,66 +1,20 @@
-"""The report's tables: how each is built from a comparison, and how it is written as LaTeX and as Markdown.
-
-Names come from users, so both writers escape whatever would be read as markup.
-"""
+"""The report's tables, built from a comparison. What every caption shares is added by `captions`."""
 
 import math
-import re
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from apl_bench.analysis import stats, verdicts
 from apl_bench.analysis.comparison import Comparison
+from apl_bench.analysis.ranking import PairedTest
 from apl_bench.analysis.runs import Runs
-from apl_bench.analysis.stats import recorded_mean
+from apl_bench.analysis.sources import Source
+from apl_bench.analysis.stats import Interval, recorded_mean
 from apl_bench.analysis.verdicts import MISSING, format_number
+from apl_bench.report.captions import accuracy_name
+from apl_bench.report.exhibits import BETTER, WORSE, Cell, Table
 from apl_bench.results.records import HEURISTICS, OVERLAPS
-from apl_bench.results.terminal import describe_pools
-
-BETTER, WORSE = "▲", "▼"
-_INTERVAL_NOTE = "± is half the 95% confidence interval over seeds."
-_LATEX_ESCAPES = {
-    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
-    **{sign: f"{{{sign}}}" for sign in "[]*"},  # after the end of a row, these would be its arguments
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "`": r"\textasciigrave{}", "–": "--", "…": r"\dots{}"},
-    **{"±": r"$\pm$", "−": "$-$", "×": r"$\times$", BETTER: r"$\uparrow$", WORSE: r"$\downarrow$"},
-}
-_GREEK_LETTER = re.compile(r"GREEK SMALL LETTER (?!OMICRON)(\w+)")
-# An underscore between two letters is plain text already, and the tables are read as source too.
-_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
-
-
-@dataclass(frozen=True)
-class Cell:
-    """The plain text of one cell, and whether it is set in bold."""
-
-    text: str
-    bold: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Table:
-    """A table of plain text, in no markup yet.
-
-    Attributes:
-        name: The stem of its files.
-        title: The caption's first sentence.
-        header: The column headings.
-        groups: Groups of rows, with a rule between groups. A row's first cell is its name.
-        notes: The caption's other sentences.
-        is_prose: Whether the cells hold sentences rather than numbers.
-    """
-
-    name: str
-    title: str
-    header: list[str]
-    groups: list[list[list[Cell]]]
-    notes: list[str] = field(default_factory=list)
-    is_prose: bool = False
-
 
 Formatter = Callable[[Runs], str | Cell]
 
@@ -72,8 +26,9 @@ def accuracy(comparison: Comparison, measure: str) -> Table:
 
     def format_runs(runs: Runs) -> Cell:
         name, ranking = runs.facts.agent, rankings[runs.facts.data]
-        sign = test.sign if (test := ranking.test(name, comparison.baseline)) else 0
-        text = format_percent(runs[measure]) + {1: f" {BETTER}", 0: "", -1: f" {WORSE}"}[sign]
+        text = format_percent(runs[measure]) + _arrow(ranking.test(name, comparison.baseline))
+        if runs.flaw:
+            return Cell(f"({text}), {runs.flaw}")
         is_unranked = ranking.is_tested and name in comparison.contenders and name not in ranking
         return Cell(f"({text})" if is_unranked else text, bold=ranking.is_highest(name))
 
@@ -91,49 +46,102 @@ def accuracy(comparison: Comparison, measure: str) -> Table:
         for names in (comparison.ranked_agents, comparison.bounds if is_final else [])
     ]
 
-    part = "Validation" if comparison.row_facts(comparison.names[0]).evaluated_on == "val" else "Test"
-    title = f"{part} accuracy at the end" if is_final else "Area under the learning curve, as its mean height"
-    count = counts[comparison.baseline]
-    seeds = "" if "seeds" in extra_columns else f", {count} {'seed' if count == '1' else 'seeds'}"
+    texts = [cell.text for group in groups for row in group for cell in row[1:]]
+    seed_counts = [len(runs.seeds) for runs in comparison.runs.values()]
+    notes = {
+        "± is half the 95% confidence interval of one row's mean over seeds, so overlap decides no paired test.": (
+            max(seed_counts) > 1
+        ),
+        f"{BETTER} and {WORSE}: better and worse than {comparison.baseline}, by paired t-tests at 5% with Holm's "
+        "correction over all pairs of the set. Bold is the highest mean of the ranked rows, which need not be a "
+        "winner.": any(each.is_tested for each in rankings.values()),
+        "A figure in brackets is not ranked.": any(text.startswith("(") for text in texts),
+        "The mean rank is over the sets, and 1 is the best.": bool(ranks),
+        "The rows below the rule make no queries.": all(groups),
+        f"Fewer than {stats.MIN_SEEDS} seeds are too few to tell, and are not tested.": (
+            len(comparison.contenders) > 1 and min(seed_counts) < stats.MIN_SEEDS
+        ),
+    }
+    what = accuracy_name(comparison)
     return Table(
         name="accuracy" if is_final else "area",
-        title=f"{title}, in %{seeds}",
+        title=f"Final {what}, in %" if is_final else f"Area under the learning curve, as mean {what} in %",
         header=["", *datasets, *extra_columns],
         groups=groups,
-        notes=[
-            *_accuracy_notes(comparison, has_tests=any(each.is_tested for each in rankings.values())),
-            *_label_notes(comparison),
-        ],
+        notes=[note for note, applies in notes.items() if applies],
     )
+
+
+def aggregates(comparison: Comparison) -> Iterator[Table]:
+    """Yield the table of final accuracy across the data sets, if rows are ranked on each of several."""
+    overall, baseline = comparison.overall, comparison.baseline
+    rows = []
+    for name in overall.names:
+        test, improvement = overall.test(name, baseline), comparison.improvement(name, baseline)
+        rows.append(
+            [
+                Cell(comparison.label(name)),
+                Cell(format_percent(overall.scores[name]), bold=overall.is_highest(name)),
+                Cell(verdicts.format_gap(test) + _arrow(test) if test else MISSING),
+                Cell(_format_interval(comparison.interquartile_means[name], 1)),
+                Cell(_format_interval(improvement, 0) if improvement else MISSING),
+            ]
+        )
+    marks = (
+        f"The points are those of the mean. ± is half the 95% confidence interval over seeds. {BETTER} and {WORSE}: "
+        f"better and worse than {baseline}. Bold is the highest mean, which need not be a winner."
+    )
+    untested = f"Fewer than {stats.MIN_SEEDS} seeds are too few to tell, and are not tested."
+    if rows:
+        yield Table(
+            name="aggregates",
+            title=f"Final {accuracy_name(comparison)} across {len(comparison.datasets)} sets, in %",
+            header=["", "mean", f"points over {baseline}", "interquartile mean", "probability of improvement, %"],
+            groups=[rows],
+            notes=[verdicts.AGGREGATES, *([marks, verdicts.INTERVALS] if overall.is_tested else [untested])],
+        )
 
 
 def differences(comparison: Comparison) -> Iterator[Table]:
     """Yield the table of each contender's paired lead over the baseline, with p-values, if there is any other."""
-    baseline = comparison.baseline
 
     def format_runs(runs: Runs) -> Cell:
         ranking = comparison.ranking(runs.facts.data)
-        if (test := ranking.test(runs.facts.agent, baseline)) is None:
+        if (test := ranking.test(runs.facts.agent, comparison.baseline)) is None:
             return Cell(MISSING)
-        untested = "no spread to test" if ranking.is_tested else "too few seeds"
-        p = (
-            untested
-            if test.p is None
-            else "p < 0.001"
-            if test.p < 0.001
-            else f"p = {math.floor(1000 * test.p) / 1000:.3f}"
-        )
+        if test.p is None:
+            p = "no spread to test" if ranking.is_tested else "too few seeds"
+        else:  # rounded down, so that a significant one never reads 0.050
+            p = "p < 0.001" if test.p < 0.001 else f"p = {math.floor(1000 * test.p) / 1000:.3f}"
         return Cell(f"{verdicts.format_gap(test)}, {p}", bold=test.sign != 0)
 
-    order = [*comparison.ranked_agents, *comparison.bounds]
-    if names := [name for name in order if name in comparison.contenders and name != baseline]:
-        note = f"{verdicts.INTERVALS} The p-values have that correction, and those under 0.05 are bold."
+    if names := _rivals(comparison):
         yield Table(
             name="tests",
-            title=f"Points of final accuracy over {baseline}",
+            title=f"Points of final {accuracy_name(comparison)} over {comparison.baseline}",
             header=["", *comparison.datasets],
             groups=[_rows(comparison, names, format_runs)],
-            notes=[note, *_label_notes(comparison)],
+            notes=[verdicts.INTERVALS, "The p-values have that correction, and those under 0.05 are bold."],
+        )
+
+
+def more_seeds(comparison: Comparison) -> Iterator[Table]:
+    """Yield the table of the further seeds that would tell each row from the baseline, if any test found nothing."""
+    rankings = [comparison.ranking(data) for data in comparison.datasets]
+    scopes = comparison.datasets + ["all sets"] * comparison.overall.is_tested
+    rows = []
+    for name in _rivals(comparison):
+        counts = [each.seeds_to_settle(name, comparison.baseline) for each in [*rankings, comparison.overall]]
+        if any(counts):
+            cells = [verdicts.format_seeds(count) if count else MISSING for count in counts[: len(scopes)]]
+            rows.append([Cell(text) for text in (comparison.label(name), *cells)])
+    if rows:
+        yield Table(
+            name="seeds",
+            title=f"More seeds needed to tell a row's final accuracy from that of {comparison.baseline}",
+            header=["", *scopes],
+            groups=[rows],
+            notes=[verdicts.MORE_SEEDS, f"{MISSING}: the gap is significant already, or was not tested."],
         )
 
 
@@ -156,7 +164,7 @@ def labels_needed(comparison: Comparison) -> Table:
         title=f"Labels needed to reach the final accuracy of {comparison.baseline}",
         header=["", *comparison.datasets],
         groups=[_rows(comparison, comparison.ranked_agents, format_runs)],
-        notes=[note, *_label_notes(comparison)],
+        notes=[note],
     )
 
 
@@ -178,7 +186,7 @@ def overlap(comparison: Comparison) -> Iterator[Table]:
     note = (
         "The share of a query that the heuristic would have picked too, from the same state. A first query, made "
         "without any label, is left out. Uniform queries show the level of chance. "
-        f"Seeds: {' or '.join(map(str, sorted(counts)))}; --overlap-seeds records more."
+        f"Seeds on which it was recorded: {' or '.join(map(str, sorted(counts)))}."
     )
     yield Table(
         name="overlap",
@@ -198,7 +206,8 @@ def overlap(comparison: Comparison) -> Iterator[Table]:
             for runs in learning
         ]
         header = ["round", *map(str, range(1, rounds))]
-        yield Table(name="overlap-by-round", title="PSP's overlap in each round, in %", header=header, groups=groups)
+        title = "Overlap with each heuristic's picks by round, in %"
+        yield Table(name="overlap-by-round", title=title, header=header, groups=groups, notes=[note])
 
 
 def episode_times(comparison: Comparison) -> Table:
@@ -230,6 +239,33 @@ def failures(comparison: Comparison) -> Iterator[Table]:
         )
 
 
+def provenance(source: Source, comparison: Comparison) -> Table:
+    """Tabulate the settings, data fingerprints, machines and library versions behind the runs."""
+    all_runs = comparison.runs.values()
+    values: dict[str, dict[str, None]] = {  # ordered sets, by the name of the line
+        name: dict.fromkeys(str(vars(runs.facts)[name]) for runs in all_runs)
+        for name in ("learner", "backbone", "preset", "schedule", "evaluated_on", "settings")
+    }
+    values["pool"] = dict.fromkeys(runs.facts.pool for runs in all_runs if runs.facts.pool)
+    values["code"] = dict.fromkeys(f"{each.facts.agent} {each.facts.code}" for each in all_runs if each.facts.code)
+    if source.manifest:
+        values["revision of the methods"] = {str(source.manifest.revision): None}
+    banks = {cell.setup: cell.bank for cell in source.manifest.cells} if source.manifest else {}
+    for runs in all_runs:
+        bank = f", fingerprint {banks[runs.facts.setup]}" if runs.facts.setup in banks else ""
+        copies = "" if runs.facts.test_copies is None else f", test images with copies {runs.facts.test_copies:,}"
+        values.setdefault(f"set {runs.facts.data}", {})[f"split {runs.facts.split}{bank}{copies}"] = None
+    for record in source.records(comparison):
+        for name, value in (record.machine | record.versions).items():
+            values.setdefault(name, {})[str(value)] = None
+    rows = [[Cell(name), Cell("; ".join(seen))] for name, seen in values.items() if any(seen)]
+    notes = [f"From {source.path.name}."]
+    notes += ["Where a line has several values, the runs differ in it." if banks else "It has no record of its runs."]
+    return Table(
+        name="provenance", title="How the runs were made", header=["", ""], groups=[rows], notes=notes, is_prose=True
+    )
+
+
 def result_cell(comparison: Comparison, name: str, data: str, format_runs: Formatter) -> Cell:
     """Make the cell of one row and data set. `format_runs` is called only if it has runs and all of them finished."""
     if (runs := comparison.runs.get((name, data))) is None:
@@ -243,53 +279,6 @@ def format_percent(values: np.ndarray, sign: str = "") -> str:
     """Format shares, shape (seeds,), as their mean in percent ± half its 95% confidence interval."""
     mean, half = stats.band(100 * values)
     return format_number(float(mean), sign=sign) + ("" if math.isnan(half) else f" ± {half:.1f}")
-
-
-def printable_line(text: str) -> str:
-    """Replace each run of white space and unprintable characters by one space."""
-    return " ".join("".join(sign if sign.isprintable() else " " for sign in text).split())
-
-
-def to_latex(table: Table, label: str) -> str:
-    """Write a table as a booktabs float, which a paper can refer to as `tab:<label>`."""
-
-    def line(cells: list[Cell]) -> str:
-        texts = (f"\\textbf{{{_escape_latex(cell.text)}}}" if cell.bold else _escape_latex(cell.text) for cell in cells)
-        return "    " + " & ".join(texts) + r" \\"
-
-    lines = [
-        r"% Needs \usepackage{booktabs,graphicx}",
-        r"\begin{table}",
-        r"  \centering\small",
-        f"  \\caption{{{_escape_latex(' '.join([f'{table.title}.', *table.notes]))}}}",
-        f"  \\label{{tab:{label}}}",
-        r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        f"  \\begin{{tabular}}{{l{('l' if table.is_prose else 'c') * (len(table.header) - 1)}}}",
-        r"    \toprule",
-        line([Cell(heading) for heading in table.header]),
-        *(text for group in table.groups if group for text in (r"    \midrule", *map(line, group))),
-        r"    \bottomrule",
-        r"  \end{tabular}}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def to_markdown(table: Table) -> str:
-    """Write a table as GitHub Markdown, with its title above and its notes below."""
-
-    def line(cells: list[Cell]) -> str:
-        texts = (f"**{_escape_markdown(cell.text)}**" if cell.bold else _escape_markdown(cell.text) for cell in cells)
-        return f"| {' | '.join(texts)} |"
-
-    lines = [
-        f"{_escape_markdown(table.title)}:",
-        "",
-        line([Cell(heading) for heading in table.header]),
-        "|---" * len(table.header) + "|",
-        *(line(row) for group in table.groups for row in group),
-    ]
-    return "\n".join([*lines, "", _escape_markdown(" ".join(table.notes))]).rstrip() + "\n"
 
 
 def _rows(comparison: Comparison, names: Sequence[str], format_runs: Formatter) -> list[list[Cell]]:
@@ -310,40 +299,16 @@ def _seed_counts(comparison: Comparison, name: str) -> str:
     return str(counts[0]) if len(set(counts)) == 1 else ", ".join(map(str, counts))
 
 
-def _accuracy_notes(comparison: Comparison, *, has_tests: bool) -> Iterator[str]:
-    facts = [runs.facts for runs in comparison.runs.values()]
-    if pools := describe_pools(facts):
-        yield pools
-    if all(each.balanced for each in facts):
-        yield "Accuracy is balanced over classes."
-    seed_counts = [len(runs.seeds) for runs in comparison.runs.values()]
-    if max(seed_counts) > 1:
-        yield _INTERVAL_NOTE
-    if has_tests:
-        yield (
-            f"{BETTER} and {WORSE}: better and worse than {comparison.baseline}, by a paired t-test with Holm's "
-            "correction over all pairs of the set, at 5%. Bold is the highest mean of the ranked rows, which need not be "
-            "a winner. A figure in brackets is not ranked."
-        )
-    if len(comparison.contenders) > 1 and min(seed_counts) < stats.MIN_SEEDS:
-        yield f"Fewer than {stats.MIN_SEEDS} seeds are too few to tell, and are not tested."
+def _rivals(comparison: Comparison) -> list[str]:
+    """List the rows that are set against the baseline, in the order of the tables."""
+    order = [*comparison.ranked_agents, *comparison.bounds]
+    return [name for name in order if name in comparison.contenders and name != comparison.baseline]
 
 
-def _label_notes(comparison: Comparison) -> Iterator[str]:
-    """Explain the marks of `Comparison.label`, and the cells of failed runs."""
-    yield from verdicts.mark_notes(comparison)
-    if any(runs.failures for runs in comparison.runs.values()):
-        yield "A row with a failed run has no mean."
+def _arrow(test: PairedTest | None) -> str:
+    return {1: f" {BETTER}", 0: "", -1: f" {WORSE}"}[test.sign if test else 0]
 
 
-def _escape_latex(text: str) -> str:
-    return "".join(_LATEX_ESCAPES.get(sign) or _greek_macro(sign) or sign for sign in printable_line(text))
-
-
-def _greek_macro(sign: str) -> str | None:
-    found = _GREEK_LETTER.fullmatch(unicodedata.name(sign, ""))
-    return found and f"$\\{found[1].lower().replace('lamda', 'lambda')}$"
-
-
-def _escape_markdown(text: str) -> str:
-    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable_line(text))
+def _format_interval(shares: Interval, digits: int) -> str:
+    value, low, high = (format_number(100 * share, digits) for share in shares)
+    return value if math.isnan(shares.low) else f"{value} ({low} to {high})"
