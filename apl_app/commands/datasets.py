@@ -236,7 +236,7 @@ def _overview(name: str, class_names: Sequence[str], sizes: Mapping[str, int], s
 
 def _scale(scale: "PixelScale") -> Iterator[Text]:
     if scale.ranges:
-        yield _text(f"Scale: black to white is {scale}, in all 16-bit and float images (--pixel-range)")
+        yield _text(f"Scale of 16-bit and float images: black to white is {scale}")
 
 
 def _class_counts(class_names: Sequence[str], labels: Mapping[str, np.ndarray], everything: bool) -> Table:

@@ -192,7 +192,8 @@ def find_scale(
 
     The depths for which `besides` has a range are passed over.
     """
-    ranges, deep = {}, [name for name in names if name in checked.depths]
+    ranges: dict[Depth, Range] = {}
+    deep = [name for name in names if name in checked.depths]
     for depth in {checked.depths[name] for name in deep}.difference(besides.ranges):
         files = {checked.digests[name]: root / name for name in deep if checked.depths[name] == depth}
         keys = {digest: b"\0range" + digest for digest in sorted(files)[:SCALE_SAMPLE]}

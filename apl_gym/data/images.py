@@ -237,7 +237,7 @@ def _open_heif(content: bytes) -> Any:
 def _decode_jpeg_xl(content: bytes) -> Image.Image:
     import imagecodecs
 
-    room = np.empty(_MAX_VALUES, np.uint8).data  # a larger image is refused, and what stays unused costs nothing
+    room: Any = np.empty(_MAX_VALUES, np.uint8).data  # a larger image is refused, and what stays unused costs nothing
     values = imagecodecs.jpegxl_decode(content, index=0, out=room)
     pixels = to_8_bits(values, (0, 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max))
     return Image.fromarray(pixels)

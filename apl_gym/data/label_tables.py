@@ -1,6 +1,7 @@
 """The reader for label tables, which have an image's path, its label and perhaps its split in each row."""
 
 import functools
+import itertools
 import posixpath
 import re
 from collections import defaultdict
@@ -13,7 +14,7 @@ from apl_gym.data.image_folders import FolderTree
 from apl_gym.data.image_search import ImageSearch
 from apl_gym.data.junk import JUNK, NONE_OF_THESE, means_junk
 from apl_gym.data.source import PART_NAMES, Source, make_source, part_named
-from apl_gym.data.table_columns import NO_CHOICES, Grid, NotLabelsError, Row, TableChoices, read_labels
+from apl_gym.data.table_columns import NO_CHOICES, SAMPLE_ROWS, Grid, NotLabelsError, Row, TableChoices, read_labels
 from apl_gym.data.table_files import read_grid
 from apl_gym.errors import InputError
 from apl_gym.utils.files import data_folder
@@ -55,7 +56,7 @@ def read_label_table(path: Path, data_root: Path | None = None, choices: TableCh
 def table_images(path: Path, grid: Grid, data_root: Path | None, choices: TableChoices) -> TableImages:
     """Read and check the rows of the table at `path`, and find their images. Call it within `reading`."""
     rows, notes, heading, is_export = read_labels(grid, choices)
-    skipped = {}
+    skipped: dict[str, list[str]] = {}
     if is_export:
         has_split = any(folded(row.split) in PART_NAMES for row in rows)
         reasons = (
@@ -92,7 +93,9 @@ def find_images(path: Path, grid: Grid, rows: list[Row], data_root: Path | None)
     own = grid.images or (path if path.is_dir() else path.parent).expanduser().absolute()
     for folder in (own, data_folder(data_root)):
         find = _path_resolver(folder)
-        if any(row.path and "\0" not in row.path and posixpath.isfile(folder / find(row.path)) for row in rows):
+        # Trying other spellings is slow, so only a sample gets that.
+        tried = itertools.chain((row.path for row in rows), (find(row.path) for row in rows[:SAMPLE_ROWS]))
+        if any(posixpath.isfile(posixpath.join(folder, name)) for name in tried):
             return folder, [row._replace(path=find(row.path)) for row in rows]
     for folder in _folders_to_search(own, data_root):
         found = ImageSearch(_listable_images(folder), folder.name).find(rows, part_named(path.name))

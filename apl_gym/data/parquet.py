@@ -48,8 +48,9 @@ def read_records(folder: Path) -> tuple[str | None, list[dict[str, Any]]]:
 
 def _unpack(path: Path, shards: Sequence[Path], chosen: str | None, unpacking: Unpacking) -> None:
     arrow = import_extra("pyarrow", "parquet", "It")
-    records, taken, column = [], set[str](), None
-    splits = _splits(path, shards)
+    records: list[str] = []
+    taken: set[str] = set()
+    column, splits = chosen, _splits(path, shards)
     with progress_bar(f"Unpacking {shown(path.name)}", len(shards)) as bar:
         for shard, split in zip(shards, splits, strict=True):
             folder = "" if shard == path else f"{shard.relative_to(path).with_suffix('').as_posix()}/"

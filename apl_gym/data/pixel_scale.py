@@ -95,7 +95,8 @@ def used_range(values: np.ndarray, no_data: float | None = None) -> Range | None
 def choose_range(used: Sequence[Range], depth: Depth) -> Range:
     """Choose black and white from what each image uses: the smallest usual range if it fits, or else round numbers."""
     whites = USUAL_WHITES if depth == "floats" else USUAL_WHITES[1:]
-    low, high = _without_outliers(*np.transpose(used), _OUTLYING_IMAGES) if used else (0, 0)
+    lows, highs = np.transpose(used or [(0, 0)])
+    low, high = _without_outliers(lows, highs, _OUTLYING_IMAGES)
     slack = 1 + _OVERSHOOT * (depth == "floats")
     white = next((white for white in whites if high <= white * slack), 0)
     is_flat = 0 < high - low < _LEAST_USED * white and (depth, white) != ("integers", 255)

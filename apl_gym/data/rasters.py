@@ -4,7 +4,7 @@ import io
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -97,7 +97,7 @@ def open_tiff(content: bytes) -> Raster | None:
         return None
     import tifffile
 
-    tiff = tifffile.TiffFile(io.BytesIO(content))
+    tiff: Any = tifffile.TiffFile(io.BytesIO(content))
     page = tiff.pages.first
     depth, is_grey = depth_of(np.dtype(page.dtype)), page.photometric < tifffile.PHOTOMETRIC.RGB
     has_other_bands = page.samplesperpixel > (2 if is_grey else 4)
@@ -143,7 +143,7 @@ def as_raster(image: Image.Image, content: bytes) -> Raster | None:
         return Raster(image.size, bands, "integers", lambda: decoded("png"))
     if image.format == "JPEG2000" and content[content.index(_JPEG2000_HEADER) + 42] & 0x7F >= 8:  # its bits, less one
         return Raster(image.size, bands, "integers", lambda: decoded("jpeg2k"))
-    if image.format == "PPM" and image.tile[0].codec_name == "ppm" and image.tile[0].args[-1] == 65_535:
+    if image.format == "PPM" and image.tile[0].codec_name == "ppm" and image.tile[0].args == ("RGB", 65_535):
         return Raster(image.size, bands, "integers", raw)
     return in_memory(image)
 
