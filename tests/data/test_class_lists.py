@@ -70,6 +70,10 @@ def test_names_that_only_look_like_clutter_stay(names):
     assert class_list("\n".join(names)) == names
 
 
+def test_a_list_of_numbered_folders_keeps_their_spelling():
+    assert class_list("001.Dense_forest\n002.River") == ["001.Dense forest", "002.River"]
+
+
 @pytest.mark.parametrize(
     ("typed", "names", "message"),
     [
