@@ -2,7 +2,6 @@
 
 import csv
 import queue
-import shutil
 import webbrowser
 from types import SimpleNamespace
 
@@ -23,19 +22,11 @@ from labelling.driving import (
     served,
     slow_double_click,
 )
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from support import made_up_bank
 
 from apl_app.page.address import opened_in_browser
 from apl_gym.data.junk import NONE_OF_THESE
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("there is no `chromium` on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture
