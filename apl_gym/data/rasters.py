@@ -97,9 +97,12 @@ def open_tiff(content: bytes) -> Raster | None:
         return None
     import tifffile
 
-    tiff: Any = tifffile.TiffFile(io.BytesIO(content))
-    page = tiff.pages.first
-    depth, is_grey = depth_of(np.dtype(page.dtype)), page.photometric < tifffile.PHOTOMETRIC.RGB
+    try:
+        tiff: Any = tifffile.TiffFile(io.BytesIO(content))
+        page = tiff.pages.first
+    except (ValueError, IndexError):  # Pillow may still read it
+        return None
+    depth, is_grey = None if page.dtype is None else depth_of(page.dtype), page.photometric < tifffile.PHOTOMETRIC.RGB
     has_other_bands = page.samplesperpixel > (2 if is_grey else 4)
     if page.photometric > tifffile.PHOTOMETRIC.RGB or not (depth or has_other_bands):
         return None
