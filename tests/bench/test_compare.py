@@ -49,9 +49,13 @@ def test_the_table_shows_the_mean_and_spread_of_the_rows_in_the_file():
 @pytest.mark.parametrize(
     ("flags", "expected", "caution"),
     [
-        ("psp,badge --self-training published", [("default", True), ("default", False)], "self-training (psp)"),
-        ("psp_published,random_pcb_published", [("paper", True), ("paper", False)], "self-training (psp_published)"),
-        ("psp,psp_published", [("default", True), ("paper", True)], "the paper preset (psp_published)"),
+        (
+            "psp,badge --self-training published",
+            [("default", True), ("default", False)],
+            "badge: self-training off, not on",
+        ),
+        ("psp_published,random_pcb_published", [("paper", True), ("paper", False)], "_published: self-training off"),
+        ("psp,psp_published", [("default", True), ("paper", True)], "psp_published: preset paper, not default"),
         ("psp_published,badge_published --self-training on", [("paper", True), ("paper", True)], None),
         ("psp_published,badge --self-training off --preset default", [("default", False), ("default", False)], None),
     ],
@@ -64,8 +68,9 @@ def test_a_published_system_is_asked_for_by_name_and_a_mismatch_is_said(flags, e
     if "preset" in (caution or ""):
         outputs.append(apl("report"))
     for output in outputs:
-        assert output.count("Only some rows") == bool(caution)
-        assert not caution or f"Only some rows have {caution}" in output
+        assert output.count("not due to the queries alone") == bool(caution)
+        assert not caution or caution in output
+        assert "‡" not in output
 
 
 def test_a_published_name_is_the_same_run_as_its_flags(played):

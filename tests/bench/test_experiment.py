@@ -83,7 +83,7 @@ def test_a_twin_inside_pcb_has_its_originals_settings_and_published_figure():
     assert figures == [(plain.name, {"things": 12.34}), (twin.name, {"things": 12.34})]
     apl("compare", "twins.toml", "--seeds", "1", "--set", "residual.ridge=2", "--set", "psp_pcb.hidden=8")
     apl("report")
-    [table] = Path("results/report").glob("*published.md")
+    [table] = Path("results/report").glob("published_*.md")
     assert table.read_text(encoding="utf-8").count("12.34") == 2
 
 

@@ -21,7 +21,7 @@ from apl_bench.runner.executors import reproducibly
 pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.skipif(os.name != "posix", reason="it needs signals")]
 
 AGENT = """
-import os, signal, apl_agents
+import os, signal, warnings, apl_agents
 from .rule import score
 
 if log := os.environ.get("IMPORT_LOG"):
@@ -38,6 +38,7 @@ class Mine(apl_agents.Agent):
         if self.seed == 0 and os.path.exists(os.environ.get("DIE_ONCE", "")):  # as if for another's memory
             os.remove(os.environ["DIE_ONCE"])
             signal.raise_signal(signal.SIGKILL)
+        warnings.warn("Mine is in doubt.")
         return score(state) * self.rng.random(len(state.indices))
 """
 FLAGS = "--agents psp,badge_pcb,own.agent:Mine --noise noise.csv --seeds 3 --keep-models --set psp.hidden=8"
@@ -99,6 +100,7 @@ def test_jobs_give_the_serial_results_and_a_process_that_dies_fails_only_its_run
     monkeypatch.setattr("apl_bench.runner.session.MAX_QUIET_SECONDS", 0)
     output = compare(f"{FLAGS} --jobs 2", fails=True)
     assert "2 at a time" in output
+    assert "Caution: own.agent:Mine: Mine is in doubt." in output
     assert re.findall(r"badge_pcb, seed 1, round (\d) is done", output) == list("0123")
     assert not played
     assert not Path("once").exists()
@@ -173,6 +175,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_serial_results(serial, folder, 
                 worker.wait()
     assert played == [("own_agent:Novel", 0), ("own_agent:Novel", 1)] * 2  # only those without --cluster
     assert untimed("results") == serial
+    assert results(agent="own.agent:Mine")[0]["cautions"] == '["Mine is in doubt."]'
     assert models("results") == models("serial")
     for version in ("first", "edited"):
         assert (untimed(version), models(version)) == (untimed(f"{version}-alone"), models(f"{version}-alone"))

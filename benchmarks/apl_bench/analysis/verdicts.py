@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from apl_bench.analysis import stats
 from apl_bench.analysis.comparison import APART, VARIED, Caution, Comparison
 from apl_bench.analysis.ranking import PairedTest, Ranking
+from apl_bench.results.records import kind_of
 from apl_bench.results.terminal import describe_copies
 
 MISSING = "–"
@@ -238,12 +238,12 @@ def _of_the_ranking(comparison: Comparison) -> Iterator[Caution]:
 
 def _of_the_runs(comparison: Comparison) -> Iterator[Caution]:
     rows_by_warning: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    alike: dict[tuple[str, str], list[str]] = defaultdict(list)  # a plug-in may warn with other numbers in every round
+    alike: dict[tuple[str, str], list[str]] = defaultdict(list)
     for (name, data), runs in comparison.played.items():
         if copies := describe_copies(runs.facts.test_copies, data):
             yield Caution(copies)
         for warning in runs.cautions:
-            (same := alike[data, re.sub(r"\d+", "0", warning)]).append(warning)
+            (same := alike[data, kind_of(warning)]).append(warning)
             rows_by_warning[same[0]][data].append(name)
     repeated = {same[0] for same in alike.values() if len(set(same)) > 1}
     for warning, rows in rows_by_warning.items():

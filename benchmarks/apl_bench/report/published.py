@@ -7,6 +7,7 @@ from typing import Any
 
 from apl_bench.analysis import protocol
 from apl_bench.analysis.comparison import Comparison
+from apl_bench.analysis.runs import Runs
 from apl_bench.analysis.stats import recorded_mean
 from apl_bench.analysis.verdicts import MISSING, format_number
 from apl_bench.experiment import Quote
@@ -47,7 +48,7 @@ def _final_table(comparison: Comparison, quotes: Sequence[Quote]) -> Table:
             if key := _published_name(quote.accuracy, data):
                 spread = f" ± {quote.spread[key]:.2f}" if key in quote.spread else ""
                 theirs = f"{quote.accuracy[key]:.2f}{spread}{footnotes.mark(quote, data, key)}"
-            row += [result_cell(comparison, quote.name, data, lambda runs: format_percent(runs["final"])), Cell(theirs)]
+            row += [result_cell(comparison, quote.name, data, _format_ours), Cell(theirs)]
         rows.append(row)
     return Table(
         name="published",
@@ -56,6 +57,10 @@ def _final_table(comparison: Comparison, quotes: Sequence[Quote]) -> Table:
         groups=[rows],
         notes=["Our ± is half the 95% interval; the published one is as printed.", *footnotes.notes()],
     )
+
+
+def _format_ours(runs: Runs) -> str:
+    return ", ".join(filter(None, (format_percent(runs["final"]), runs.flaw)))
 
 
 def _by_round_table(comparison: Comparison, quotes: Sequence[Quote]) -> Table:

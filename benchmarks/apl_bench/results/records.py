@@ -15,6 +15,7 @@ holds:
 import contextlib
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -279,12 +280,12 @@ class Manifest(_Stored):
 
     def unplayed(self, results: Iterable[Result]) -> list[Result]:
         """Return a row with the status `UNPLAYED` for each run that was asked for and is not among `results`."""
-        played = {(each.condition, each.data, each.agent, each.seed) for each in results}
+        played = {(each.setup, each.seed) for each in results}
         return [
             replace(cell.results(Record(setup=cell.setup, seed=seed, error=UNPLAYED))[0], status=UNPLAYED)
             for cell in self.cells
             for seed in range(cell.seeds)
-            if (*cell.place, seed) not in played
+            if (cell.setup, seed) not in played
         ]
 
     def _banks(self) -> dict[tuple[str, str], set[str]]:
@@ -292,6 +293,11 @@ class Manifest(_Stored):
         for cell in self.cells:
             banks.setdefault(cell.place[:2], set()).add(cell.bank)
         return banks
+
+
+def kind_of(caution: str) -> str:
+    """Return a warning without its numbers. A plug-in may give the same one with others in every round."""
+    return re.sub(r"\d+", "0", caution)
 
 
 def code_of(setup: str) -> str:

@@ -21,7 +21,8 @@ def print_results(results: Sequence[Result], marked: Mapping[tuple[str, str], st
     """Print a title, tables and notes for each condition and data set. `marked` names each condition's rows."""
     groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in results:
-        groups[result.condition, result.data].append(replace(result, agent=marked[result.condition, result.agent]))
+        name = marked.get((result.condition, result.agent), result.agent)
+        groups[result.condition, result.data].append(replace(result, agent=name))
     for group in groups.values():
         console.print(f"\n{_title(group)}", style="bold")
         for table in _accuracy_tables(group):

@@ -2,12 +2,13 @@
 
 import contextlib
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-MAX_CAUTIONS = 20
-"""The most that one block collects. A plug-in may warn in every step."""
+from apl_bench.results.records import kind_of
 
+_MAX_CAUTIONS, _MAX_OF_A_KIND = 50, 2  # a plug-in may warn in every step
 _ABOUT_RESULTS = (UserWarning, RuntimeWarning)  # the others are about code, such as a deprecation
 
 
@@ -22,6 +23,7 @@ def collecting(shown: set[str] | None = None) -> Iterator[list[str]]:
         The list that the warnings are added to.
     """
     collected: list[str] = []
+    kinds: Counter[str] = Counter()
     filters, show = list(warnings.filters), warnings.showwarning
 
     def collect(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
@@ -29,8 +31,9 @@ def collecting(shown: set[str] | None = None) -> Iterator[list[str]]:
         if not issubclass(category, _ABOUT_RESULTS):
             show(message, category, filename, lineno)
             return
-        if text not in collected and len(collected) < MAX_CAUTIONS:
+        if text not in collected and len(collected) < _MAX_CAUTIONS and kinds[kind_of(text)] < _MAX_OF_A_KIND:
             collected.append(text)
+            kinds[kind_of(text)] += 1
         if shown is not None and text not in shown:
             shown.add(text)
             with warnings.catch_warnings():
