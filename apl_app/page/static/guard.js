@@ -20,13 +20,16 @@ export const guard = { isReady: false, surprises: 0, redraw: () => {} };
 /** Say that the next drawing is the person's own doing, so that it needs only this pause. */
 export const expectChange = (ms) => (expected = ms);
 
+/** Say that the page has changed by itself, so that a key on its way was meant for something else. */
+export function noteSurprise() {
+  guard.surprises += 1;
+  upsetAt = performance.now();
+}
+
 /** Say what is being drawn: a text that changes with whatever an answer depends on, and whether its picture is there. */
 export function present(drawn, isShown) {
   if (drawn !== subject) {
-    if (expected === null && subject !== null) {
-      guard.surprises += 1;
-      upsetAt = performance.now();
-    }
+    if (expected === null && subject !== null) noteSurprise();
     pause = expected ?? GLANCE_MS;
     readyAt = Infinity;
   }

@@ -1,7 +1,7 @@
 // A grid's list of images, the selection in it, and answers for many at once. Its order is fixed when it is opened.
 
 import { number, toast } from "./dom.js";
-import { expectChange, GLANCE_MS, mayAnswer } from "./guard.js";
+import { expectChange, GLANCE_MS, mayAnswer, noteSurprise } from "./guard.js";
 import { call } from "./server.js";
 import { classNames, enter, explain, give, NONE, session, SKIPPED } from "./session.js";
 
@@ -55,8 +55,11 @@ export function fetchPages(first, last) {
       session.redraw();
     };
     call(`page?listing=${listing.id}&number=${page}`).then(take, (error) => {
+      // After a restart the server has lost the list, which matters only once more of it is needed.
+      if (session.listing !== listing || listing.items[page * listing.page_size]) return;
       explain(error);
-      if (session.listing === listing) openGrid(session.view, listing.label);
+      noteSurprise();
+      openGrid(session.view, listing.label);
     });
   }
 }
