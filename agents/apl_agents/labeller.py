@@ -63,6 +63,8 @@ class Labeller(Project):
         background: Whether to embed a folder's images in a background thread, as `apl label` does. Batches are then
             picked among those that are done, so a seed no longer fixes them. `predictions`, `classifier` and `export`
             wait for all.
+        random_share: The share of the questions that chance picks, and not the agent. They find the errors and the
+            junk that the classifier is sure of, which no agent asks about.
         **keywords: Keywords of `ActivePromptEnv`, except those of simulated episodes such as `rounds`, `reward`,
             `oracle`, `wrappers` and `rules`. Some have other defaults here: `learner="transductive"`,
             `query_size=10`, `max_candidates=10_000`, SigLIP as the `backbone`, and `self_training` only for an agent
@@ -92,10 +94,14 @@ class Labeller(Project):
         overwrite: bool = False,
         seed: int | None = None,
         background: bool = False,
+        random_share: float = 0.1,
         **keywords: Unpack[LabellingKeywords],
     ) -> None:
         if not isinstance(agent_settings, Mapping | None):
             raise InputError(f"An agent's settings go by name, as in herding.width=0.5, not as {agent_settings!r}.")
+        if not (isinstance(random_share, int | float) and 0 <= random_share <= 1):
+            raise InputError(f"`random_share` must be a number from 0 to 1, not {random_share!r}.")
+        self._random_share = random_share
         if agent is not None:
             keywords.setdefault("self_training", resolve(agent).self_training)
         super().__init__(
@@ -174,23 +180,34 @@ class Labeller(Project):
         if names != self._agent_classes:
             self._start_agent(names)
         fit, n_batches = self._fitter.fit(names, answers, fresh=True), self.questions.count_batches()
-        episode = fit.episode
-        set_aside = fit.ids(rows_with_label(answers, self.collection.rows, *NO_CLASS))
+        answered = [self.collection.rows[answer.image] for answer in answers]
+        size = self.settings.query_size or len(names)
+        n_random = int((n_batches + 1) * size * self._random_share) - int(n_batches * size * self._random_share)
+        rows = self._ask_agent(fit, answers, n_batches, size - n_random)
+        # Chance also fills a batch when all that is left seems to be junk, which the agent is not offered.
+        others = np.setdiff1d(np.flatnonzero(fit.is_embedded), [*answered, *rows])
+        rows += np.random.default_rng((self.seed, n_batches, 2)).permutation(others)[: size - len(rows)].tolist()
+        images = list(self.collection.names)
+        asked = zip((images[row] for row in rows), self._guesses(fit, rows), strict=True)
+        # Sorted by guess, since like with like is quicker to check.
+        self.questions.add_batch(dict(sorted(asked, key=lambda pair: pair[1][0][0])))
+
+    def _ask_agent(self, fit: Fit, answers: list[Answer], n_batches: int, most: int) -> list[int]:
+        """Reward the agent's last step, and return the collection's rows that it picks now."""
+        episode, set_aside = fit.episode, fit.ids(rows_with_label(answers, self.collection.rows, *NO_CLASS))
         episode.next_round(min(n_batches, self.settings.rounds - 1), set_aside)  # a person's episode has no known end
-        if not len(episode.candidates):
-            return
-        state = self._state(fit, answers)
+        if not (size := min(most, episode.query_size)):
+            return []
+        state = dataclasses.replace(self._state(fit, answers), query_size=np.int64(size))
         if self._pending is not None:
             self._reward_agent(self._pending, fit, state)
 
         action = self.agent.compute_action(state.to_observation())
-        selection = episode.select(action[fit.rows], np.random.default_rng((self.seed, n_batches, 1)))
-        rows, images = fit.rows[selection.ids], list(self.collection.names)
+        selection = episode.select(action[fit.rows], np.random.default_rng((self.seed, n_batches, 1)), size)
+        rows = fit.rows[selection.ids]
         if self.agent.learns_from_reward:
             self._pending = _PendingStep(state, action, rows, selection.ms_indicator)
-        asked = zip((images[row] for row in rows), self._guesses(fit, rows.tolist()), strict=True)
-        # Sorted by guess, since like with like is quicker to check.
-        self.questions.add_batch(dict(sorted(asked, key=lambda pair: pair[1][0][0])))
+        return rows.tolist()
 
     def _state(self, fit: Fit, answers: list[Answer]) -> State:
         """Make the agent's state, with the collection's rows as pool ids, since those stay the same between batches.

@@ -106,12 +106,13 @@ class Episode:
         """The number of images to pick in this round."""
         return min(self._full_query, len(self._offered))
 
-    def select(self, action: ArrayLike, rng: np.random.Generator) -> Selection:
+    def select(self, action: ArrayLike, rng: np.random.Generator, size: int | None = None) -> Selection:
         """Turn an action into the images to label. The episode does not change.
 
         Args:
             action: A non-negative weight for each candidate, shape `(n,)`, or for each pool id, shape `(N,)`.
             rng: The generator for the draw.
+            size: The number to draw, if that is less than `query_size`.
 
         Returns:
             The chosen pool ids, and the draw's MS indicator.
@@ -120,7 +121,7 @@ class Episode:
             InputError: If the action is wrong. Nothing has then been drawn from `rng`.
         """
         weights = row_weights(action, self._offered, self.pool.size)
-        query = draw_query(weights, self.query_size, rng, self._sampling)
+        query = draw_query(weights, size or self.query_size, rng, self._sampling)
         return Selection(self._offered[query.positions], query.ms_indicator)
 
     def update(self, answers: Labelled, *, fit_teacher: bool = False) -> None:

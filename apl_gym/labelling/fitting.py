@@ -15,17 +15,20 @@ from apl_gym.bank.cache import key_of
 from apl_gym.config.env_settings import REVISION, EnvSettings
 from apl_gym.config.names import plugin_names
 from apl_gym.core.episode import Episode
-from apl_gym.core.pool import Samples
+from apl_gym.core.pool import Pool, Samples
 from apl_gym.core.self_training import Labelled
-from apl_gym.data.junk import NONE_OF_THESE
+from apl_gym.data.junk import JUNK, NONE_OF_THESE
 from apl_gym.labelling.embeddings import Embeddings
 from apl_gym.labelling.settings import to_json
-from apl_gym.labelling.store import NO_CLASS, SKIPPED, Answer, Database, Guesses, SnapshotTable
+from apl_gym.labelling.store import SKIPPED, Answer, Database, Guesses, SnapshotTable
+from apl_gym.learners.junk_detector import JunkDetector
 from apl_gym.learners.registry import make_learner
 from apl_gym.utils.code_digest import digest_code
 from apl_gym.utils.determinism import deterministic_cuda
 
 _MAX_GUESSES = 10
+_SURELY_JUNK = 0.85  # chosen on training pools
+_BLOCK_ROWS = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,12 +41,21 @@ class Fit:
         examples: The answers that name a class, in the order of `episode.labelled`.
         is_embedded: Which of the collection's rows were embedded at the time, shape `(N,)`. The fit knows nothing of
             the others, nor of their answers.
+        detector: What tells junk, once there are answers of both kinds.
+        junk: Its probability for each of the collection's rows, shape `(N,)`. Without a detector they are 0.
     """
 
     episode: Episode
     rows: np.ndarray
     examples: list[Answer]
     is_embedded: np.ndarray
+    detector: JunkDetector | None
+    junk: np.ndarray
+
+    @property
+    def is_rejected(self) -> np.ndarray:
+        """Which of the collection's rows are predicted as "(none of these)", shape `(N,)`."""
+        return self.junk > (float(self.detector.threshold) if self.detector else 1.0)
 
     def embedded(self, rows: Sequence[int]) -> np.ndarray:
         """Return those of the collection's rows that were embedded at the time, in the order given."""
@@ -98,21 +110,31 @@ class Fitter:
     def _new_episode(self, names: Sequence[str], answers: Sequence[Answer]) -> tuple[Fit, Labelled]:
         """Make an untrained episode, and the answers as it takes them.
 
-        Its pool lacks the images that are in no class, so that a learner cannot use them as unlabelled ones.
+        Its pool lacks the images that are in no class, by an answer or surely so, so that the learner does not use them
+        as unlabelled ones, and the agent does not spend questions on them.
         """
-        row_of, numbers = self._embeddings.collection.rows, {name: number for number, name in enumerate(names)}
-        is_embedded = np.zeros(len(row_of), bool)
-        is_embedded[self._embeddings.take()] = True
+        row_of, embedded = self._embeddings.collection.rows, self._embeddings.take()
+        is_embedded, junk = np.zeros(len(row_of), bool), np.zeros(len(row_of), np.float32)
+        is_embedded[embedded] = True
+        numbers = {name: number for number, name in enumerate(names)} | {NONE_OF_THESE: JUNK}
+        told = [answer for answer in answers if answer.label != SKIPPED and is_embedded[row_of[answer.image]]]
+        told_rows = np.array([row_of[answer.image] for answer in told], np.int64)
+        labels = np.array([numbers[answer.label] for answer in told], np.int64)
+
+        whole = self._embeddings.pool(names, embedded)
         in_pool = is_embedded.copy()
-        in_pool[rows_with_label(answers, row_of, NONE_OF_THESE)] = False
+        if detector := JunkDetector.fit(whole, Labelled(np.searchsorted(embedded, told_rows), labels)):
+            junk[embedded] = _junk_probabilities(detector, whole)
+            in_pool &= junk <= max(_SURELY_JUNK, float(detector.threshold))
+        in_pool[told_rows] = has_class = labels != JUNK
         rows = np.flatnonzero(in_pool if in_pool.any() else is_embedded)  # a pool cannot be empty
-        examples = [answer for answer in answers if answer.label not in NO_CLASS and is_embedded[row_of[answer.image]]]
+
+        examples = [answer for answer in told if answer.label != NONE_OF_THESE]
         pool = self._embeddings.pool(names, rows)
         rng = np.random.default_rng((self._seed, len(examples)))
         episode = Episode(pool, make_learner(pool.classes, self._settings), self._settings, rng)
-        ids = np.searchsorted(rows, np.array([row_of[answer.image] for answer in examples], np.int64))
-        labelled = Labelled(ids, np.array([numbers[answer.label] for answer in examples], np.int64))
-        return Fit(episode, rows, examples, is_embedded), labelled
+        labelled = Labelled(np.searchsorted(rows, told_rows[has_class]), labels[has_class])
+        return Fit(episode, rows, examples, is_embedded, detector, junk), labelled
 
     def _train(self, episode: Episode, labelled: Labelled, setup_key: str, answers_key: str) -> None:
         """Train on the answers. A learner with a snapshot, such as `coop`, goes on from its last fit in any process."""
@@ -149,11 +171,20 @@ def rows_with_label(answers: Iterable[Answer], row_of: Mapping[str, int], *label
     return [row_of[answer.image] for answer in answers if answer.label in labels]
 
 
-def best_guesses(episode: Episode, samples: Samples) -> list[Guesses]:
-    """List each image's ten likeliest classes with their probabilities."""
-    names = episode.pool.classes.names
-    best = episode.logits(samples).softmax(dim=1).topk(min(_MAX_GUESSES, len(names)))
+def best_guesses(fit: Fit, rows: Sequence[int], samples: Samples) -> list[Guesses]:
+    """List some rows' ten likeliest classes, after "(none of these)" where that is predicted."""
+    names, junk = fit.episode.pool.classes.names, fit.junk[list(rows)].tolist()
+    best = fit.episode.logits(samples).softmax(dim=1).topk(min(_MAX_GUESSES, len(names)))
+    found = zip(best.indices.cpu().tolist(), best.values.cpu().tolist(), junk, fit.is_rejected[list(rows)], strict=True)
     return [
-        tuple((names[number], share) for number, share in zip(numbers, shares, strict=True))
-        for numbers, shares in zip(best.indices.cpu().tolist(), best.values.cpu().tolist(), strict=True)
+        (
+            *([(NONE_OF_THESE, chance)] if is_rejected else []),
+            *((names[number], (1 - chance) * share) for number, share in zip(numbers, shares, strict=True)),
+        )
+        for numbers, shares, chance, is_rejected in found
     ]
+
+
+def _junk_probabilities(detector: JunkDetector, pool: Pool) -> np.ndarray:
+    blocks = np.split(np.arange(pool.size), range(_BLOCK_ROWS, pool.size, _BLOCK_ROWS))
+    return np.concatenate([detector.probabilities(pool.features(ids)) for ids in blocks])

@@ -107,7 +107,7 @@ class Project(LabelledDataset):
         """
         self.embeddings.wait()  # without the lock, so that batches go on meanwhile
         with self._fit_lock:
-            return Classifier.of(self._fit().episode)
+            return _classifier_of(self._fit())
 
     def predictions(self, *, wait: bool = True) -> list[Prediction]:
         """Classify all the project's images, with the learner fitted to all the answers so far.
@@ -159,7 +159,7 @@ class Project(LabelledDataset):
                 fit = self._fit()
                 out.write_predictions(self._predictions(fit), labels)
                 written = f"{out.files[0]} and {out.files[-1].name} are written"
-                classifier = Classifier.of(fit.episode)
+                classifier = _classifier_of(fit)
         except AplError as error:
             raise AplError(f"{written}, but no classifier could be made. {error}{kept}") from error
         out.write_classifier(classifier)
@@ -172,7 +172,7 @@ class Project(LabelledDataset):
     def _guesses(self, fit: Fit, rows: Sequence[int]) -> list[Guesses]:
         """Guess the classes of some of the collection's rows, which need not be in the learner's pool."""
         pool = self.embeddings.pool(fit.episode.pool.classes.names, np.array(rows, np.int64))
-        return best_guesses(fit.episode, pool.samples(np.arange(pool.size)))
+        return best_guesses(fit, rows, pool.samples(np.arange(pool.size)))
 
     def _with_guesses(self, fit: Fit, answers: list[Answer]) -> list[Question]:
         row_of, no_guess = self.collection.rows, ((fit.episode.pool.classes.names[0], 0.0),)
@@ -184,7 +184,7 @@ class Project(LabelledDataset):
         """Predict with the exported classifier, so as to agree with `apl predict`, or else with the learner itself."""
         rows = np.flatnonzero(fit.is_embedded).tolist()
         try:
-            classifier = Classifier.of(fit.episode)
+            classifier = _classifier_of(fit)
         except InputError:  # a user's learner without a `head`
             batches = batched(rows, _PREDICTION_BATCH)
             found = [Prediction(None, *guesses[0]) for batch in batches for guesses in self._guesses(fit, batch)]
@@ -193,6 +193,10 @@ class Project(LabelledDataset):
         by_row, row_of = dict(zip(rows, found, strict=True)), self.collection.rows
         named = ((name, row_of[image]) for name, image in self.collection.ids.items())
         return [dataclasses.replace(by_row[row], path=name) for name, row in named if row in by_row]
+
+
+def _classifier_of(fit: Fit) -> Classifier:
+    return Classifier.of(fit.episode, junk=fit.detector)
 
 
 def _doubtful_answers(fit: Fit) -> list[Answer]:

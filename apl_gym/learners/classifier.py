@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 from torch.nn.functional import normalize
 
 from apl_gym.backbones.base import Backbone
@@ -23,9 +24,11 @@ from apl_gym.config.env_settings import BankSettings
 from apl_gym.config.overrides import override
 from apl_gym.core.episode import Episode
 from apl_gym.core.learner import Head, Learner, LinearHead, TextHead
+from apl_gym.data.junk import NONE_OF_THESE
 from apl_gym.data.pixel_scale import PixelScale
 from apl_gym.errors import AplError, InputError
 from apl_gym.learners.cocoop import ConditionalHead
+from apl_gym.learners.junk_detector import JunkDetector
 from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.devices import choose_device
 from apl_gym.utils.files import absolute
@@ -46,8 +49,8 @@ class Prediction:
 
     Attributes:
         path: The image's file, or None for an image in memory.
-        label: The name of the most probable class.
-        confidence: The classifier's probability for that class.
+        label: The name of the most probable class, or "(none of these)" for an image like those that had that answer.
+        confidence: The classifier's probability for that label.
     """
 
     path: str | None
@@ -63,8 +66,8 @@ class Classifier:
         backbone: The name of the model whose embeddings it takes, or None if they came without one.
     """
 
-    def __init__(self, head: Head, origin: Bank, settings: BankSettings) -> None:
-        self._head = head
+    def __init__(self, head: Head, origin: Bank, settings: BankSettings, junk: JunkDetector | None = None) -> None:
+        self._head, self._junk = head, junk
         self._origin = origin  # a bank without images, by which the backbone is recognised
         self._settings = settings
         self._device = choose_device(settings.device)
@@ -73,12 +76,13 @@ class Classifier:
 
     @classmethod
     @deterministic_cuda()
-    def of(cls, source: Any) -> Self:
+    def of(cls, source: Any, *, junk: JunkDetector | None = None) -> Self:
         """Export a classifier as it stands. Later training does not change it.
 
         Args:
             source: An environment, its episode, or its learner. An episode that has not fitted its learner yet gives
                 the zero-shot classifier.
+            junk: What answers "(none of these)". By default it is fitted to the episode's answers, if some are junk.
 
         Returns:
             The classifier.
@@ -97,9 +101,10 @@ class Classifier:
             head = _checked_head(source)
         else:
             head = _checked_head(source.learner) if source.is_fitted else TextHead.of(classes.zero_shot)
+            junk = junk or JunkDetector.fit(source.pool, source.answers)
         text, name = classes.text.cpu().numpy(), classes.backbone_name
         origin = dataclasses.replace(classes.origin, text=text, backbone=name, weights_digest=classes.weights_digest)
-        return cls(head, origin, BankSettings(device=str(source.pool.device), precision=classes.precision))
+        return cls(head, origin, BankSettings(device=str(source.pool.device), precision=classes.precision), junk)
 
     def predict(
         self,
@@ -139,14 +144,16 @@ class Classifier:
         Returns:
             A prediction for each image.
         """
-        batches = (self.probabilities(features[start : start + _BATCH]) for start in range(0, len(paths), _BATCH))
-        best = ((self.class_names[row.argmax()], float(row.max())) for batch in batches for row in batch)
+        batches = (features[start : start + _BATCH] for start in range(0, len(paths), _BATCH))
+        best = (guess for batch in batches for guess in self._best_guesses(batch))
         return [Prediction(path, *guess) for path, guess in zip(paths, best, strict=True)]
 
     @torch.no_grad()
     @deterministic_cuda()
     def probabilities(self, features: ArrayLike) -> np.ndarray:
         """Return class probabilities for embeddings. Only a `cocoop` classifier needs the model for this.
+
+        They hold for an image that has a class. `junk_probabilities` gives the chance that it has none.
 
         Args:
             features: Embeddings from the same backbone, shape `(n, D)`. They are scaled to unit length.
@@ -157,11 +164,19 @@ class Classifier:
         Raises:
             InputError: If the shape is wrong, or a row is zero or not finite.
         """
-        vectors, dim = np.asarray(features), self._origin.text.shape[1]
-        if vectors.shape[1:] != (dim,):
-            raise InputError(f"The classifier takes embeddings of shape (n, {dim}), not {vectors.shape}.")
-        unit = normalize(torch.tensor(unit_rows(vectors, "features"), device=self._device).float(), dim=-1)
-        return self._head.logits(unit).softmax(dim=-1).cpu().numpy()
+        return self._head.logits(self._unit(features).to(self._device)).softmax(dim=-1).cpu().numpy()
+
+    def junk_probabilities(self, features: ArrayLike) -> np.ndarray:
+        """Return the chance that each image belongs to no class. It is 0 if no image was answered so.
+
+        Args:
+            features: Embeddings, as `probabilities` takes them.
+
+        Returns:
+            Probabilities, shape `(n,)`.
+        """
+        unit = self._unit(features)
+        return self._junk.probabilities(unit) if self._junk else np.zeros(len(unit), np.float32)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the classifier to a safetensors file.
@@ -174,6 +189,8 @@ class Classifier:
         """
         tensors, facts = self._head.to_tensors()
         named = {f"head.{name}": tensor for name, tensor in tensors.items()}
+        if self._junk:
+            named |= {f"junk.{name}": tensor for name, tensor in self._junk.to_tensors().items()}
         metadata = {
             "class_names": json.dumps(self.class_names),
             "backbone": self.backbone or "",
@@ -234,13 +251,14 @@ class Classifier:
             )
             given = {"backbone": backbone, "device": device, "precision": metadata["precision"]}
             settings = override(BankSettings(), given)
+            junk = {name[5:]: tensors.pop(name) for name in list(tensors) if name.startswith("junk.")}
             loaded = heads[metadata["head"]].from_tensors(
                 {name.removeprefix("head."): tensor.to(chosen) for name, tensor in tensors.items()},
                 json.loads(metadata["facts"]),
                 lambda: _own_backbone(origin, settings),
             )
-            classifier = cls(loaded, origin, settings)
-            probe = classifier.probabilities(text[:1])
+            classifier = cls(loaded, origin, settings, JunkDetector.from_tensors(junk) if junk else None)
+            probe = classifier.probabilities(text[:1]) * classifier.junk_probabilities(text[:1])
         except AplError:
             raise
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
@@ -248,6 +266,21 @@ class Classifier:
         if probe.shape != (1, len(names)) or not np.isfinite(probe).all():
             raise InputError(f"{path} is damaged: it does not give a probability for each of its classes.")
         return classifier
+
+    def _unit(self, features: ArrayLike) -> Tensor:
+        vectors, dim = np.asarray(features), self._origin.text.shape[1]
+        if vectors.shape[1:] != (dim,):
+            raise InputError(f"The classifier takes embeddings of shape (n, {dim}), not {vectors.shape}.")
+        return normalize(torch.tensor(unit_rows(vectors, "features")).float(), dim=-1)
+
+    def _best_guesses(self, features: np.ndarray) -> Iterator[tuple[str, float]]:
+        threshold = float(self._junk.threshold) if self._junk else 1.0
+        for row, junk in zip(self.probabilities(features), self.junk_probabilities(features).tolist(), strict=True):
+            yield (
+                (NONE_OF_THESE, junk)
+                if junk > threshold
+                else (self.class_names[row.argmax()], (1 - junk) * float(row.max()))
+            )
 
 
 @torch.no_grad()

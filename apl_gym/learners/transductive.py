@@ -37,6 +37,7 @@ class Transductive(Learner):
 
     Attributes:
         noise_rate: The estimated share of wrong labels.
+        held_out_logits: With `cross_check`, each labelled image's logits from a fit without its label, shape `(m, K)`.
     """
 
     takes_pseudo_labels = False
@@ -54,6 +55,7 @@ class Transductive(Learner):
     def reset(self, pool: Pool, rng: np.random.Generator) -> None:
         super().reset(pool, rng)
         self.clean_probabilities, self.noise_rate = np.zeros(0, np.float32), 0.0
+        self.held_out_logits = np.zeros((0, len(pool.classes)), np.float32)
         self._zero_shot = TextHead.of(pool.classes.zero_shot)
         self._head: Head = self._zero_shot
         self._thinning_rng = rng.spawn(1)[0]
@@ -77,8 +79,9 @@ class Transductive(Learner):
         if self.settings.cross_check:
             validation = cross_validate(model, targets, weights)
         else:
-            validation = CrossValidation(torch.ones_like(weights), 0.0, model.default_scales, believed=weights > 0)
+            validation = CrossValidation(torch.ones_like(weights), 0.0, model.default_scales, weights > 0, targets[:0])
         self.clean_probabilities, self.noise_rate = validation.clean.cpu().numpy(), validation.noise_rate
+        self.held_out_logits = validation.logits.cpu().numpy()
         mixture, ridge = model.fit(weights * validation.clean, self.settings.steps)
         mixture_scale, ridge_scale, zero_shot_scale = validation.scales.cpu().tolist()
         coefficients = mixture_scale * mixture.weights + ridge_scale * ridge.weights

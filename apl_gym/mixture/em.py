@@ -177,6 +177,7 @@ class CrossValidation(NamedTuple):
     noise_rate: float
     scales: Tensor  # (3,) as in `Mixture.default_scales`
     believed: Tensor  # (m,) whether the classifier must agree with each label
+    logits: Tensor  # (m, K) for each image, from a fit that did not see its label
 
 
 def cross_validate(model: Mixture, targets: Tensor, weights: Tensor) -> CrossValidation:
@@ -218,7 +219,8 @@ def posterior_over_scales(scores: Tensor, default_scales: Tensor, targets: Tenso
     # Hard images surprise a classifier too. Until the oracle is seen to err, only a plain slip is overruled, and
     # never in a class that has just a label or two.
     believed = clean > _SURE if by_rate[0] < _RULED_OUT else (clean > _SLIP) | (in_class < 2.5)
-    return CrossValidation(clean, float(by_rate @ rates.flatten()), posterior.sum(dim=0) @ scales, believed)
+    tuned = posterior.sum(dim=0) @ scales
+    return CrossValidation(clean, float(by_rate @ rates.flatten()), tuned, believed, scores @ tuned)
 
 
 def margin_correction(rows: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
