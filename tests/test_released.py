@@ -135,6 +135,7 @@ def test_a_labelling_project_keeps_its_answers_settings_and_open_batch(no_embedd
         found = {"answers": dict(labeller.labels()), "open": [question.name for question in labeller.ask()]}
         assert found | {"classes": list(labeller.classes)} == EXPECTED["labels"]
         assert (labeller.agent_name, labeller.settings.learner) == ("margin", "residual")
+        assert labeller.settings.backbone == "ViT-B-32:openai"  # not the default
         assert labeller.progress().skipped == 1
 
 

@@ -185,6 +185,14 @@ def check_images(root: Path, names: Sequence[str], *, quick: bool = False) -> Ch
     return checked
 
 
+def mark_decoded(root: Path, digests: Mapping[str, bytes]) -> None:
+    """Let a quick check count as a full one, for files that have since been decoded with these digests."""
+    files = {os.fsencode(os.path.join(root, name)): digest for name, digest in digests.items()}  # noqa: PTH118
+    with _open_known_files() as known:
+        seen = {file: known.get(_NOT_DECODED + file) for file in files}
+        known.put((file, facts) for file, facts in seen.items() if facts[:DIGEST_BYTES] == files[file][:DIGEST_BYTES])
+
+
 def find_scale(
     root: Path, checked: CheckedFiles, names: Iterable[str], *, besides: PixelScale = NO_SCALE
 ) -> PixelScale:

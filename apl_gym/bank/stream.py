@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from apl_gym.bank.scan import check_images, format_faults
+from apl_gym.bank.scan import check_images, format_faults, mark_decoded
 from apl_gym.bank.unlabelled import ImageCollection, read_vectors
 from apl_gym.bank.vectors import EmbeddingCache, WantedImage
 from apl_gym.config.env_settings import BankSettings
@@ -110,13 +110,14 @@ class EmbeddingStream:
 
     def _embed(self, vectors: EmbeddingCache, rows: list[int]) -> list[int]:
         """Put some rows in the cache, and return those that could be read."""
+        wanted = {row: self._wanted[row] for row in rows}
         try:
-            vectors.embed(self._root, [self._wanted[row] for row in rows])
+            vectors.embed(self._root, wanted.values())
         except InputError:
-            readable = self._find_readable(rows)
-            vectors.embed(self._root, readable.values())
-            return list(readable)
-        return rows
+            wanted = self._find_readable(rows)
+            vectors.embed(self._root, wanted.values())
+        mark_decoded(self._root, {name: digest for name, digest, _ in wanted.values()})  # or an export would decode all
+        return list(wanted)
 
     def _find_readable(self, rows: list[int]) -> dict[int, WantedImage]:
         """Check some rows' files, and report the images of which no copy can be read."""

@@ -18,6 +18,7 @@ from apl_gym.errors import InputError
 
 DEFAULT_AGENT = "herding"
 DEFAULT_BACKBONE = "google/siglip-base-patch16-224"
+"""That of a new project on a folder. It is stored, so that the project keeps it if this changes."""
 DEFAULTS = {"learner": "transductive", "query_size": 10, "max_candidates": 10_000, "self_training": False}
 """The environment's keywords that have another default when a person labels."""
 SIMULATION_ONLY = (
@@ -60,7 +61,7 @@ def choose_keywords(stored: Mapping[str, Any], given: Mapping[str, Any], *, is_e
             if name not in given:
                 warn_not_loaded(name, value, DEFAULTS[name])
     keywords = deep_merge({**DEFAULTS, **usable}, given, EnvSettings)
-    if backbone := keywords.get("backbone") or (None if is_embedded else DEFAULT_BACKBONE):
+    if backbone := keywords.get("backbone") or (None if is_embedded else usable.get("backbone") or DEFAULT_BACKBONE):
         is_name = isinstance(backbone, str | os.PathLike)  # the settings refuse anything else
         keywords["backbone"] = canonical_name(os.fspath(backbone)) if is_name else backbone
     if isinstance(file := keywords.get("descriptions"), str | os.PathLike) and os.path.isfile(file):  # noqa: PTH113

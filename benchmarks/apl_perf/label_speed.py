@@ -34,6 +34,7 @@ TARGETS = {ANSWER: 0.1, DURING_FIT: 0.1, BATCH: 2, OPENS: 30, RESUMES: 30}
 """In seconds."""
 
 _PICTURES = 20
+_ANIMALS = ("cat", "dog", "fox", "owl", "bear", "deer", "frog", "goat", "lion", "seal")
 _ANSWER_SECONDS = 0.5  # a quick person's, since a batch may depend on how many images are embedded meanwhile
 Timings = dict[str, list[float]]
 
@@ -119,7 +120,8 @@ def write_photos(folder: Path, count: int, megapixels: float) -> None:
 
 
 def _class_names(count: int) -> list[str]:
-    return [f"kind {number}" for number in range(count)]
+    """Spell numbers in animals, since the learner would take numbered names for meaningless ones."""
+    return [" ".join(_ANIMALS[int(digit)] for digit in str(number)) for number in range(count)]
 
 
 def _time_batches(server: _Server, names: Sequence[str], batches: int) -> Timings:

@@ -8,7 +8,7 @@ import pytest
 from labelling.colours import CLASSES, answer_batch, paint, swatch, truth
 
 from apl_agents import labeller as labeller_module
-from apl_gym.bank import stream
+from apl_gym.bank import scan, stream
 from apl_gym.bank.vectors import EmbeddingCache
 from apl_gym.errors import AplError, InputError
 from apl_gym.labelling.fitting import Fitter
@@ -140,7 +140,8 @@ def test_views_are_embedded_too(start, photos, monkeypatch, tmp_path):
     assert not np.allclose(pools[0].views(rows)[:, 0], pools[0].features(rows))
 
 
-def test_files_that_fail_later_are_reported_and_their_answers_kept(gate, start, photos):
+def test_files_that_fail_later_are_reported_and_their_answers_kept(gate, start, photos, monkeypatch):
+    monkeypatch.setattr(scan, "SETTLED_NANOSECONDS", 0)
     swatch("red", 0).resize((64, 64)).save(photos / "cut.jpg")
     (photos / "cut.jpg").write_bytes((photos / "cut.jpg").read_bytes()[:-40])
     (photos / "green-copy.png").write_bytes((photos / "green-1.png").read_bytes())
@@ -160,6 +161,14 @@ def test_files_that_fail_later_are_reported_and_their_answers_kept(gate, start, 
     (photos / "blue-1.png").write_bytes(content)
     with pytest.warns(UserWarning, match="cut.jpg: damaged"):  # a quick check does not pass for a full one
         assert start(background=False).labels()["blue-1.png"] == "blue"
+
+
+def test_no_file_is_decoded_to_open_a_project_or_again_after_it_was_embedded(start, monkeypatch):
+    monkeypatch.setattr(scan, "SETTLED_NANOSECONDS", 0)
+    decoded, decode = [], scan.decode
+    monkeypatch.setattr(scan, "decode", lambda content, **how: (decoded.append(content), decode(content, **how))[1])
+    start().embeddings.wait()
+    assert len(start(background=False).predictions()) == len(decoded) == IMAGES
 
 
 def test_a_folder_of_damaged_files_is_refused(start, tmp_path):

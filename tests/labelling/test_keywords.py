@@ -65,3 +65,9 @@ def test_a_misspelling_is_refused_before_torch_is_imported(tmp_path):
         assert code != 0
         assert hint in output
     assert not has_torch
+
+
+def test_a_project_keeps_the_default_backbone_that_it_began_with(start, monkeypatch):
+    first = start().settings.backbone
+    monkeypatch.setattr("apl_gym.labelling.settings.DEFAULT_BACKBONE", "a/later-default")
+    assert start().settings.backbone == start(backbone=None).settings.backbone == first
