@@ -180,6 +180,8 @@ class Labeller(Project):
         if names != self._agent_classes:
             self._start_agent(names)
         fit, n_batches = self._fitter.fit(names, answers, fresh=True), self.questions.count_batches()
+        if answers:
+            self.accuracy()  # for its history
         answered = [self.collection.rows[answer.image] for answer in answers]
         size = self.settings.query_size or len(names)
         n_random = int((n_batches + 1) * size * self._random_share) - int(n_batches * size * self._random_share)

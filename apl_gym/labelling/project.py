@@ -1,10 +1,10 @@
-"""A labelling project with a learner fitted to its answers: review, predictions and export."""
+"""A labelling project with a learner fitted to its answers: accuracy, review, predictions and export."""
 
 import dataclasses
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -12,13 +12,15 @@ from apl_gym.bank.bank import Bank
 from apl_gym.bank.scan import batched
 from apl_gym.config.overrides import override
 from apl_gym.data.class_lists import ClassList
+from apl_gym.data.junk import JUNK, NONE_OF_THESE
 from apl_gym.envs.keywords import PathLike
 from apl_gym.errors import AplError, InputError
+from apl_gym.labelling.accuracy import Accuracy, Answered, Unanswered, estimate_accuracy
 from apl_gym.labelling.dataset import LabelledDataset, LabellingKeywords
 from apl_gym.labelling.export_folder import ExportFolder
 from apl_gym.labelling.fitting import Fit, Fitter, best_guesses
 from apl_gym.labelling.ranking import rank_by_class
-from apl_gym.labelling.store import Answer, Guesses, Question
+from apl_gym.labelling.store import BULK, Answer, Guesses, Question
 from apl_gym.learners.classifier import Classifier, Prediction
 from apl_gym.learners.transductive import Transductive
 from apl_gym.utils.determinism import deterministic_cuda
@@ -30,6 +32,7 @@ _REVIEW_SETTINGS = {"learner": "transductive", "training": "plain", "transductiv
 # A second look is cheap, and the images asked are hard: few slips ever become more likely wrong than right.
 _REVIEW_ODDS_RATIO = 2
 _PREDICTION_BATCH = 4096
+_MOST_ESTIMATED = 10_000  # unanswered images that stand for all
 
 
 class Project(LabelledDataset):
@@ -67,6 +70,34 @@ class Project(LabelledDataset):
         self._review_fitter = self._fitter  # the page asks for a review after every batch, and one fit can serve both
         if (review_settings := override(self.settings, _REVIEW_SETTINGS)) != self.settings:
             self._review_fitter = Fitter(self.embeddings, review_settings, self.seed, "review", self.database)
+
+    def accuracy(self) -> Accuracy:
+        """Estimate how often the predictions for the unanswered images are right, "(none of these)" included.
+
+        The `transductive` learner's cross-validation judges, whichever learner is in use.
+
+        Returns:
+            The `estimate`, the ends `low` and `high` of its 90% interval, and the same `by_class`.
+        """
+        with self._fit_lock:
+            names, answers = self._classes_and_answers()
+            accuracy = self._estimate(
+                self._fitter.fit(names, answers), self._review_fitter.fit(names, answers), answers
+            )
+            if self.database.is_writable and accuracy.images:
+                now = {name: value for name, value in vars(accuracy).items() if name != "by_class"}
+                self.database.set_fact("accuracy", [*self._estimates_before(accuracy), now])
+        return accuracy
+
+    def accuracy_history(self) -> list[Accuracy]:
+        """List how the estimate has moved: as it was before each batch and each call of `accuracy`, and as it is now.
+
+        Returns:
+            The estimates by their number of `answers`, ascending. Only the last has `by_class`.
+        """
+        with self._fit_lock:
+            now = self.accuracy()
+            return [*(Accuracy(**each) for each in self._estimates_before(now) if each["answers"]), now]
 
     def review(self) -> list[Question]:
         """List the labels that look wrong: those with at least twice the usual odds of it, by cross-validation.
@@ -167,6 +198,28 @@ class Project(LabelledDataset):
 
     def _fit(self) -> Fit:
         return self._fitter.fit(*self._classes_and_answers())
+
+    def _estimates_before(self, now: Accuracy) -> list[dict[str, Any]]:
+        """Read the stored estimates, less those whose answers have been undone."""
+        return [each for each in self.database.fact("accuracy") or () if each["answers"] < now.answers]
+
+    @deterministic_cuda()
+    def _estimate(self, fit: Fit, judge: Fit, answers: list[Answer]) -> Accuracy:
+        names, mixture = fit.episode.pool.classes.names, judge.episode.learner
+        assert isinstance(mixture, Transductive)
+        is_open = fit.is_embedded & judge.is_embedded
+        is_open[[self.collection.rows[answer.image] for answer in answers]] = False
+        rows = np.flatnonzero(is_open)[:_MOST_ESTIMATED]  # they are ordered by a digest, so these are a random sample
+        samples = self.embeddings.pool(names, rows).samples(np.arange(len(rows)))
+        predicted = np.where(fit.is_rejected[rows], JUNK, fit.episode.logits(samples).argmax(dim=1).cpu().numpy())
+        total = max(len(rows), self.embeddings.total - len(answers))
+        rest = Unanswered(predicted, judge.episode.logits(samples).cpu().numpy(), fit.junk[rows], total)
+        # A person confirms in bulk what is right, which would flatter the classifier.
+        evidence = {answer.image: answer.label for answer in answers if answer.source != BULK}
+        counts = np.array([answer.image in evidence for answer in judge.examples], bool)
+        n_junk = list(evidence.values()).count(NONE_OF_THESE)
+        answered = Answered(judge.episode.labelled.labels[counts], mixture.held_out_logits[counts], n_junk)
+        return estimate_accuracy(names, rest, answered)
 
     @deterministic_cuda()
     def _guesses(self, fit: Fit, rows: Sequence[int]) -> list[Guesses]:
