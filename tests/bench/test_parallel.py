@@ -175,7 +175,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_serial_results(serial, folder, 
                 worker.wait()
     assert played == [("own_agent:Novel", 0), ("own_agent:Novel", 1)] * 2  # only those without --cluster
     assert untimed("results") == serial
-    assert results(agent="own.agent:Mine")[0]["cautions"] == '["Mine is in doubt."]'
+    assert results(agent="own.agent:Mine")[0]["cautions"] == "Mine is in doubt."
     assert models("results") == models("serial")
     for version in ("first", "edited"):
         assert (untimed(version), models(version)) == (untimed(f"{version}-alone"), models(f"{version}-alone"))

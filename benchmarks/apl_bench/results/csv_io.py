@@ -3,15 +3,12 @@
 import csv
 import dataclasses
 import io
-import json
 import math
 import re
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
-
-from pydantic import TypeAdapter
 
 from apl_bench.results.records import Result
 from apl_gym.errors import InputError
@@ -27,7 +24,6 @@ REQUIRED_COLUMNS = ("data", "agent", "seed", "round", "labels", "accuracy")
 MAX_FILE_BYTES = 2 << 30
 
 _WITH_THOUSANDS_SEPARATORS = re.compile(r"[1-9]\d{0,2}([\s.,'’]\d{3})+")
-_TEXTS = TypeAdapter(tuple[str, ...])
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False, "": False}
 
 
@@ -75,7 +71,7 @@ def read_results(path: Path) -> list[Result]:
 
 def _format_cell(value: object) -> object:
     if isinstance(value, tuple):
-        return json.dumps(value, ensure_ascii=False) if value else None
+        value = " | ".join(text.replace("|", "¦") for text in value)
     return None if isinstance(value, float) and math.isnan(value) else as_cell(value)
 
 
@@ -118,7 +114,7 @@ _PARSERS_BY_TYPE: dict[Any, Callable[[str], Any]] = {
     bool: lambda cell: _BOOLEANS[cell.lower()],
     int: _parse_int,
     float: _parse_float,
-    tuple[str, ...]: lambda cell: _TEXTS.validate_json(cell) if cell else (),
+    tuple[str, ...]: lambda cell: tuple(filter(None, map(str.strip, from_cell(cell).split("|")))),
     int | None: lambda cell: _parse_int(cell) if cell else None,
     float | None: lambda cell: _parse_float(cell) if cell else None,
 }
