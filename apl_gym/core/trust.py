@@ -33,6 +33,11 @@ def trust_in_names(pool: Pool, ids: np.ndarray, targets: Tensor) -> float:
     return max(names_are_meaningful(each, targets, supported, log_odds) for each in (logits, debiased))
 
 
+def are_doubted(pool: Pool) -> bool:
+    """Say whether there is reason to doubt the class names before any label."""
+    return not pool.classes.have_meaning or pool.alignment < 1
+
+
 def diversity(counts: Tensor) -> float:
     """Return the chance that two labels differ, over that with even classes, from each class's count `(K,)`.
 

@@ -13,9 +13,9 @@ from apl_gym.core.classes import Classes
 from apl_gym.core.learner import Learner
 from apl_gym.errors import InputError
 from apl_gym.learners.cocoop import CoCoOp
-from apl_gym.learners.coop import UPL, CoOp
+from apl_gym.learners.coop import UPL
 from apl_gym.learners.residual import GradientResidual, Residual, needs_gradient
-from apl_gym.learners.transductive import Distilled, Transductive
+from apl_gym.learners.transductive import CoOpOrDistilled, Distilled, Transductive
 from apl_gym.utils.plugins import is_plugin, make_plugin, plugin_class
 
 Factory = Callable[[Classes, EnvSettings], Learner]
@@ -37,7 +37,7 @@ def _make_residual(classes: Classes, settings: EnvSettings) -> Learner:
 
 
 LEARNERS: dict[str, Factory] = {
-    "coop": _BuiltIn(CoOp, lambda classes, settings: CoOp(classes, settings.prompt)),
+    "coop": _BuiltIn(CoOpOrDistilled, CoOpOrDistilled),
     "residual": _BuiltIn(GradientResidual, _make_residual),
     "transductive": _BuiltIn(Transductive, lambda classes, settings: Transductive(settings.transductive)),
     "distilled": _BuiltIn(Distilled, Distilled),

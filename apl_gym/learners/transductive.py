@@ -11,12 +11,14 @@ from torch.nn.functional import kl_div
 from typing_extensions import override
 
 from apl_gym.config.env_settings import EnvSettings
-from apl_gym.config.learner_settings import TransductiveSettings
+from apl_gym.config.learner_settings import PromptSettings, TransductiveSettings
 from apl_gym.core.classes import Classes
-from apl_gym.core.learner import Head, Learner, LinearHead, TextHead
+from apl_gym.core.learner import Head, Learner, LinearHead, TextHead, is_oracle_label
 from apl_gym.core.pool import Pool
+from apl_gym.core.trust import are_doubted, trust_in_names
 from apl_gym.learners.coop import CoOp
 from apl_gym.learners.gradient import train_fast
+from apl_gym.learners.prompts import PromptLayout
 from apl_gym.mixture.em import CrossValidation, Mixture, cross_validate, margin_correction
 from apl_gym.mixture.space import WhitenedPool, typical_eigenvalue
 from apl_gym.utils.devices import dot_rows
@@ -26,6 +28,7 @@ _RIDGE = 0.25  # in typical eigenvalues
 _LEAST_VARIANCE = 1e-3  # of an even share, for a pool that is nearly all copies
 _RELATIVE_RATE = 0.25  # the learning rate over the token embeddings' spread; chosen on validation data
 _REGRESSION_WEIGHT = 8.0  # against the divergence; chosen on validation data
+_LEAST_SPREAD = 2.0  # of the logits, as true names have it; those of meaningless names hardly differ
 _TINY = 1e-8
 
 
@@ -117,11 +120,9 @@ class Distilled(CoOp):
     takes_robust_training = False
 
     def __init__(self, classes: Classes, settings: EnvSettings) -> None:
-        own = settings.distilled
-        rate = own.learning_rate or _RELATIVE_RATE * float(classes.backbone.text_tower.tokens.std())
-        super().__init__(classes, replace(settings.prompt, schedule="fast", steps=own.steps, learning_rate=rate))
+        super().__init__(classes, distilling_schedule(classes, settings))
         self.teacher = Transductive(settings.transductive)
-        self._damping = own.damping
+        self._damping = settings.distilled.damping
 
     @classmethod
     @override
@@ -144,21 +145,69 @@ class Distilled(CoOp):
         self.teacher.junk = self.junk
         self.teacher.fit(ids, targets, weights)
         self.clean_probabilities = self.teacher.clean_probabilities
-        features = self.pool.features(self.teacher.space.ids)
-        teacher_logits = limit_spread(self.teacher.logits(features), self.pool.classes.by_texts.logits(features))
-        probes = regression_probes(features, self._damping)
-
-        def loss(seen: Tensor, _: Tensor) -> Tensor:
-            return imitation_loss(self.layout.classifier(context).logits(seen), teacher_logits, probes)
-
-        with torch.enable_grad():
-            train_fast([context.requires_grad_()], loss, features, self.settings)
+        distil(self.teacher, self.layout, context, self.settings, self._damping)
 
 
-def limit_spread(teacher_logits: Tensor, zero_shot: Tensor) -> Tensor:
-    """Scale the teacher's logits down to zero-shot's spread, which class embeddings of fixed length can reach."""
+class CoOpOrDistilled(CoOp):
+    """The `coop` learner: CoOp, which is trained as `Distilled` is while the class names mean nothing.
+
+    Prompts that start from meaningless names are so alike that a few steps of cross-entropy end far below a linear
+    probe. CoOp as published, without the anchor or on the `paper` schedule, and robust training are left as they are.
+    """
+
+    def __init__(self, classes: Classes, settings: EnvSettings) -> None:
+        super().__init__(classes, settings.prompt)
+        self._teacher = Transductive(settings.transductive)
+        is_published = settings.prompt.schedule == "paper" or not settings.prompt.anchor
+        self._may_distil = settings.training == "plain" and not is_published
+        self._distilling, self._damping = distilling_schedule(classes, settings), settings.distilled.damping
+
+    @override
+    def reset(self, pool: Pool, rng: np.random.Generator) -> None:
+        super().reset(pool, rng)
+        self._teacher.reset(pool, rng)
+
+    @override
+    def train(self, context: Tensor, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
+        real = is_oracle_label(weights)
+        if self._may_distil and are_doubted(self.pool) and real.any():
+            real_ids = ids[real.cpu().numpy()]
+            if trust_in_names(self.pool, real_ids, targets[real]) < 1 / 2:
+                self._teacher.junk = self.junk
+                self._teacher.fit(real_ids, targets[real], weights[real])
+                distil(self._teacher, self.layout, context, self._distilling, self._damping)
+                return
+        super().train(context, ids, targets, weights)
+
+
+def distilling_schedule(classes: Classes, settings: EnvSettings) -> PromptSettings:
+    """Return the prompts' settings with the steps and the rate of the `distilled` group."""
+    own = settings.distilled
+    rate = own.learning_rate or _RELATIVE_RATE * float(classes.backbone.text_tower.tokens.std())
+    return replace(settings.prompt, schedule="fast", steps=own.steps, learning_rate=rate)
+
+
+def distil(
+    teacher: Transductive, layout: PromptLayout, context: Tensor, schedule: PromptSettings, damping: float
+) -> None:
+    """Train `context` in place, so that its prompts give the fitted teacher's logits over the pool."""
+    pool = teacher.pool
+    features = pool.features(teacher.space.ids)
+    least = _LEAST_SPREAD if are_doubted(pool) else 0.0
+    teacher_logits = limit_spread(teacher.logits(features), pool.classes.by_texts.logits(features), least)
+    probes = regression_probes(features, damping)
+
+    def loss(seen: Tensor, _: Tensor) -> Tensor:
+        return imitation_loss(layout.classifier(context).logits(seen), teacher_logits, probes)
+
+    with torch.enable_grad():
+        train_fast([context.requires_grad_()], loss, features, schedule)
+
+
+def limit_spread(teacher_logits: Tensor, zero_shot: Tensor, least: float = 0.0) -> Tensor:
+    """Scale the teacher's logits down to zero-shot's spread, or `least`: embeddings of fixed length can reach that."""
     wanted, usual = (logits.std(dim=1, correction=0).mean() for logits in (teacher_logits, zero_shot))
-    return teacher_logits * (usual / wanted.clamp(min=_TINY)).clamp(max=1)
+    return teacher_logits * (usual.clamp(min=least) / wanted.clamp(min=_TINY)).clamp(max=1)
 
 
 def imitation_loss(logits: Tensor, teacher_logits: Tensor, probes: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ def install(version, source, *more):
         ("apl_agents.heuristics.pcb", "class PCB(", "class PCB(list, ", {"random_pcb"}),
         ("apl_agents.settings", "gamma: Annotated", "gamma: list", {"psp"}),
         ("apl_gym.learners.coop", "class CoOp(", "class CoOp(list, ", {"coop"}),
-        ("apl_gym.mixture.em", "\ndef ", "\n@list\ndef ", {"transductive"}),
+        ("apl_gym.mixture.em", "\ndef ", "\n@list\ndef ", {"coop", "transductive"}),
         ("apl_gym.core.query", "def draw_query(", "def draw_query(more, ", "all"),
         ("apl_gym.core.self_training", "def pseudo_label(", "def pseudo_label(more, ", "all"),
         ("apl_bench.runner.rollout", 'info["accuracy"]', 'info["area"]', "all"),

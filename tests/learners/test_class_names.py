@@ -103,3 +103,16 @@ def test_a_pool_that_one_class_fills_casts_no_doubt_on_the_names(demo):
         return trust_in_names(env.episode.pool, np.arange(4), torch.eye(10)[[0] * 4])
 
     assert trust(0.0) == trust(1.0)
+
+
+@quiet
+def test_coop_is_trained_as_distilled_is_where_the_names_mean_nothing(tiny_clip):
+    backbone = load_backbone(tiny_clip)
+    text = backbone.encode_text([f"a photo of a {name}." for name in DIGITS[:4]]).numpy()
+    bank = made_up_bank(dim=backbone.dim, class_names=DIGITS[:4], text=text, backbone=backbone.name, views=0)
+    coop, distilled, published = (
+        last_probabilities(bank, distilled={"steps": 2}, **keywords)
+        for keywords in ({"learner": "coop"}, {"learner": "distilled"}, {"learner": "coop", "prompt": {"anchor": 0}})
+    )
+    np.testing.assert_array_equal(coop, distilled)
+    assert not np.allclose(coop, published, atol=1e-3)
