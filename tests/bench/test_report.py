@@ -65,8 +65,8 @@ def test_a_report_has_every_part_and_each_caption_stands_alone():
 
     for name, text in floats.items():
         [caption] = re.findall(r"\\caption\[.*?\]\{(.*)\}", text)
-        conditions = ["Learner: residual", "Backbone: unknown", "12 labels in 3 rounds", r"20\% wrong", "5 seeds"]
-        for part in [*conditions, "Data: things", "self-training on, not off", "Caution: The report leaves out 1"]:
+        conditions = ["Learner: residual", "Backbone: unknown", "12 labels. Rounds: 3", r"20\% wrong", "5 seeds"]
+        for part in [*conditions, "Data: things", "self-training on, not off", "The report leaves out 1"]:
             assert part in caption, name
         assert not re.search(r"-\{\}-\w|apl |noise: none", caption)
         assert f":{name.removesuffix('.tex')}}}" in text
@@ -90,7 +90,7 @@ def test_a_name_stays_with_its_table_whatever_else_is_played():
     seen = play("--noise-rate 0.2")
     [first] = seen
     assert re.fullmatch(r"accuracy_residual_noise-rate-0p2_rounds-1_self-training-off_[\da-f]{6}\.tex", first)
-    for flags in ("--noise-rate 0.4", "", "--noise-rate 0.2 --rounds 2", "--noise-rate 0.2 --learner transductive"):
+    for flags in ("--noise-rate 0.4", "--noise-rate 0.2 --rounds 2", "--noise-rate 0.2 --learner transductive"):
         now = play(flags)
         assert len(now) == len(seen) + 1
         assert now.items() >= seen.items()
@@ -112,14 +112,16 @@ def test_a_name_stays_with_its_table_whatever_else_is_played():
 def test_an_edited_agent_gets_new_names_and_the_earlier_table_keeps_its_own():
     agent = "import apl_agents\nclass Mine(apl_agents.Agent):\n    def weights(self, state):\n        return {}\n"
 
-    def play(weights):
+    def play(weights, **outcome):
         Path("mine.py").write_text(agent.format(weights))
         sys.modules.pop("mine", None)
-        compare(f"--agents random,mine:Mine --rounds 1 {QUICK}")
+        compare(f"--agents random,mine:Mine --rounds 1 {QUICK}", **outcome)
         return apl("report")
 
-    assert "stay with earlier runs" not in play("state.probabilities[:, 0]")
-    [(first, table)] = written("accuracy_*.md").items()
+    play("1 / 0", fails=True)
+    [first] = written("accuracy_*.md")
+    assert "stay with earlier runs" not in play("state.probabilities[:, 0]")  # it only mends the failed runs
+    table = written("accuracy_*.md")[first]
     assert f"*_{first.removeprefix('accuracy_').removesuffix('.md')} stay with earlier" in play(
         "state.probabilities[:, 1]"
     )

@@ -19,7 +19,7 @@ def shared_notes(comparison: Comparison) -> list[str]:
     notes = [*conditions(comparison), *verdicts.mark_notes(comparison)]
     if any(runs.failures for runs in comparison.runs.values()):
         notes.append("A row with a failed run has no mean.")
-    return notes + [f"Caution: {caution.text}" for caution in verdicts.cautions(comparison)]
+    return notes + ["Caution: " * (index == 0) + each.text for index, each in enumerate(verdicts.cautions(comparison))]
 
 
 def accuracy_name(comparison: Comparison) -> str:
@@ -35,7 +35,8 @@ def conditions(comparison: Comparison) -> Iterator[str]:
     topics: dict[str, Callable[[Runs], str]] = {
         "Learner": _learner,
         "Backbone": lambda runs: runs.facts.backbone and spell(runs.facts.backbone),
-        "Budget": _budget,
+        "Budget": lambda runs: f"{runs.labels[-1]:,.0f} labels" if len(runs.seeds) else "",
+        "Rounds": lambda runs: str(len(runs.labels) - 1) if len(runs.seeds) else "",
         "Pool": lambda runs: runs.facts.pool,
         "Label noise": _noise,
         "Split": lambda runs: runs.facts.split,
@@ -77,13 +78,6 @@ def _learner(runs: Runs) -> str:
     preset = f", in the {facts.preset} preset" * (facts.preset not in ("", "default"))
     self_training = f", {'with' if facts.self_training else 'without'} self-training"
     return facts.learner and facts.learner + schedule + preset + self_training
-
-
-def _budget(runs: Runs) -> str:
-    if not len(runs.seeds):
-        return ""
-    rounds = len(runs.labels) - 1
-    return f"{runs.labels[-1]:,.0f} labels" + f" in {rounds} round{'s' * (rounds > 1)}" * (rounds > 0)
 
 
 def _noise(runs: Runs) -> str:

@@ -158,9 +158,9 @@ def _row(cells: Sequence[tuple[list[str], bool]], align: str) -> str:
 
 
 def _wrap(text: str, width: int = _NAME_CHARACTERS) -> list[str]:
-    """Break a cell that is too long into lines, first after its commas."""
+    """Break a cell that is too long into lines, first after a comma."""
     text = printable_line(text)
-    parts = re.split("(?<=,) ", text) if len(text) > width else [text]
+    parts = re.split("(?<=,) ", text, maxsplit=1) if len(text) > width else [text]
     return [line for part in parts for line in textwrap.wrap(part, width)] or [""]
 
 

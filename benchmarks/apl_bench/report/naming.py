@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from apl_bench.analysis.tasks import dotted
 from apl_bench.results.csv_io import read_results
@@ -30,13 +30,23 @@ _GRID_VALUE = re.compile(r"([^\s=]+)=(.*?)(?=, [^\s=]+=|\Z)")
 _TOLD_FIRST = ("noise_rate", "long_tail", "junk", "near_copies", "misleading_names", "backbone", "rounds", "query_size")
 _MAX_WORD_LENGTH, _MAX_WORDS_LENGTH, _DIGEST_LENGTH = 32, 72, 6
 
+Run = tuple[Any, ...]
+
 
 @dataclass
 class _Part:
-    """One condition of one results file: the facts of its first row, and its runs in order."""
+    """One condition of one results file: the facts of its first row, its runs in order, and the finished ones."""
 
     facts: Mapping[str, Any]
-    runs: list[tuple[Any, ...]] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    finished: set[Run] = field(default_factory=set)
+
+    def continues(self, earlier: Self) -> bool:
+        """Return whether this is the earlier table with more runs, or with its failed ones mended."""
+        if _conditions(earlier.facts) == _conditions(self.facts):
+            return earlier.finished.issubset(self.runs)
+        # The same runs may have come with another first row.
+        return earlier.facts.get("condition") == self.facts.get("condition") and set(earlier.runs).issubset(self.runs)
 
 
 def file_stems(latest: Path, without_manifest: Collection[Path]) -> dict[tuple[Path, str], str]:
@@ -51,7 +61,7 @@ def file_stems(latest: Path, without_manifest: Collection[Path]) -> dict[tuple[P
 
     Returns:
         What follows the kind in a file's name, by results file and condition. A part shares its name only with an
-        earlier one of which it has every run.
+        earlier one of which it has every finished run.
     """
     paths = results_files(latest.parent, ".csv")
     stems: dict[tuple[Path, str], str] = {}
@@ -59,14 +69,9 @@ def file_stems(latest: Path, without_manifest: Collection[Path]) -> dict[tuple[P
     displaced = {}
     for path in reversed(paths[paths.index(latest) :] if latest in paths else [latest]):
         manifest = None if path in without_manifest else Manifest.read(path.with_suffix(".json"))
-        for condition, part in _parts(path, manifest).items():
-            runs, conditions = set(part.runs), _conditions(part.facts)
-            continued = (
-                stem
-                for stem, earlier in named.items()
-                if runs.issuperset(earlier.runs)
-                and (earlier.facts.get("condition", "") == condition or _conditions(earlier.facts) == conditions)
-            )
+        earlier = dict(named)
+        for condition, part in _parts(path, manifest, is_earlier=path != latest).items():
+            continued = (stem for stem, old in earlier.items() if named[stem] is old and part.continues(old))
             stem = next(continued, None) or next(stem for stem in _candidates(part) if stem not in named)
             if path == latest and (plain := next(_candidates(part))) != stem and plain in named:
                 displaced[plain] = stem
@@ -80,17 +85,20 @@ def file_stems(latest: Path, without_manifest: Collection[Path]) -> dict[tuple[P
     return stems
 
 
-def _parts(path: Path, manifest: Manifest | None) -> dict[str, _Part]:
+def _parts(path: Path, manifest: Manifest | None, *, is_earlier: bool) -> dict[str, _Part]:
     parts: dict[str, _Part] = {}
-    if manifest:  # it also has the runs that are still to be played, in an order that does not depend on their timing
-        for cell in manifest.cells:
-            runs = [(*cell.place[1:], cell.setup, seed) for seed in range(cell.seeds)]
-            parts.setdefault(cell.place[0], _Part(cell.facts)).runs.extend(runs)
-        return parts
+    # A manifest also has the runs that are still to be played, in an order that does not depend on their timing.
+    for cell in manifest.cells if manifest else ():
+        runs = [(*cell.place[1:], cell.setup, seed) for seed in range(cell.seeds)]
+        parts.setdefault(cell.place[0], _Part(cell.facts)).runs.extend(runs)
     with contextlib.suppress(InputError):  # a file that is reported has been read before, and any other names nothing
-        for each in read_results(path):
-            run = (each.data, each.agent, each.setup, each.seed, each.round, str(each.accuracy))
-            parts.setdefault(each.condition, _Part(vars(each))).runs.append(run)
+        for each in read_results(path) if is_earlier or not manifest else ():
+            part = parts.setdefault(each.condition, _Part(vars(each)))
+            run: Run = (each.data, each.agent, each.setup, each.seed)
+            if not manifest:  # then nothing vouches for the setup, if there is one
+                part.runs.append(run := (*run, each.round, str(each.accuracy)))
+            if each.status == "finished":
+                part.finished.add(run)
     return parts
 
 

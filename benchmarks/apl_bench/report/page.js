@@ -1,7 +1,8 @@
 // Draws the page's figures with Plotly, from the JSON in each, and lets the reader pick the rows of a part.
 "use strict";
 
-const CONFIG = { responsive: true, displayModeBar: false, showTips: false };
+const CONFIG = { responsive: true, displayModeBar: false, showTips: false, typesetMath: false };
+const FONT = "system-ui, sans-serif";
 const SYMBOLS = {
   o: "circle", s: "square", "^": "triangle-up", D: "diamond", v: "triangle-down", P: "cross", X: "x", "*": "star",
   "<": "triangle-left", ">": "triangle-right", p: "pentagon",
@@ -13,9 +14,13 @@ const AXIS = { gridcolor: "#ececec", zeroline: false, automargin: true, fixedran
 // Plotly reads tags in a text, and names come from users.
 const plain = (text) => text.replace(/[&<>]/g, (sign) => ({ "&": "&amp;", "<": "&lt;", ">": "&gt;" })[sign]);
 
-function shorten(text, limit) {
-  const signs = [...text], half = Math.floor(limit / 2);
-  return signs.length <= limit ? text : [...signs.slice(0, half), "…", ...signs.slice(1 - half)].join("");
+// Cut the middle out of a name until it fits a width in pixels.
+function shorten(text, width) {
+  const signs = [...text], pen = Object.assign(new OffscreenCanvas(1, 1).getContext("2d"), { font: `12px ${FONT}` });
+  for (let half = Math.min(signs.length >> 1, 60); half > 1 && pen.measureText(text).width > width; half--) {
+    text = [...signs.slice(0, half), "…", ...signs.slice(-half)].join("");
+  }
+  return text;
 }
 
 function element(tag, properties, ...children) {
@@ -30,14 +35,14 @@ function marker(look) {
 }
 
 function layout(more) {
-  const font = { family: "system-ui, sans-serif", size: 12, color: "#1a1a1a" };
+  const font = { family: FONT, size: 12, color: "#1a1a1a" };
   const hoverlabel = { bgcolor: "rgba(255, 255, 255, .92)", bordercolor: "#bbb", namelength: -1, font };
   return { font, hoverlabel, showlegend: false, dragmode: false, margin: { l: 8, r: 8, t: 8, b: 8 }, ...more };
 }
 
 function drawLines(box, plot, panel, hidden) {
   const lines = panel.lines.filter(([label]) => !hidden.has(label));
-  const bands = [], traces = [], number = `.${plot.digits}f`, room = box.clientWidth / 16;
+  const bands = [], traces = [], number = `.${plot.digits}f`, room = box.clientWidth - 180;
   const where = new Set(lines.map(([, line]) => line.x.join())).size > 1 ? " at %{x:,.0f}" : ""; // budgets may differ
   const trace = (label, more) => {
     const { colour, dash } = plot.looks.get(label);
@@ -66,7 +71,7 @@ function drawLines(box, plot, panel, hidden) {
 }
 
 function drawIntervals(box, plot, panel) {
-  const number = (value) => value.toFixed(panel.digits), room = box.clientWidth / 17;
+  const number = (value) => value.toFixed(panel.digits), room = 0.4 * box.clientWidth;
   const labels = [...plot.looks.keys()];
   const traces = panel.intervals.map(([label, [value, low, high]]) => {
     const look = plot.looks.get(label), place = labels.indexOf(label);
@@ -147,7 +152,11 @@ function splitWideTables() {
     const blocks = [];
     let used = Infinity;
     widths.forEach((width, index) => {
-      if ((used += width) > room) blocks.push([0]), (used = names + width);
+      used += width + 1; // widths are rounded
+      if (used > room) {
+        blocks.push([0]);
+        used = names + width + 2;
+      }
       blocks.at(-1).push(index + 1);
     });
     for (const block of blocks) {

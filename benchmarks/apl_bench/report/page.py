@@ -48,11 +48,11 @@ class Chapter:
 
 def render_page(title: str, chapters: Sequence[Chapter]) -> str:
     """Return the page. Its policy lets only its own two scripts run, and lets nothing be fetched."""
-    files = resources.files(__package__)
+    files = resources.files("apl_bench.report")
     scripts = [get_plotlyjs(), (files / "page.js").read_text(encoding="utf-8")]
     scripts = [script.replace("\r\n", "\n") for script in scripts]  # as a browser does before it checks the digest
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__ or "", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader("apl_bench.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     return templates.get_template("page.html").render(
         title=title,

@@ -183,7 +183,7 @@ def _lay_out_legend(labels: Sequence[str], width: float) -> _Legend:
 def _interval_pages(plot: IntervalPlot) -> Iterator[Figure]:
     width = COLUMN_WIDTH if len(plot.panels) == 1 else PAGE_WIDTH
     for labels in even_parts(list(plot.looks), _INTERVALS_ON_A_PAGE):
-        names = [_wrap(label, 0.4 * width) for label in labels]
+        names = [_wrap(label, 1.9 if len(plot.panels) > 1 else 1.3) for label in labels]
         lines = np.array([_line_count(name) + 0.4 for name in names])
         places = lines.cumsum() - lines / 2
         figure = Figure(figsize=(width, 0.6 + _LINE_HEIGHT * lines.sum()), layout="constrained")
@@ -196,7 +196,7 @@ def _interval_pages(plot: IntervalPlot) -> Iterator[Figure]:
                     axes.plot(interval.value, place, **style | {"marker": style["marker"] or "o"})
             if panel.rule is not None:
                 axes.axvline(panel.rule, color="#555555", linewidth=0.7, linestyle=_DASHES["dot"])
-            axes.set_xlabel(_wrap(panel.title, 0.5 * width / len(plot.panels)))
+            axes.set_xlabel(_wrap(panel.title, 0.6 * width / len(plot.panels)))
             axes.xaxis.set_major_locator(MaxNLocator(5, steps=_TICK_STEPS))
         grid[0].set_yticks(places, names)
         grid[0].set_ylim(lines.sum(), 0)
@@ -207,7 +207,7 @@ def _matrix_page(plot: Matrix) -> Figure:
     count = len(plot.labels)
     width = COLUMN_WIDTH if count <= 12 and max(map(_inches, plot.labels)) <= 1 else PAGE_WIDTH
     row_lines = 1 if count > 18 else 2  # of a name
-    names = [f"{_wrap(label, 0.42 * width, max_lines=row_lines)}  {n}" for n, label in enumerate(plot.labels, 1)]
+    names = [f"{_wrap(label, 0.42 * width, max_lines=row_lines)} ({n})" for n, label in enumerate(plot.labels, 1)]
     row_height = _LINE_HEIGHT * (max(map(_line_count, names)) + 0.35)
     figure = Figure(figsize=(width, min(0.85 + row_height * count, 6.5)), layout="constrained")
     axes, edges = figure.subplots(), np.arange(count + 1) - 0.5

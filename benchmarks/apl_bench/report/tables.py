@@ -275,10 +275,10 @@ def result_cell(comparison: Comparison, name: str, data: str, format_runs: Forma
     return cell if isinstance(cell := format_runs(runs), Cell) else Cell(cell)
 
 
-def format_percent(values: np.ndarray, sign: str = "") -> str:
+def format_percent(values: np.ndarray) -> str:
     """Format shares, shape (seeds,), as their mean in percent ± half its 95% confidence interval."""
     mean, half = stats.band(100 * values)
-    return format_number(float(mean), sign=sign) + ("" if math.isnan(half) else f" ± {half:.1f}")
+    return format_number(float(mean)) + ("" if math.isnan(half) else f" ± {half:.1f}")
 
 
 def _rows(comparison: Comparison, names: Sequence[str], format_runs: Formatter) -> list[list[Cell]]:
