@@ -4,7 +4,6 @@ A request that changes something may safely be sent twice, and the change is on 
 """
 
 import dataclasses
-import math
 import re
 from importlib import resources
 from typing import Annotated, Any, Literal
@@ -18,6 +17,7 @@ from apl_app.page.listings import Listings
 from apl_app.page.pictures import FULL_SIDE, THUMBNAIL_SIDE, image_response
 from apl_app.page.server import Guard, error_response
 from apl_gym.errors import AplError, InputError
+from apl_gym.labelling.accuracy import Accuracy
 from apl_gym.labelling.store import Question, StoreError
 from apl_gym.utils.text import folded, shown
 
@@ -217,11 +217,11 @@ def _reading_routes(labeller: Labeller) -> APIRouter:
 
     @api.get("/accuracy")
     def accuracy() -> Json:
-        now, history = labeller.accuracy(), labeller.accuracy_history()
+        *history, now = labeller.accuracy_history()
         return {
-            "now": _estimate_json(now, "answers"),
-            "by_class": [(name, _estimate_json(each, "images")) for name, each in now.by_class.items()],
-            "history": [found for each in history if (found := _estimate_json(each, "answers"))],
+            "now": _estimate_json(now) if now.images and now.answers else None,
+            "by_class": [(name, _estimate_json(each)) for name, each in now.by_class.items() if each.images],
+            "history": [_estimate_json(each) for each in history if each.images and each.answers],
         }
 
     @api.get("/predicted")
@@ -245,7 +245,5 @@ def _question_json(question: Question) -> Json:
     return {"id": question.id, "name": shown(question.name), "guesses": question.guesses, "label": question.label}
 
 
-def _estimate_json(accuracy: Any, count: str) -> Json | None:
-    """Give an estimate with its interval and the attribute `count`, or None if there is nothing to count."""
-    fields = {name: getattr(accuracy, name) for name in ("estimate", "low", "high", count)}
-    return fields if fields[count] and all(map(math.isfinite, fields.values())) else None
+def _estimate_json(accuracy: Accuracy) -> Json:
+    return {name: value for name, value in vars(accuracy).items() if name != "by_class"}

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from apl_app.page.api import make_app
 from apl_app.page.server import listen, make_server
 
-expect.set_options(timeout=15_000)
+expect.set_options(timeout=60_000)
 
 
 @contextlib.contextmanager

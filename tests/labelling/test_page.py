@@ -3,7 +3,6 @@
 import csv
 import queue
 import webbrowser
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,6 +26,7 @@ from support import made_up_bank
 
 from apl_app.page.address import opened_in_browser
 from apl_gym.data.junk import NONE_OF_THESE
+from apl_gym.labelling.accuracy import Accuracy
 
 
 @pytest.fixture
@@ -236,6 +236,7 @@ def test_with_a_slow_server_a_key_answers_only_the_image_that_it_was_meant_for(p
         asked(page)
         page.keyboard.press("z")  # back into the last batch
         assert asked(page) == name
+        saved(page)
         page.reload()
         asked(page)
         with held(page, "**/api/undo"):  # an answer from before the reload: where it leads is not known yet
@@ -359,12 +360,11 @@ def test_the_grid_answers_many_at_once_and_only_those_that_were_seen(page, start
 
 def test_the_estimate_the_embedding_and_a_guess_of_junk_are_shown(page, start, monkeypatch):
     labeller = start()
-    by_class = {"red": SimpleNamespace(estimate=0.7, low=0.5, high=0.9, images=9)}
+    by_class = {"red": Accuracy(estimate=0.7, low=0.5, high=0.9, images=9, answers=3)}
     history = [
-        SimpleNamespace(estimate=share, low=share - 0.06, high=share + 0.04, answers=count, by_class=by_class)
+        Accuracy(estimate=share, low=share - 0.06, high=share + 0.04, answers=count, images=30, by_class=by_class)
         for count, share in ((20, 0.6), (40, 0.8), (80, 0.87))
     ]
-    monkeypatch.setattr(labeller, "accuracy", lambda: history[-1])
     monkeypatch.setattr(labeller, "accuracy_history", lambda: history)
     labeller.questions.add_batch({labeller.find("red-0.png"): ((NONE_OF_THESE, 0.8), ("red", 0.2))})
     labeller.predictions()

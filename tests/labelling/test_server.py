@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 from fastapi.testclient import TestClient
-from labelling.colours import swatch
+from labelling.colours import CLASSES, answer_batch, swatch
 from PIL import Image
 from support import made_up_bank
 from typer.testing import CliRunner
@@ -93,6 +93,17 @@ def test_a_list_is_whole_and_keeps_its_order_while_it_is_answered(start):
     assert len(items(client.get("/api/labelled?label=thing 1").json())) == len(labeller.answered("thing 1")) == 120
     assert client.get("/api/page?listing=earlier&number=0").status_code == 404
     assert client.get("/api/predicted?label=walrus").status_code == 400
+
+
+def test_the_estimate_is_given_only_while_there_are_answers_and_images_left(start):
+    client = client_of(labeller := start())
+    assert client.get("/api/accuracy").json()["now"] is None
+    answer_batch(labeller)
+    reply = client.get("/api/accuracy").json()
+    assert (reply["now"]["estimate"], reply["now"]["images"]) == (labeller.accuracy().estimate, 32)
+    assert list(dict(reply["by_class"])) == CLASSES
+    labeller.tell_many(labeller.collection.ids, "red")
+    assert client.get("/api/accuracy").json()["now"] is None
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import { imagesLeft, session } from "./session.js";
 const WIDE_INTERVAL = 0.25;
 const LEAST_SPAN = 20; // answers, for a trend
 const CLEAR_CHANGE = 2; // points
+const MANY = 0.05; // of the images
 const PLOT = { left: 34, right: 260, top: 6, bottom: 72 }; // within the viewBox in index.html
 
 export function drawEstimate() {
@@ -28,6 +29,8 @@ function advice(now, history) {
   const points = Math.round(100 * now.estimate) - Math.round(100 * earlier.estimate);
   const span = `over the last ${number(now.answers - earlier.answers)} answers`;
   if (points >= CLEAR_CHANGE) return `Up ${points} points ${span}, so more answers should still help.`;
+  const inBulk = earlier.images - now.images - (now.answers - earlier.answers);
+  if (inBulk > MANY * earlier.images) return "You have answered many at once. The estimate is about those left, which may be harder.";
   if (points <= -CLEAR_CHANGE) return `Down ${-points} points ${span}. Go on until it settles, and look at the review.`;
   return `Little change ${span}. If ${percent(now.low)} would do, you can stop.`;
 }
