@@ -17,12 +17,12 @@ from apl_gym.training.calibration import fit_logistic
 
 LEVEL = 0.9
 
-# Chosen together on training pools. The spreads are in log-odds.
-_BLIND_ODDS, _BLIND_GROWTH, _BLIND_DECAY, _LEAST_ANSWERS = 1.5, 1.9, 1.28, 5
-_OFFSET_SPREAD = 0.44  # of the correction, before any answer
-_LASTING_SPREAD, _EARLY_VARIANCE = 0.3, 5.0  # of what no correction mends; the latter falls with the answers
+# Chosen together on training pools. Offsets and spreads are in log-odds.
+_BLIND_ODDS, _BLIND_DECAY, _LEAST_ANSWERS = 2.0, 1.3, 5  # of an error however sure, which fall with the answers
+_OFFSET, _OFFSET_UNLABELLED, _OFFSET_SPREAD = 0.35, -2.1, 0.4  # the prior on the correction
+_LASTING_SPREAD, _EARLY_VARIANCE = 0.35, 5.0  # of what no correction mends; the latter falls with the answers
 _CLASS_SPREAD = 1.2  # between classes
-_SUREST = 1e-4
+_JUNK_SHARPNESS = 1.5  # the detector is calibrated on the questions, and is right more often on the rest
 _DRAWS = 1000
 
 
@@ -73,13 +73,12 @@ def estimate_accuracy(names: Sequence[str], rest: Unanswered, answered: Answered
         return Accuracy(estimate=math.nan, low=math.nan, high=math.nan, images=0, answers=n_answers)
     probabilities, held_out = softmax(rest.logits.astype(float), axis=1), softmax(answered.logits.astype(float), axis=1)
     best, guessed = probabilities.argmax(axis=1), held_out.argmax(axis=1)
-    blind = _blind_share(best, answered.labels, n_classes)
-    odds, held_odds = (
-        logit(((1 - blind) * each.max(axis=1)).clip(max=1 - _SUREST)) for each in (probabilities, held_out)
-    )
+    odds, held_odds = (_odds_right(each, len(answered.labels)) for each in (probabilities, held_out))
     was_right = guessed == answered.labels
-    features = np.stack([held_odds, np.ones(len(held_odds))], axis=1)
-    posterior = fit_logistic(features, was_right, mean=(1, 0), spread=(1e-3, _OFFSET_SPREAD))
+    # A class with few labels takes in its neighbours' images unchecked, so it is less often right than it is sure.
+    unlabelled = (1 / (1 + np.bincount(answered.labels, minlength=n_classes)))[best].mean()
+    features, prior = np.stack([held_odds, np.ones(len(held_odds))], axis=1), _OFFSET + _OFFSET_UNLABELLED * unlabelled
+    posterior = fit_logistic(features, was_right, mean=(1, prior), spread=(1e-3, _OFFSET_SPREAD))
     offset = posterior.mean[1]
     chances = _chances_right(rest, probabilities, expit(odds + offset))
 
@@ -96,12 +95,10 @@ def estimate_accuracy(names: Sequence[str], rest: Unanswered, answered: Answered
     return _with_interval(chances.mean(), variance, rest.total, n_answers, rng, by_class)
 
 
-def _blind_share(best: np.ndarray, labels: np.ndarray, n_classes: int) -> float:
-    """Return the share of predictions that are wrong however sure, as when a class has no labels to mend it."""
-    unlabelled = (1 / (1 + np.bincount(labels, minlength=n_classes)))[best].mean()
-    return expit(
-        math.log(_BLIND_ODDS) + _BLIND_GROWTH * unlabelled - _BLIND_DECAY * math.log(max(len(labels), _LEAST_ANSWERS))
-    )
+def _odds_right(probabilities: np.ndarray, n_labels: int) -> np.ndarray:
+    """Return the log-odds that each likeliest class is right, before any correction."""
+    blind_odds = _BLIND_ODDS * max(n_labels, _LEAST_ANSWERS) ** -_BLIND_DECAY
+    return logit(probabilities.max(axis=1) / (1 + blind_odds))
 
 
 def _chances_right(rest: Unanswered, probabilities: np.ndarray, best_is_right: np.ndarray) -> np.ndarray:
@@ -111,7 +108,8 @@ def _chances_right(rest: Unanswered, probabilities: np.ndarray, best_is_right: n
     others[rows, best] = 0
     share = others[rows, rest.predicted] / others.sum(axis=1)
     if_no_junk = np.where(rest.predicted == best, best_is_right, (1 - best_is_right) * share)
-    return np.where(rest.predicted == JUNK, rest.junk, (1 - rest.junk) * if_no_junk)
+    junk = expit(_JUNK_SHARPNESS * logit(rest.junk))
+    return np.where(rest.predicted == JUNK, junk, (1 - junk) * if_no_junk)
 
 
 def _with_interval(

@@ -66,6 +66,7 @@ class Project(LabelledDataset):
             **keywords,
         )
         self._fit_lock = threading.RLock()
+        self._estimated: tuple[object, Accuracy] | None = None
         self._fitter = Fitter(self.embeddings, self.settings, self.seed, self._settings_key, self.database)
         self._review_fitter = self._fitter  # the page asks for a review after every batch, and one fit can serve both
         if (review_settings := override(self.settings, _REVIEW_SETTINGS)) != self.settings:
@@ -81,9 +82,10 @@ class Project(LabelledDataset):
         """
         with self._fit_lock:
             names, answers = self._classes_and_answers()
-            accuracy = self._estimate(
-                self._fitter.fit(names, answers), self._review_fitter.fit(names, answers), answers
-            )
+            basis = self._fitter.fit(names, answers), self._review_fitter.fit(names, answers), answers
+            if self._estimated is None or self._estimated[0] != basis:
+                self._estimated = basis, self._estimate(*basis)
+            accuracy = self._estimated[1]
             if self.database.is_writable and accuracy.images:
                 now = {name: value for name, value in vars(accuracy).items() if name != "by_class"}
                 self.database.set_fact("accuracy", [*self._estimates_before(accuracy), now])

@@ -79,7 +79,7 @@ class JunkDetector:
         told = torch.tensor(is_junk[kept]).float()
         scores, left_out = _regress(normalize(smooth @ (smooth @ anchors)), remoteness, told)
         junk = _calibrate(scores[len(told) :], left_out, told)
-        return cls(mean, whitener, anchors, torch.cat([told, junk]), _threshold(junk))
+        return cls(mean, whitener, anchors, torch.cat([told, junk]), _threshold(junk, int((~is_junk).sum())))
 
     def probabilities(self, features: Tensor) -> np.ndarray:
         """Return the probability of junk, shape `(n,)`, for unit embeddings `(n, D)`."""
@@ -134,8 +134,8 @@ def _calibrate(scores: Tensor, left_out: Tensor, answers: Tensor) -> Tensor:
     return (odds + _SHIFT * (odds.sigmoid().mean().logit(1e-4) - asked.logit())).sigmoid()
 
 
-def _threshold(junk: Tensor) -> Tensor:
+def _threshold(junk: Tensor, n_labelled: int) -> Tensor:
     """Return one half, or more if that would reject too many of the images that have a class."""
     descending = junk.sort(descending=True).values
-    too_many = (1 - descending).cumsum(dim=0) > _MOST_REJECTED * (1 - junk).sum()
+    too_many = (1 - descending).cumsum(dim=0) > _MOST_REJECTED * ((1 - junk).sum() + n_labelled)
     return torch.cat([descending[too_many][:1], torch.tensor([0.5])]).max()

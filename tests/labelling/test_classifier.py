@@ -19,7 +19,7 @@ from apl_gym.backbones import loading
 from apl_gym.backbones.loading import load_backbone
 from apl_gym.core import pool
 from apl_gym.errors import BackboneError, InputError
-from apl_gym.labelling import fitting
+from apl_gym.labelling import embeddings
 from apl_gym.learners import classifier
 from apl_gym.learners.classifier import Classifier
 from apl_gym.learners.registry import LEARNERS
@@ -183,7 +183,7 @@ def test_on_a_stand_in_device_the_questions_and_the_export_are_the_cpus(start, t
 
     labels, probabilities = session("here")
     monkeypatch.setitem(pool._RESIDENT_BYTES, ELSEWHERE.type, 1 << 30)
-    for module in (fitting, classifier):
+    for module in (embeddings, classifier):
         monkeypatch.setattr(module, "choose_device", lambda _: ELSEWHERE)
     for name in ("tensor", "as_tensor"):  # asked for a meta tensor, they would drop a list's values
         make = getattr(torch, name)
