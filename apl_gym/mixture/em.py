@@ -220,7 +220,7 @@ def posterior_over_scales(scores: Tensor, default_scales: Tensor, targets: Tenso
     # never in a class that has just a label or two.
     believed = clean > _SURE if by_rate[0] < _RULED_OUT else (clean > _SLIP) | (in_class < 2.5)
     tuned = posterior.sum(dim=0) @ scales
-    return CrossValidation(clean, float(by_rate @ rates.flatten()), tuned, believed, scores @ tuned)
+    return CrossValidation(clean, float(by_rate @ rates.flatten()), tuned, believed, (scores * tuned).sum(dim=2))
 
 
 def margin_correction(rows: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
