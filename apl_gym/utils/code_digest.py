@@ -41,6 +41,7 @@ _PLUMBING = (
 _WEIGHTS = re.compile(r"[\w-]+\.safetensors")
 
 _loaded_sources: dict[str, tuple[object, bytes]] = {}
+_own_walks: dict[tuple[object, ...], "_Walk"] = {}
 _parse = functools.lru_cache(maxsize=1024)(Source)
 
 
@@ -70,6 +71,12 @@ def digest_code(roots: Iterable[object], skip: Iterable[str] = ()) -> dict[str, 
     walk = _Walk(skip)
     for root in roots:
         walk.add_root(root)
+    # Only apl-gym's own code is known to depend on nothing but the files that were read.
+    if key := walk.own_key():
+        if key not in _own_walks or not _own_walks[key].is_current():
+            walk.digests()
+            _own_walks[key] = walk
+        walk = _own_walks[key]
     return walk.digests()
 
 
@@ -102,6 +109,18 @@ class _Walk:
         self._sources: dict[str, Source] = {}
         self._parts: dict[str, set[str]] = defaultdict(set)
         self._versions: dict[str, str] = {}
+        self._read: list[tuple[str, Path, bytes]] = []
+        self._weights: dict[Path, str] = {}
+
+    def own_key(self) -> tuple[object, ...] | None:
+        """Identify a walk that has not begun, if all its roots are apl-gym's own."""
+        return None if self._parts or not all(map(_is_ours, self._waiting)) else (self._skip, *self._waiting)
+
+    def is_current(self) -> bool:
+        """Say whether all that the walk has read is as it was."""
+        return all(_source_in_use(name, file) == content for name, file, content in self._read) and all(
+            file.is_file() and _hash(file.read_bytes()) == digest for file, digest in self._weights.items()
+        )
 
     def add_root(self, root: Any) -> None:
         if isinstance(root, functools.partial):
@@ -151,7 +170,8 @@ class _Walk:
                     self._waiting += filter(_is_ours, reading.uses)
                     for weights in filter(_WEIGHTS.fullmatch, reading.strings):
                         if (file := module.file.with_name(weights)).is_file():
-                            self._parts[f"{_label(module).rpartition('/')[0]}/{weights}"].add(_hash(file.read_bytes()))
+                            self._weights[file] = digest = _hash(file.read_bytes())
+                            self._parts[f"{_label(module).rpartition('/')[0]}/{weights}"].add(digest)
 
     def _follow_theirs(self, name: str) -> None:
         top = name.partition(".")[0]
@@ -183,7 +203,8 @@ class _Walk:
     def _source(self, module: _Module, file: Path) -> Source:
         if module.name not in self._sources:
             package = module.name if module.folders else module.name.rpartition(".")[0]
-            self._sources[module.name] = _parse(_source_in_use(module.name, file), module.name, package)
+            self._read.append((module.name, file, content := _source_in_use(module.name, file)))
+            self._sources[module.name] = _parse(content, module.name, package)
         return self._sources[module.name]
 
     def _modules_along(self, name: str) -> list[_Module]:
