@@ -1,5 +1,6 @@
 import gc
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,10 @@ SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 # The tests run in a process for each core, whose threads would fight. This must come before torch is imported.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+STARTUP = Path(__file__).with_name("startup")
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(STARTUP))))
 
 
 def pytest_collection_finish():
@@ -33,6 +38,24 @@ def uncompiled_tianshou():
         for name, value in vars(module).items() if module else ():
             if hasattr(value, "py_func"):
                 setattr(module, name, value.py_func)
+
+
+@pytest.fixture
+def untimed_runs(request, monkeypatch):
+    """Comparisons skip the trials behind their estimate of the time, unless the test is marked `timed`."""
+    from apl_bench.runner import session
+
+    estimate = session.seconds_by_setup
+
+    def only_for_dry_runs(jobs, plan, *, dry_run=False):
+        return estimate(jobs, plan, dry_run=True) if dry_run else {job.setup.id: [] for job in jobs}
+
+    if not request.node.get_closest_marker("timed"):
+        monkeypatch.setattr(session, "seconds_by_setup", only_for_dry_runs)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "timed: its comparisons estimate their time, as a user's do")
 
 
 @pytest.fixture(scope="session")

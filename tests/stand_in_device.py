@@ -10,7 +10,6 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from apl_gym.backbones import loading as backbones
 from apl_gym.core import pool as vectors
@@ -40,6 +39,15 @@ class Remote(torch.Tensor):
         return NotImplemented
 
 
+def _mapped(value, function):
+    """Apply a function to the tensors in an operator's arguments or result. torch's own `tree_map` is far slower."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {name: _mapped(each, function) for name, each in value.items()}
+    return type(value)([_mapped(each, function) for each in value]) if isinstance(value, list | tuple) else value
+
+
 class StandIn(TorchDispatchMode):
     operations = 0
 
@@ -53,7 +61,13 @@ class StandIn(TorchDispatchMode):
         return super().__exit__(*error)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = []
+
+        def unwrap(tensor):
+            tensors.append(tensor)
+            return tensor.held if isinstance(tensor, Remote) else tensor
+
+        held_args, held_kwargs = _mapped((args, kwargs or {}), unwrap)
         is_remote = any(isinstance(tensor, Remote) for tensor in tensors)
         self.operations += is_remote
         if is_remote and function is not torch.ops.aten.copy_.default:
@@ -62,13 +76,12 @@ class StandIn(TorchDispatchMode):
             )
         if is_remote and _NEEDS_SETTINGS.match(str(function)):
             assert torch.are_deterministic_algorithms_enabled(), f"{function} is outside deterministic_cuda()"
-        held_args, held_kwargs = tree_map_only(Remote, lambda tensor: tensor.held, (args, kwargs or {}))
         if held_kwargs.get("device") is not None:
             is_remote, held_kwargs["device"] = held_kwargs["device"] == ELSEWHERE, torch.device("cpu")
         result = function(*held_args, **held_kwargs)
         if held_args and result is held_args[0]:  # in place
             return args[0]
-        return tree_map_only(torch.Tensor, Remote, result) if is_remote else result
+        return _mapped(result, Remote) if is_remote else result
 
 
 def send_envs_elsewhere(monkeypatch):

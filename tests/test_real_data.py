@@ -22,10 +22,13 @@ def test_the_demo_needs_nothing_and_is_large_enough():
     assert play(env)[-1][2]["labels_used"] == 80
 
 
-def test_the_demos_class_embeddings_are_the_towers_and_its_classes_have_descriptions(siglip):
+def test_the_demos_class_embeddings_are_the_towers(siglip):
     plain = gym.make("APL-Demo-v0").unwrapped
     context = plain.learner.first_context(plain.np_random)
     cosines = (plain.learner.layout.classifier(context).weights.cpu().numpy() * plain.bank.text).sum(axis=1)
     assert cosines.min() / plain.bank.logit_scale > 0.995
-    described = gym.make("APL-Demo-v0", learner="residual", descriptions="builtin")
+
+
+def test_the_demos_classes_have_descriptions(clip):
+    described = gym.make("APL-DemoCLIP-v0", learner="residual", descriptions="builtin")
     assert described.reset(seed=0)[1]["accuracy"] > 0.5

@@ -10,7 +10,7 @@ from apl_gym.bank.npz import save_bank
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path, monkeypatch, untimed_runs):
     """An empty current folder, but for things.npz. Modules imported from it are forgotten afterwards."""
     monkeypatch.chdir(tmp_path)
     save_bank(made_up_bank(noise=0.5), tmp_path / "things.npz")

@@ -29,6 +29,7 @@ def accuracies(**wanted):
     return [float(row["accuracy"]) for row in results(**wanted)]
 
 
+@pytest.mark.timed
 def test_the_table_shows_the_mean_and_spread_of_the_rows_in_the_file():
     output = compare(f"--agents psp,badge_pcb {SMALL_PSP}")
     assert "Estimated time" in output
@@ -93,6 +94,7 @@ def test_every_agent_runs_and_the_heuristics_share_their_first_query():
     assert len({tuple(accuracies(agent=name, round="3")) for name in names}) > 5
 
 
+@pytest.mark.timed
 def test_an_agents_results_do_not_depend_on_its_company():
     compare(f"--agents psp --seeds 2 {SMALL_PSP}")
     alone = accuracies()
@@ -100,6 +102,7 @@ def test_an_agents_results_do_not_depend_on_its_company():
     assert accuracies(agent="psp") == alone
 
 
+@pytest.mark.timed
 def test_psp_learns_within_each_episode_and_starts_afresh(monkeypatch):
     seen, weights = [], PSP.weights
 
@@ -120,6 +123,7 @@ def test_an_agent_that_learns_from_validation_labels_is_marked():
     assert [row["learned_from_validation"] for row in results(round="0")] == ["True", "False"]
 
 
+@pytest.mark.timed
 def test_coop_runs_one_seed_on_a_cpu(tiny_clip):
     compare(f"--agents random --learner coop --backbone {tiny_clip} --device cpu --set prompt.steps=2")
     assert [(row["learner"], row["seed"]) for row in results(round="3")] == [("coop", "0")]
@@ -144,6 +148,7 @@ def test_two_comparisons_never_write_in_one_folder():
     compare("--agents random")
 
 
+@pytest.mark.timed
 def test_a_users_agent_that_observes_is_marked_too(folder):
     code = "import apl_agents.heuristics.simple as u\nclass Keen(u.Random):\n    def observe(self, *step): pass\n"
     (folder / "keen.py").write_text(code)

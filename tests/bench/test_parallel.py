@@ -94,6 +94,7 @@ def serial(folder):
     return untimed("serial")
 
 
+@pytest.mark.timed
 def test_jobs_give_the_serial_results_and_a_process_that_dies_fails_only_its_run(serial, played, monkeypatch):
     monkeypatch.setenv("DIE_AT", "2")
     monkeypatch.setenv("DIE_ONCE", str(shutil.copy("noise.csv", "once")))

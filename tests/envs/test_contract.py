@@ -243,11 +243,10 @@ def test_the_dense_state_is_the_gradient_of_the_loss_at_the_prediction():
         np.testing.assert_allclose(dense[row], -weights.grad.flatten(), atol=1e-5)
 
 
-@pytest.mark.parametrize("mode", ["sync", "async"])
-def test_gymnasiums_vector_envs_play(mode):
-    options = {"shared_memory": False, "context": "spawn"} if mode == "async" else {}
-    envs = gym.make_vec("apl_gym:APL-Custom-v0", 2, mode, options, data=made_up_bank(), learner="residual")
+def test_a_vector_envs_worker_plays_in_a_process_that_has_imported_nothing():
+    options = {"shared_memory": False, "context": "spawn"}
+    envs = gym.make_vec("apl_gym:APL-Custom-v0", 1, "async", options, data=made_up_bank(), learner="residual")
     envs.reset(seed=0)
-    info = envs.step(np.ones((2, 120), np.float32))[-1]
+    info = envs.step(np.ones((1, 120), np.float32))[-1]
     envs.close()
-    assert list(info["labels_used"]) == [4, 4]
+    assert list(info["labels_used"]) == [4]

@@ -42,7 +42,7 @@ def write_module(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def apl(tmp_path, monkeypatch):
+def apl(tmp_path, monkeypatch, untimed_runs):
     """Runs `apl` in a folder with two small banks."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(training, "EVALUATION_TASKS", 2)
