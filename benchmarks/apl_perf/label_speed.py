@@ -29,11 +29,12 @@ from apl_perf.synthetic import random_bank
 
 SIGLIP_DIM = 768
 ANSWER, DURING_FIT, BATCH = "an answer is saved", "the same, during a refit", "the next batch comes"
-OPENS, RESUMES, ALL_DONE = "the page opens", "it opens after a kill", "every image is embedded"
+OPENS, RESUMES, PER_PHOTO = "the page opens", "it opens after a kill", "a photo is embedded"
 TARGETS = {ANSWER: 0.1, DURING_FIT: 0.1, BATCH: 2, OPENS: 30, RESUMES: 30}
 """In seconds."""
 
 _PICTURES = 20
+_EMBEDDING_SECONDS = 30
 _ANIMALS = ("cat", "dog", "fox", "owl", "bear", "deer", "frog", "goat", "lion", "seal")
 _ANSWER_SECONDS = 0.5  # a quick person's, since a batch may depend on how many images are embedded meanwhile
 Timings = dict[str, list[float]]
@@ -79,7 +80,7 @@ def time_vectors(size: int, n_classes: int, batches: int) -> Timings:
 def time_photos(count: int, megapixels: float, n_classes: int, batches: int, backbone: str | None) -> Timings:
     """Time the start on a folder that the cache has never seen, and the answers and batches while it is embedded.
 
-    Then kill the server, and time a second start, and the rest of the embedding.
+    Then kill the server, and time a second start, and some more of the embedding.
     """
     names = _class_names(n_classes)
     with _scratch_folder() as scratch:
@@ -92,11 +93,14 @@ def time_photos(count: int, megapixels: float, n_classes: int, batches: int, bac
         restart = time.perf_counter()
         with _serving(scratch, words) as server:
             state = server.request("batch", {})
-            seconds[RESUMES] = [time.perf_counter() - restart]
-            while state["embedded"] < state["progress"]["images"]:
+            seconds[RESUMES] = [(opened := time.perf_counter()) - restart]
+            before = state["embedded"]
+            while state["embedded"] < count and time.perf_counter() - opened < _EMBEDDING_SECONDS:
                 time.sleep(1)
                 state = server.request("state")
-        return seconds | {ALL_DONE: [time.perf_counter() - start - seconds[RESUMES][0]]}
+            if done := state["embedded"] - before:
+                seconds[PER_PHOTO] = [(time.perf_counter() - opened) / done]
+        return seconds
 
 
 def write_photos(folder: Path, count: int, megapixels: float) -> None:

@@ -81,6 +81,7 @@ def rewrite_metadata(file, **changes):
 def test_the_commands_label_and_export_with_your_own_learner(start, photos, monkeypatch):
     monkeypatch.setattr(server, "serve", lambda *_: None)
     Path("known.csv").write_text("path,label\nred-0.png,red\ngreen-0.png,green\nblue-0.png,blue")
+    start(store="other.sqlite").ask()  # fills the cache, or the first fit would have only some of the images
     own = ["--learner", "own_means:Exported"]
     printed = apl("label", "photos", "--import", "known.csv", *own, "--port", "0", "--no-browser")
     assert "apl export photos --learner own_means:Exported" in printed
