@@ -397,7 +397,7 @@ def test_a_folder_without_an_algorithm_goes_on_as_the_linear_form_on_the_tasks_t
     assert "reward was likelihood" in apl(f"{command} 8 --reward accuracy", status=1)
     assert "balanced was False" in apl(f"{command} 8 --set balanced=true", status=1)
     used = {}
-    monkeypatch.setattr(training, "evaluate", lambda run: used.update(run.settings()) or 0.5)
+    monkeypatch.setattr(training, "evaluate", lambda run: used.update(run.settings()) or np.full(2, 0.5))
     assert "episode 8, step 16" in apl(f"{command} 8")
     assert began.items() <= used.items()
     assert (used["tasks.families"], used["tasks.neighbourhood"], used["balanced"]) == (["clean"], 1, False)
