@@ -338,7 +338,8 @@ def subset_bank(bank: Bank, settings: BankSettings) -> Bank:
         for name, array in bank.arrays.items():
             if name.partition("_")[0] == part:
                 changes[name] = np.asarray(array[rows]) if size else None
-    return dataclasses.replace(bank, split=f"{bank.split}; subset", **changes) if changes else bank
+    split = f"{bank.split.removesuffix('; subset')}; subset"
+    return dataclasses.replace(bank, split=split, **changes) if changes else bank
 
 
 def backbone_name(bank: Bank, asked: str | None) -> str | None:

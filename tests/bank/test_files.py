@@ -202,6 +202,7 @@ def test_subsets_are_nested_keep_rows_together_and_ignore_labels(opened):
     np.testing.assert_array_equal(small.pool_labels, BANK.pool_labels[rows])
     np.testing.assert_array_equal(small.pool_views, BANK.pool_views[rows, :1])
     assert (small.val, small.val_labels, len(small.test), small.split) == (None, None, 7, "given; subset")
+    assert opened(larger, pool_size=6).split == "given; subset"
     relabelled = dataclasses.replace(BANK, pool_labels=np.arange(20) % 4)
     np.testing.assert_array_equal(opened(relabelled, pool_size=6).pool, small.pool)
     assert opened(BANK, pool_size=99, views=9, backbone="ignored").pool is BANK.pool
