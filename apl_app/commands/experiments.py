@@ -20,7 +20,6 @@ from apl_app.commands.options import given_flags, option, split, split_or_none, 
 from apl_gym.errors import AplError, InputError
 
 if TYPE_CHECKING:
-    from apl_bench.analysis.comparison import Comparison
     from apl_bench.experiment import Experiment
     from apl_bench.runner.session import Outcome
 
@@ -274,12 +273,13 @@ def report(
     """Test the differences between agents, and write one HTML page, PDF figures, and LaTeX and Markdown tables."""
     from apl_bench.report.document import write_report
     from apl_bench.report.output import PAGE
+    from apl_bench.report.summary import print_summary
 
     folder = folder.expanduser()
     out = out.expanduser() if out else (folder.parent if folder.is_file() else folder) / "report"
     console = options.plain_console()
     for chapter in write_report(folder, out, baseline, split(agents or "") or None, split(varies or "")):
-        _print_verdicts(chapter.comparison, chapter.heading, console)
+        print_summary(chapter.comparison, chapter.heading, console, with_conditions=True)
     typer.echo(f"\nWrote {out / PAGE}, with its figures and tables beside it.")
 
 
@@ -351,6 +351,7 @@ def _import_runner() -> None:
 def _print_comparison(outcome: "Outcome", console: Console) -> None:
     """Print the runs that were asked for, and then the verdicts on all of results.csv, which the report gives too."""
     from apl_bench.analysis.sources import read_sources
+    from apl_bench.report.summary import print_summary
     from apl_bench.results.terminal import print_results
 
     [source] = read_sources(outcome.path)
@@ -360,20 +361,7 @@ def _print_comparison(outcome: "Outcome", console: Console) -> None:
     if len(source.results) > len(outcome.results):
         console.print(f"\n{outcome.path} has more runs than this command asked for. What follows is about them all.")
     for comparison in comparisons:
-        _print_verdicts(comparison, comparison.condition, console)
-
-
-def _print_verdicts(comparison: "Comparison", heading: str, console: Console) -> None:
-    from apl_bench.analysis import verdicts
-
-    for verdict in verdicts.verdicts(comparison):
-        title = f"\nFinal accuracy on {verdict.scope}" + f" ({heading})" * bool(heading) + ":"
-        console.print("\n  ".join([title, verdict.answer, *verdict.details]))
-    is_tested = any(standing.ranking.is_tested for standing in comparison.standings.values())
-    notes = [verdicts.INTERVALS] * is_tested + verdicts.mark_notes(comparison)
-    notes += [f"Caution: {' '.join(caution).strip()}" for caution in verdicts.cautions(comparison)]
-    if notes:
-        console.print("\n".join(["", *([f"Notes on {heading}:"] if heading else []), *notes]))
+        print_summary(comparison, comparison.condition, console)
 
 
 def _print_files(outcome: "Outcome", console: Console, *, keep_models: bool, tensorboard: bool) -> None:

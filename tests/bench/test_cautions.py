@@ -1,18 +1,21 @@
 """Warnings are stored with the runs, and shown again by every later report and summary."""
 
 import json
+import re
 import shutil
 import warnings
 from pathlib import Path
 
 import pytest
 from commands import apl, compare
+from rich.console import Console
 from support import made_up_bank
 
 from apl_bench.analysis import verdicts
 from apl_bench.analysis.sources import read_sources
 from apl_bench.experiment import Experiment
 from apl_bench.runner.session import run_experiment
+from apl_bench.studies.noise import Trial, print_trials
 from apl_gym.bank.npz import save_bank
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -87,8 +90,22 @@ def test_a_noise_study_repeats_its_cautions_and_tests_its_trainings():
     )
     flags = "noise --data things.npz --learner wary:Wary --noise pair --noise-rate 0.5 --shots 4 --training plain,gce"
     flags += " --set residual.steps=2 --seeds"
-    assert "Its gap is" in apl(*flags.split(), "5")
+    assert verdicts.describe_arrows("plain") in apl(*flags.split(), "5")
     again = apl(*flags.split(), "2")
     assert "0 runs to do" in again
     assert "Caution: The fit is poor." in again
     assert verdicts.TOO_FEW_SEEDS in again
+
+
+def test_a_noise_table_marks_what_differs_from_plain_training(capsys):
+    same = {"data": "a", "learner": "residual", "noise": "pair", "noise_rate": 0.5, "shots": 4, "labels": 8}
+    same |= {"wrong_labels": 4, "zero_shot": 0.3, "auroc": None, "seconds": 1.0, "evaluated_on": "test"}
+    same |= {"backbone": "b", "settings": "{}", "setup": "x"}
+    finals = {"gce": [51, 49, 52, 48, 50], "plain": [50, 51, 49, 52, 48], "joapr": [70, 72, 69, 71, 68]}
+    trials = [
+        Trial(**same, training=training, seed=seed, accuracy=final / 100)
+        for training, some in finals.items()
+        for seed, final in enumerate(some)
+    ]
+    print_trials(trials, Console())
+    assert re.search(r"4 +50.0 ± 2.0 +50.0 ± 2.0 +▲ 70.0 ± 2.0\n", capsys.readouterr().out)

@@ -61,7 +61,7 @@ def test_a_report_has_every_part_and_each_caption_stands_alone():
     others = {"accuracy", "tests", "seeds", "published", "area", "labels", "overlap", "overlap-by-round", "time"}
     assert {name.partition("_")[0] for name in floats} == plots | others
     assert {name for code in report("code") for name in code.text.split(", ")} == written("*_*").keys()
-    assert report.h1.find_next("p", class_="caution").find_previous("dd").text.startswith("No winner")
+    assert report.h1.find_next("p", class_="caution").find_previous("dd").text.startswith("No clear winner")
 
     for name, text in floats.items():
         [caption] = re.findall(r"\\caption\[.*?\]\{(.*)\}", text)
@@ -166,12 +166,12 @@ def test_a_released_folder_opens_whole_and_without_torch():
 
 def test_names_stay_text_and_a_failure_is_shown():
     finals = {"random": [0.5, 0.6], ODD: [0.7, 0.8], "=broken": [0.9, None]}
-    assert "No winner is named" in report_on(made_up_results(finals, data="$a^$"))
+    assert "So far" in report_on(made_up_results(finals, data="$a^$"))
     report = page("report/index.html")
-    expected = {"random": ["55.0 ± 63.5"], ODD: ["75.0 ± 63.5"], "=broken": ["1 of 2 failed"]}
+    expected = {ODD: ["75.0 ± 63.5"], "random": ["55.0 ± 63.5"], "=broken": ["1 of 2 failed"]}
     assert rows_of(report.table) == {"=broken": ["$a^$", "1", "<i>oops"]}
     assert rows_of(report.find_all("table")[1]) == expected
-    assert not report.select("section script, i, b")
+    assert all("±" in each.text for each in report.select("section script, i, b"))  # only the highest means are bold
     markdown = MarkdownIt("commonmark").enable("table").render(written("accuracy_*.md", "report").popitem()[1])
     shown = [[cell.text for cell in row("td")] for row in BeautifulSoup(markdown, "html.parser").select("tbody tr")]
     assert shown == [[name, *cells] for name, cells in expected.items()]

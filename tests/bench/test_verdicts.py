@@ -1,6 +1,7 @@
 """What the report and the terminal say: only of rows that compare, and never two things that conflict."""
 
 import dataclasses
+import io
 import itertools
 import json
 import math
@@ -11,12 +12,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commands import apl, compare, made_up_results
+from rich.console import Console
 
 from apl_bench.analysis import stats, verdicts
 from apl_bench.analysis.comparison import group_results
 from apl_bench.analysis.sources import read_sources
 from apl_bench.experiment import Experiment
 from apl_bench.report import tables
+from apl_bench.report.summary import print_summary
 from apl_bench.results.records import UNPLAYED
 from apl_bench.runner.session import run_experiment
 
@@ -68,22 +71,29 @@ def random_results(rng):
 def check_sentences(verdict, ranking, baseline, seen):
     """Read the claims back out of the words, and hold them against the pairs that the figure of wins counts."""
     text = re.sub("[*†‡]", "", " ".join([verdict.answer, *verdict.details]))
-    leader = re.search(r"(\w+), at [\d.]+%", text)[1]
+    leader = re.search(r"(\w+)(?:, at [\d.]+%| has the highest mean| shares the highest mean)", text)[1]
     assert ranking.scores[leader].mean() == pytest.approx(max(each.mean() for each in ranking.scores.values()))
     unbeaten = {name for name in ranking.names if name != leader and not ranking.beats(leader, name)}
-    named = re.findall(r"(?:cannot be told from|is not tested against) ((?:(?:random|[p-s])\b(?:, )?)+)", text)
-    assert {name for names in named for name in re.findall(r"\w+", names)} == unbeaten
-    if "winner is " + leader in text:
+    lists = re.findall(
+        r"(?:be told from|not tested against) ((?:(?:random|[p-s])\b(?:, | and )?)+)(?:(\d) others)?", text
+    )
+    named = {name for names, _ in lists for name in re.findall(r"random|\b[p-s]\b", names)}
+    assert named <= unbeaten
+    assert len(named) + sum(int(more or 0) for _, more in lists) == len(unbeaten)
+    if re.search("The winner", text):
         assert not unbeaten
         seen["winner"] += 1
-    for low, high, rival in re.findall(r"\((\S+) to (\S+)\) to (\w+)", text):
-        assert (numbers(low)[0] > 0) == ranking.beats(leader, rival)
-        assert numbers(high)[0] >= 0
-    for words, names in re.findall(r"(Better than|Worse than|Cannot be told from) \w+: (.*?\))\.", text):
-        for name in re.findall(r"(\w+) \(", names):
-            assert (ranking.beats(name, baseline), ranking.beats(baseline, name)) == ("Bet" in words, "Wor" in words)
-            seen[words] += 1
-    assert set(re.findall(r"from (\w+) would take", text)) <= unbeaten
+    gaps = re.findall(r"(It beats|Its gap to) (\w+) (?:by|is) \S+ points(?: \((\S+) to (\S+)\))?", text)
+    assert gaps or "ends exactly as" in text
+    for words, rival, low, high in gaps:
+        assert (words == "It beats") == ranking.beats(leader, rival)
+        if low:
+            assert ((numbers(low)[0] > 0), numbers(high)[0] >= 0) == (ranking.beats(leader, rival), True)
+    for words, pairs in {"Better": lambda name: (name, baseline), "Worse": lambda name: (baseline, name)}.items():
+        listed = re.findall(r"(\w+) \(", "".join(re.findall(rf"{words} than \w+: (.*?\))\.", text)))
+        assert listed == [name for name in ranking.names if ranking.beats(*pairs(name)) and len(ranking.names) > 2]
+        seen[words] += len(listed)
+    assert set(re.findall(r"from (\w+) (?:would take|about|over)", text)) <= unbeaten
     assert "which saves" not in text or ranking.beats(leader, baseline)
 
 
@@ -94,6 +104,9 @@ def test_no_two_statements_conflict(monkeypatch):
         results = random_results(rng)
         [comparison], [other] = group_results(results), group_results(results, baseline="p")
         spoken = {verdict.scope: verdict for verdict in verdicts.verdicts(comparison)}
+        if not comparison.is_tested:
+            assert not any(re.search("The winner|beats", each.answer) for each in spoken.values())
+            continue
         accuracy, labels = tables.accuracy(comparison, "final"), tables.labels_needed(comparison)
         [tests] = tables.differences(comparison)
         for data in comparison.datasets:
@@ -102,11 +115,11 @@ def test_no_two_statements_conflict(monkeypatch):
             is_complete = {name: all(each.status == "finished" for each in rows[name]) for name in rows}
             assert all(is_complete[name] for name in ranking.names)
             assert len({rows[name][1].labels for name in ranking.names}) <= 1
-            if re.search("winner is (?!named)", spoken[data].answer):
+            if "The winner" in spoken[data].answer:
                 assert all(is_complete[name] or name in comparison.standings[data].apart for name in rows)
             if not ranking.is_tested:
-                assert "No winner" in spoken[data].answer
-                assert not any(cell.bold or set(cell.text) & set("▲▼") for cell in cells.values())
+                assert spoken[data].answer.startswith(("No winner", "Too few seeds"))
+                assert not any(set(cell.text) & set("▲▼") for cell in cells.values())
                 continue
             check_sentences(spoken[data], ranking, "random", seen)
             if set(ranking.names) == set(other.ranking(data).names):
@@ -135,22 +148,36 @@ def test_no_two_statements_conflict(monkeypatch):
             for one, rival in itertools.permutations(overall.names, 2):
                 assert comparison.improvement(one, rival).low <= 0.5 or overall.beats(one, rival)
                 seen["improves"] += comparison.improvement(one, rival).low > 0.5
-    assert len(seen) == 6
+    assert len(seen) == 5
     assert min(seen.values()) >= 5, seen
 
 
 def test_the_answer_has_the_winner_its_gap_its_interval_and_the_labels_saved():
     # The gaps are 10 ± 1.58 points, and t(4) = 2.776. From 20%, good gains 4 points a label, and needs 30.
     assert said(USUAL) == (
-        "The winner is good, at 60.0%. Its gap in points is +10.0 (+8.0 to +12.0) to random. It reaches the final "
+        "The winner is good, at 60.0%. It beats random by +10.0 points (+8.0 to +12.0). It reaches the final "
         "accuracy of random with 8 labels (7 to 8) in place of 10, which saves 2 (20%)."
     )
 
 
 def test_an_open_question_gets_the_seeds_that_would_settle_it_and_no_promise():
     close = made_up_results({"random": np.full(5, 0.5), "new": 0.5 + NOISE + NOISE.std(ddof=1) / 2})
-    assert "would take about 29 more seeds, if the true gap is as measured. It may be zero" in said(close)
+    assert "If the true gap is as measured, to tell new from random would take about 29 more seeds." in said(close)
     assert "would take over 1,000 more seeds" in said(made_up_results({"random": 0.5 + NOISE, "new": 0.5 - NOISE}))
+
+
+def test_rows_that_end_alike_on_every_seed_are_told_so_and_get_no_count_of_seeds():
+    assert said(made_up_results({"random": 0.5 + NOISE, "twin": 0.5 + NOISE})) == (
+        "No clear winner: random shares the highest mean, 50.0%, but cannot be told from twin. On every seed it ends "
+        "exactly as twin does."
+    )
+
+
+def test_many_rows_get_a_short_answer():
+    finals = {f"agent{index}": 0.5 - index / 1000 + np.roll(NOISE, index) * (1 + index / 5) for index in range(12)}
+    text = said(made_up_results(finals))
+    assert text.startswith("No clear winner: agent0 has the highest mean, 50.0%, but cannot be told from agent1 and 10")
+    assert "agent2" not in text
 
 
 def test_a_lead_on_one_set_alone_is_not_the_overall_win():
@@ -159,8 +186,8 @@ def test_a_lead_on_one_set_alone_is_not_the_overall_win():
         results += made_up_results({"random": level + NOISE, "odd": level - 0.02 + 1.1 * NOISE}, data)
     [comparison] = group_results(results)
     answer = verdicts.verdicts(comparison)[0].answer
-    assert answer.startswith("No winner: odd, at 58.5%, beats every other ranked row.")
-    assert "The highest interquartile mean is that of random. On b, odd is worse than random." in answer
+    assert answer.startswith("No clear winner: odd has the highest mean, 58.5%. It beats random by +6.0 points")
+    assert "But random has the highest interquartile mean. On b, odd is worse than random." in answer
     assert comparison.mean_ranks() == {"random": 1.25, "odd": 1.75}
 
 
@@ -173,12 +200,24 @@ def test_a_lead_on_one_set_alone_is_not_the_overall_win():
 )
 def test_a_row_that_cannot_be_ranked_is_named_and_keeps_the_question_open(finals, words):
     text = said(USUAL + made_up_results({"other": finals}))
-    assert text.startswith("No winner is named while rows are unranked: good, at 60.0%, beats every other ranked row.")
+    assert text.startswith("No winner is named while rows are unranked: good has the highest mean of the ranked rows")
     assert words in text
 
 
-def test_too_few_seeds_and_copies_of_one_run_name_no_winner():
-    assert said(made_up_results({"random": 0.2 + NOISE[:4], "new": 0.9 - NOISE[:4]})) == verdicts.TOO_FEW_SEEDS
+@pytest.mark.parametrize("seeds", [1, 4])
+def test_too_few_seeds_give_an_order_and_a_gap_but_no_winner(seeds):
+    finals = {"random": 0.19 + NOISE[:seeds], "new": 0.89 + NOISE[:seeds]}
+    mean = 90 if seeds == 1 else 89
+    assert said(made_up_results(finals)) == (
+        f"{verdicts.TOO_FEW_SEEDS} So far, new has the highest mean, {mean}.0%. Its gap to random is +70.0 points."
+    )
+    [comparison] = group_results(made_up_results(finals) + made_up_results(finals, "b"))
+    assert [each.scope for each in verdicts.verdicts(comparison)] == ["all 2 sets"]
+    cells = column(tables.accuracy(comparison, "final"), "b")
+    assert [(name, cell.bold) for name, cell in cells.items()] == [("new", True), ("random", False)]
+
+
+def test_copies_of_one_run_name_no_winner():
     copies = said(made_up_results({"random": np.full(20, 0.5), "new": np.full(20, 0.501)}))
     assert "is not tested against random, since neither varies with the seed" in copies
 
@@ -217,7 +256,7 @@ def test_a_row_of_another_task_is_ranked_only_where_that_is_the_question(facts, 
     other = made_up_results({"other": 0.9 - NOISE})
     results = USUAL + (changed(other, **facts) if facts else with_more_labels(other))
     unasked = said(results, varies=["descriptions"])
-    assert unasked.startswith("Of the ranked rows, the winner is good")
+    assert unasked.startswith("The winner of the ranked rows is good")
     assert f"‡: plays another task than random, and is not ranked. other: {words}." in unasked
     if name:
         asked = said(results, varies=[name])
@@ -279,6 +318,17 @@ def test_commands_that_add_to_a_folder_say_what_its_report_says():
     assert read_sources(Path("results"))[0].comparisons()[0].ranking("things").names[0] == "rich"
     assert "Did you mean 'budget'" in apl("report", "--varies", "budgte", fails=True)
     assert "Did you mean 'learner'" in compare("--varies lerner", fails=True)
+
+
+def test_the_terminal_ranks_the_rows_and_cuts_no_cell_of_many_sets():
+    finals = {"random": 0.5 + NOISE, "good": 0.6 + 2 * NOISE}
+    [comparison] = group_results([each for data in range(9) for each in made_up_results(finals, f"set-{data}")])
+    console = Console(file=io.StringIO(), width=80)
+    print_summary(comparison, "", console)
+    rows = re.findall(r"^(good|random) +\d.*", printed := console.file.getvalue(), re.MULTILINE)
+    assert rows == ["good", "random"] * 2
+    assert printed.count("60.0 ± 3.9 ▲") == 9
+    assert "▲ and ▼: better and worse than random" in printed
 
 
 def test_a_small_gap_never_reads_as_zero():

@@ -114,6 +114,11 @@ class Comparison:
         return {data: self._standing(data) for data in self.datasets}
 
     @cached_property
+    def is_tested(self) -> bool:
+        """Whether any data set has ranked rows with seeds enough for tests."""
+        return any(standing.ranking.is_tested for standing in self.standings.values())
+
+    @cached_property
     def runs(self) -> dict[tuple[str, str], Runs]:
         """The episodes to show, by the names of the row and the data set. A ranked row has only the shared seeds."""
         return {(name, data): self.standings[data].runs.get(name, runs) for (name, data), runs in self.played.items()}
@@ -157,7 +162,7 @@ class Comparison:
     def ranked_agents(self) -> list[str]:
         """The agents in the order of every table and legend: the ranked ones best first, and then the others."""
         ranking = self.overall if len(self.datasets) > 1 else self.ranking(self.datasets[0])
-        ranked = [name for name in ranking.names if name in self.agents and ranking.is_tested]
+        ranked = [name for name in ranking.names if name in self.agents]
         return [*ranked, *(name for name in self.agents if name not in ranked)]
 
     def ranking(self, data: str, measure: str = "final") -> Ranking:
@@ -165,9 +170,9 @@ class Comparison:
         return self.standings[data].ranking if measure == "final" else self._area_rankings[data]
 
     def mean_ranks(self, measure: str = "final") -> dict[str, float]:
-        """Average the places of the rows that are tested on each of several data sets. Empty for fewer than two."""
+        """Average the places of the rows that are ranked on each of several data sets. Empty for fewer than two."""
         rankings = [self.ranking(data, measure) for data in self.datasets]
-        names = [name for name in self.contenders if all(name in each and each.is_tested for each in rankings)]
+        names = [name for name in self.contenders if all(name in each for each in rankings)]
         if len(names) < 2 or len(rankings) < 2:
             return {}
         scores = np.array([[ranking.mean(name) for ranking in rankings] for name in names])
@@ -248,9 +253,10 @@ class Comparison:
         flaws = {name: runs.flaw for name, runs in rows.items() if name not in apart}
         complete = {name: rows[name] for name, flaw in flaws.items() if not flaw}
         paired = _paired(complete)
+        enough = min([stats.MIN_SEEDS, *(len(runs.seeds) for runs in paired.values())])
         for name in complete.keys() - paired.keys() if len(complete) > 1 else ():
             count = len(rows[name].seeds)
-            flaws[name] = f"only {count} seed{'s' * (count > 1)}" if count < stats.MIN_SEEDS else "not paired by seed"
+            flaws[name] = f"only {count} seed{'s' * (count > 1)}" if count < enough else "not paired by seed"
         keys = (key for name in apart for key in unasked(name, reference) if key not in tasks.SCORING)
         return Standing(
             ranking=_rank(paired, "final"),

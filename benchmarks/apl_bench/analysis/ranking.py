@@ -43,8 +43,8 @@ class Ranking:
 
     Attributes:
         seeds: The number of seeds.
-        is_tested: Whether there are seeds enough for tests. If not, the rows have no order and no leader.
-        names: The rows, with the highest mean first if `is_tested`.
+        is_tested: Whether there are seeds enough for tests. If not, no row beats another.
+        names: The rows, with the highest mean first.
         level: The error rate at which Holm's correction stopped. Intervals of differences are drawn at it.
     """
 
@@ -52,7 +52,7 @@ class Ranking:
         self.scores = scores
         self.seeds = min(map(len, scores.values()), default=0)
         self.is_tested = self.seeds >= stats.MIN_SEEDS
-        self.names = sorted(scores, key=lambda name: -self.mean(name)) if self.is_tested else list(scores)
+        self.names = sorted(scores, key=lambda name: -self.mean(name))
         pairs = itertools.combinations(self.names if self.is_tested else (), 2)
         family = [(one, other) for one, other in pairs if one not in deterministic or other not in deterministic]
         p = stats.holm([stats.paired_p_value(scores[one] - scores[other]) for one, other in family])
@@ -88,15 +88,19 @@ class Ranking:
         return p < stats.SIGNIFICANCE_LEVEL and self.mean(one) > self.mean(other)
 
     def is_highest(self, name: str) -> bool:
-        """Return whether no row has a higher mean. Without tests, none counts as the highest."""
-        return self.is_tested and name in self and self.mean(name) == self.mean(self.names[0])
+        """Return whether no row has a higher mean."""
+        return name in self and self.mean(name) == self.mean(self.names[0])
+
+    def are_equal(self, one: str, other: str) -> bool:
+        """Return whether two rows have the same score on every seed."""
+        return bool((self.scores[one] == self.scores[other]).all())
 
     def seeds_to_settle(self, one: str, other: str) -> float | None:
         """Estimate how many more seeds a test that found nothing needs, if the true gap is the measured one.
 
         Returns:
-            The number, infinity if it is beyond `stats.MAX_SEEDS`, or None unless there is such a test.
+            The number, infinity if it is beyond `stats.MAX_SEEDS`, or None unless there is such a test and a gap.
         """
-        if (test := self.test(one, other)) is None or test.p is None or test.sign:
+        if (test := self.test(one, other)) is None or test.p is None or test.sign or self.are_equal(one, other):
             return None
         return max(1, stats.seeds_needed(self.scores[one] - self.scores[other], self.level) - self.seeds)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from apl_bench.analysis import stats
@@ -13,23 +13,21 @@ from apl_bench.results.records import kind_of
 from apl_bench.results.terminal import describe_copies
 
 MISSING = "–"
-TOO_FEW_SEEDS = f"Too few seeds to tell: a test needs {stats.MIN_SEEDS}. No winner is named."
+BETTER, WORSE = "▲", "▼"
+TOO_FEW_SEEDS = f"Too few seeds to tell, since a test needs {stats.MIN_SEEDS}."
 INTERVALS = (
-    "Gaps are in points of accuracy, paired by seed. Their intervals are of 95% or more: Holm's correction over all "
-    "pairs of rows widens them, so that one excludes 0 only where the test finds a gap."
+    "A gap's interval is the paired 95% one, widened by Holm's correction over all pairs of rows. It excludes 0 only "
+    "where the gap is significant."
 )
 """How to read the intervals of the sentences and of the tables of tests."""
 AGGREGATES = (
-    "The interquartile mean is of all sets and seeds. The probability of improvement is the chance that a run ends "
-    "above one of the baseline on the same set. Both have 95% stratified bootstrap intervals and decide nothing: the "
-    "probability's is stretched to 50% where the test finds no gap in its direction."
+    "The interquartile mean is over all sets and seeds. The probability of improvement is the chance that a run ends "
+    "above a run of the baseline on the same set. Both have 95% stratified bootstrap intervals, which are not tests. "
+    "The probability's is widened to reach 50% unless the paired test is significant."
 )
 """How to read the aggregates across data sets."""
-MORE_SEEDS = (
-    f"More seeds: how many would find the gap with a chance of {stats.POWER:.0%}, if the true gap is as measured. It "
-    "may be zero, and then no number will."
-)
-"""How to read `Ranking.seeds_to_settle`."""
+
+_MAX_NAMES = 3  # of a list in an answer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +36,8 @@ class Verdict:
 
     Attributes:
         scope: The data set's name, or such as "all 3 sets".
-        answer: Who won, by how much, and how many labels that saves; or why no winner is named.
-        details: Sentences on the other rows.
+        answer: Who won, by how much, and how many labels that saves; or who leads, and what would settle it.
+        details: Sentences on how the other rows stand to the baseline.
     """
 
     scope: str
@@ -49,7 +47,9 @@ class Verdict:
 
 def verdicts(comparison: Comparison) -> list[Verdict]:
     """Return the verdict across the data sets, if there is one, and then each set's. One row alone may have none."""
-    across = [_across_sets(comparison)] if comparison.overall.is_tested else []
+    across = [_across_sets(comparison)] if comparison.overall.names else []
+    if across and not comparison.is_tested:  # each set's would only repeat the table
+        return across
     return [*across, *filter(None, (_on_one_set(comparison, data) for data in comparison.datasets))]
 
 
@@ -86,10 +86,23 @@ def format_points(share: float) -> str:
     return format_number(100 * share, digits, "+")
 
 
-def format_gap(test: PairedTest) -> str:
+def format_gap(test: PairedTest, unit: str = "") -> str:
     """Format a test's difference in points, with its interval if it has one: "+1.6 (+0.7 to +2.5)"."""
-    value, low, high = test.difference
-    return format_points(value) + (f" ({format_points(low)} to {format_points(high)})" if math.isfinite(low) else "")
+    value, low, high = map(format_points, test.difference)
+    return value + unit + f" ({low} to {high})" * math.isfinite(test.difference.low)
+
+
+def format_arrow(test: PairedTest | None) -> str:
+    """Return what follows a figure that is significantly better or worse: a space and an arrow."""
+    return {1: f" {BETTER}", 0: "", -1: f" {WORSE}"}[test.sign if test else 0]
+
+
+def describe_arrows(baseline: str) -> str:
+    """Explain the arrows of `format_arrow`."""
+    return (
+        f"{BETTER} and {WORSE}: better and worse than {baseline}, by paired t-tests at 5% with Holm's correction over "
+        "all pairs."
+    )
 
 
 def format_seeds(count: float) -> str:
@@ -101,13 +114,13 @@ def format_seeds(count: float) -> str:
 
 def _on_one_set(comparison: Comparison, data: str) -> Verdict | None:
     standing = comparison.standings[data]
-    ranking, details = standing.ranking, []
+    ranking = standing.ranking
     rows = [runs for name in comparison.contenders if (runs := comparison.runs.get((name, data)))]
     if len(rows) < 2:
         return None
-    if ranking.is_tested:
+    if ranking.names:
         answer = [*_answer(comparison, ranking, standing.winner, standing.unsettled), *_saving(comparison, data)]
-        details = [*_against_baseline(comparison, ranking), *_to_settle(comparison, ranking)]
+        answer += _to_settle(comparison, ranking)
     elif any(runs.flaw for runs in rows):
         answer = ["No winner is named while runs are missing."]
     elif len(rows) - len(standing.apart) < 2:
@@ -116,7 +129,7 @@ def _on_one_set(comparison: Comparison, data: str) -> Verdict | None:
         answer = ["No winner is named, since no two rows have the same seeds."]
     else:
         answer = [TOO_FEW_SEEDS]
-    return Verdict(scope=data, answer=" ".join(answer), details=details)
+    return Verdict(scope=data, answer=" ".join(answer), details=list(_against_baseline(comparison, ranking)))
 
 
 def _across_sets(comparison: Comparison) -> Verdict:
@@ -125,37 +138,44 @@ def _across_sets(comparison: Comparison) -> Verdict:
     answer = list(_answer(comparison, ranking, comparison.overall_winner, comparison.unsettled))
     means = comparison.interquartile_means
     if means[highest := max(means, key=lambda name: means[name].value)].value > means[leader].value:
-        answer.append(f"The highest interquartile mean is that of {label(highest)}.")
+        answer.append(f"But {label(highest)} has the highest interquartile mean.")
     for data in comparison.datasets:
         if better := [label(name) for name in ranking.names if comparison.ranking(data).beats(name, leader)]:
-            answer.append(f"On {data}, {label(leader)} is worse than {', '.join(better)}.")
+            answer.append(f"On {data}, {label(leader)} is worse than {_some(better)}.")
     return Verdict(
         scope=f"all {len(comparison.datasets)} sets",
-        answer=" ".join(answer),
-        details=[*_against_baseline(comparison, ranking), *_to_settle(comparison, ranking)],
+        answer=" ".join([*answer, *_to_settle(comparison, ranking)]),
+        details=list(_against_baseline(comparison, ranking)),
     )
 
 
-def _answer(comparison: Comparison, ranking: Ranking, winner: str | None, unsettled: Iterable[str]) -> Iterator[str]:
-    label, baseline = comparison.label, comparison.baseline
+def _answer(comparison: Comparison, ranking: Ranking, winner: str | None, unsettled: Collection[str]) -> Iterator[str]:
+    """Name the winner or else the leader, and give its gaps to the baseline and to the next row."""
+    label = comparison.label
     leader, *others = ranking.names
     tests = {name: test for name in others if (test := ranking.test(leader, name))}
-    who = f"{label(leader)}, at {100 * ranking.mean(leader):.1f}%"
-    opening = "No winner is named while rows are unranked" if list(unsettled) else "No winner"
+    mean = f"{100 * ranking.mean(leader):.1f}%"
+    among = " of the ranked rows" * any(name not in ranking for name in comparison.contenders)
+    leads = f"{label(leader)} {'shares' if ranking.is_highest(others[0]) else 'has'} the highest mean{among}, {mean}"
+    opening = "No winner is named while rows are unranked" if unsettled else "No clear winner"
     if winner:
-        has_others = any(standing.apart for standing in comparison.standings.values())
-        yield f"{'Of the ranked rows, the' if has_others else 'The'} winner is {who}."
-    elif all(test.sign for test in tests.values()):
-        yield f"{opening}: {who}, beats every other ranked row."
+        yield f"The winner{among} is {label(leader)}, at {mean}."
+    elif not ranking.is_tested:
+        yield f"{TOO_FEW_SEEDS} So far, {leads}."
     else:
-        close = [label(name) for name, test in tests.items() if test.p is not None and not test.sign]
-        untested = [label(name) for name, test in tests.items() if test.p is None]
-        buts = [f"cannot be told from {', '.join(close)}"] * bool(close)
-        buts += [f"is not tested against {', '.join(untested)}, since neither varies with the seed"] * bool(untested)
-        highest = "shares" if ranking.is_highest(others[0]) else "has"
-        yield f"{opening}: {who}, {highest} the highest mean of the ranked rows, but {' and '.join(buts)}."
-    rivals = [name for name in dict.fromkeys((baseline, others[0])) if name in tests]
-    yield f"Its gap in points is {' and '.join(f'{format_gap(tests[name])} to {label(name)}' for name in rivals)}."
+        buts = []
+        if close := [label(name) for name, test in tests.items() if test.p is not None and not test.sign]:
+            buts.append(f"cannot be told from {_some(close)}")
+        if untested := [label(name) for name, test in tests.items() if test.p is None]:
+            buts.append(f"is not tested against {_some(untested)}, since neither varies with the seed")
+        yield f"{opening}: {leads}" + f", but {', and '.join(buts)}" * bool(buts) + "."
+    rivals = [name for name in dict.fromkeys((comparison.baseline, others[0])) if name in tests]
+    for name in rivals:
+        gap = format_gap(tests[name], " points")
+        if ranking.are_equal(leader, name):
+            yield f"On every seed it ends exactly as {label(name)} does."
+        else:
+            yield f"It beats {label(name)} by {gap}." if tests[name].sign else f"Its gap to {label(name)} is {gap}."
     if any(name in each.varied for each in comparison.standings.values() for name in (leader, *rivals)):
         yield f"These rows play different tasks ({VARIED}), so a gap is not due to the queries alone."
 
@@ -163,14 +183,11 @@ def _answer(comparison: Comparison, ranking: Ranking, winner: str | None, unsett
 def _saving(comparison: Comparison, data: str) -> Iterator[str]:
     """Say how many labels the leader saves, if it is known to beat the baseline."""
     ranking, baseline = comparison.ranking(data), comparison.baseline
-    own, usual = (comparison.labels_needed(name, data) for name in (ranking.names[0], baseline))
-    if (
-        own
-        and usual
-        and usual.value >= 1
-        and ranking.beats(ranking.names[0], baseline)
-        and ranking.names[0] in comparison.agents
-    ):
+    leader = ranking.names[0]
+    if leader not in comparison.agents or not ranking.beats(leader, baseline):
+        return
+    own, usual = (comparison.labels_needed(name, data) for name in (leader, baseline))
+    if own and usual and usual.value >= 1:
         value, low, high, theirs = map(round, (*own, usual.value))
         saving = f"which saves {theirs - value:,} ({1 - value / theirs:.0%})" if value < theirs else "so it saves none"
         yield (
@@ -180,29 +197,36 @@ def _saving(comparison: Comparison, data: str) -> Iterator[str]:
 
 
 def _against_baseline(comparison: Comparison, ranking: Ranking) -> Iterator[str]:
-    if len(ranking.names) < 3:  # the answer has said it
+    """Name the rows that are significantly better or worse than the baseline, unless the answer has said it all."""
+    if len(ranking.names) < 3 or not ranking.is_tested:
         return
-    baseline, groups = comparison.label(comparison.baseline), defaultdict(list)
-    words = {1: f"Better than {baseline}", 0: f"Cannot be told from {baseline}", -1: f"Worse than {baseline}"}
-    untested = f"Not tested against {baseline}, since neither varies with the seed"
-    for name in ranking.names:
-        if test := ranking.test(name, comparison.baseline):
-            group = untested if test.p is None else words[test.sign]
-            groups[group].append(f"{comparison.label(name)} ({format_points(test.difference.value)})")
-    yield from (f"{group}: {', '.join(groups[group])}." for group in (*words.values(), untested) if group in groups)
+    tests = {name: test for name in ranking.names if (test := ranking.test(name, comparison.baseline))}
+    for sign, words in {1: "Better", -1: "Worse"}.items():
+        gaps = [
+            f"{comparison.label(name)} ({format_points(test.difference.value)})"
+            for name, test in tests.items()
+            if test.sign == sign
+        ]
+        if gaps:
+            yield f"{words} than {comparison.label(comparison.baseline)}: {', '.join(gaps)}."
 
 
 def _to_settle(comparison: Comparison, ranking: Ranking) -> Iterator[str]:
     """Say how many more seeds would tell the leader from the next row that it does not beat, and from the baseline."""
     leader, *others = ranking.names
     counts = {name: count for name in others if (count := ranking.seeds_to_settle(leader, name))}
-    rivals = [name for name in dict.fromkeys([*list(counts)[:1], comparison.baseline]) if name in counts]
-    if rivals:
-        parts = [f"from {comparison.label(name)} would take {format_seeds(counts[name])} more seeds" for name in rivals]
-        yield (
-            f"To tell {comparison.label(leader)} {', and '.join(parts)}, if the true gap is as measured. "
-            "It may be zero, and then no number will."
-        )
+    if counts:
+        label, baseline, nearest = comparison.label, comparison.baseline, next(iter(counts))
+        seeds = f"{format_seeds(counts[nearest])} more seed{'s' * (counts[nearest] > 1)}"
+        if baseline in counts and baseline != nearest:
+            seeds += f", and from {label(baseline)} {format_seeds(counts[baseline])}"
+        yield f"If the true gap is as measured, to tell {label(leader)} from {label(nearest)} would take {seeds}."
+
+
+def _some(names: Sequence[str]) -> str:
+    """Join a few names, or give the first of many and count the rest."""
+    *first, last = names if len(names) <= _MAX_NAMES else [names[0], f"{len(names) - 1} others"]
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def _of_the_ranking(comparison: Comparison) -> Iterator[Caution]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from apl_bench.analysis import verdicts
+from apl_bench.analysis import stats, verdicts
 from apl_bench.analysis.comparison import Comparison
 from apl_bench.analysis.runs import Runs
 from apl_bench.analysis.tasks import given_settings, spell
@@ -47,6 +47,8 @@ def conditions(comparison: Comparison) -> Iterator[str]:
         yield f"Settings: {', '.join(settings)}."
     if counts := sorted({len(runs.seeds) for runs in comparison.runs.values()} - {0}):
         yield f"{counts[0]}{f' to {counts[-1]}' * (len(counts) > 1)} seed{'s' * (counts[-1] > 1)}."
+        if counts[0] < stats.MIN_SEEDS and len(comparison.contenders) > 1:
+            yield f"Fewer than {stats.MIN_SEEDS} are too few to test a gap."
 
 
 def _usual_runs(comparison: Comparison) -> list[Runs]:

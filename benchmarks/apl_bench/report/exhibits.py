@@ -1,6 +1,7 @@
 """A report's tables and figures as plain text and numbers, which the page, LaTeX, Markdown and the PDFs all render."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
@@ -8,7 +9,6 @@ import numpy as np
 
 from apl_bench.analysis.stats import Interval
 
-BETTER, WORSE = "▲", "▼"
 COLUMN_WIDTH, PAGE_WIDTH = 3.25, 6.75  # inches, as in ICML's style; CVPR's and IEEE's are a little wider
 MAX_LINES = 6
 """The most lines with bands that can be told apart in one panel."""
@@ -152,3 +152,13 @@ def even_parts(items: list[_Item], limit: int) -> list[list[_Item]]:
     """Cut a list into the fewest parts of at most `limit` items, of which only the last may be shorter."""
     size = math.ceil(len(items) / math.ceil(len(items) / limit)) if items else 1
     return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def column_blocks(widths: Sequence[float], room: float) -> list[list[int]]:
+    """Spread a table's columns evenly over blocks that each fit the room. Each block begins with the rows' names."""
+    others = list(range(1, len(widths)))
+    for limit in range(len(others), 0, -1):
+        blocks = [[0, *part] for part in even_parts(others, limit)]
+        if limit == 1 or all(sum(widths[index] for index in block) <= room for block in blocks):
+            return blocks
+    return [[0]]

@@ -6,7 +6,8 @@ import textwrap
 import unicodedata
 from collections.abc import Iterator, Sequence
 
-from apl_bench.report.exhibits import BETTER, COLUMN_WIDTH, WORSE, Cell, Exhibit, Table, even_parts, printable_line
+from apl_bench.analysis.verdicts import BETTER, WORSE
+from apl_bench.report.exhibits import COLUMN_WIDTH, Cell, Exhibit, Table, column_blocks, printable_line
 
 # LaTeX is not at hand to measure, so sizes are estimates. Widths are in digits of the table's font.
 _COLUMN_DIGITS, _PAGE_DIGITS, _PADDING = 60, 118, 2
@@ -56,7 +57,7 @@ def table_floats(table: Table, label: str) -> str:
 
     bodies: list[list[str]] = []
     room = 0
-    for columns in _column_blocks(widths):
+    for columns in column_blocks(widths, _PAGE_DIGITS):
         header = _row([(headings[index], False) for index in columns], "b")
         for part in _row_blocks(groups, float_lines - header_lines):
             if (lines := header_lines + sum(_height(row) for group in part for row in group)) > room:
@@ -116,16 +117,6 @@ def _floats(exhibit: Exhibit, environment: str, label: str, bodies: Sequence[lis
     text = "\n".join(lines)
     head = [rf"% Needs \usepackage{{{packages}}}", *[_LETTER_MACRO] * (r"\aplletter" in text)]
     return "\n".join([*head, text, ""])
-
-
-def _column_blocks(widths: Sequence[int]) -> list[list[int]]:
-    """Spread the columns evenly over blocks that each fit the page. Each block begins with the rows' names."""
-    others = list(range(1, len(widths)))
-    for limit in range(len(others), 0, -1):
-        blocks = [[0, *part] for part in even_parts(others, limit)]
-        if limit == 1 or all(sum(widths[index] for index in block) <= _PAGE_DIGITS for block in blocks):
-            return blocks
-    return [[0]]
 
 
 def _row_blocks(groups: Sequence[list[list[Cell]]], lines: int) -> Iterator[list[list[list[Cell]]]]:

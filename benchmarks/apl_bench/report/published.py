@@ -132,6 +132,8 @@ class _Footnotes:
         if self._differing:
             notes.append("A marked pair is not the same task.")
         run = [quote for quote in self._quotes if quote.name in self._comparison.names]
+        if self._differing and len(run) < len(self._quotes):
+            notes.append("A row that is quoted only is marked for the backbone, the split and the schedule alone.")
         if not run or not all("preset" in quote.settings for quote in run):
             notes.append("The source's setup is known only in part, so more may differ than is marked.")
         notes += dict.fromkeys(departure for quote in run for departure in quote.departures)

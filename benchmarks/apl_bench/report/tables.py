@@ -7,16 +7,18 @@ import numpy as np
 
 from apl_bench.analysis import stats, verdicts
 from apl_bench.analysis.comparison import Comparison
-from apl_bench.analysis.ranking import PairedTest
 from apl_bench.analysis.runs import Runs
 from apl_bench.analysis.sources import Source
 from apl_bench.analysis.stats import Interval, recorded_mean
-from apl_bench.analysis.verdicts import MISSING, format_number
+from apl_bench.analysis.verdicts import MISSING, format_arrow, format_number
 from apl_bench.report.captions import accuracy_name
-from apl_bench.report.exhibits import BETTER, WORSE, Cell, Table
+from apl_bench.report.exhibits import Cell, Table
 from apl_bench.results.records import HEURISTICS, OVERLAPS
 
 Formatter = Callable[[Runs], str | Cell]
+
+_SPREAD = "± is half the 95% confidence interval of a row's mean over seeds."
+_BOLD = "Bold is the highest mean, which need not be a winner."
 
 
 def accuracy(comparison: Comparison, measure: str) -> Table:
@@ -26,10 +28,10 @@ def accuracy(comparison: Comparison, measure: str) -> Table:
 
     def format_runs(runs: Runs) -> Cell:
         name, ranking = runs.facts.agent, rankings[runs.facts.data]
-        text = format_percent(runs[measure]) + _arrow(ranking.test(name, comparison.baseline))
+        text = format_percent(runs[measure]) + format_arrow(ranking.test(name, comparison.baseline))
         if runs.flaw:
             return Cell(f"({text}), {runs.flaw}")
-        is_unranked = ranking.is_tested and name in comparison.contenders and name not in ranking
+        is_unranked = ranking.names and name in comparison.contenders and name not in ranking
         return Cell(f"({text})" if is_unranked else text, bold=ranking.is_highest(name))
 
     extra_columns: dict[str, dict[str, str]] = {}
@@ -47,20 +49,13 @@ def accuracy(comparison: Comparison, measure: str) -> Table:
     ]
 
     texts = [cell.text for group in groups for row in group for cell in row[1:]]
-    seed_counts = [len(runs.seeds) for runs in comparison.runs.values()]
+    is_tested = any(each.is_tested and comparison.baseline in each for each in rankings.values())
     notes = {
-        "± is half the 95% confidence interval of one row's mean over seeds, so overlap decides no paired test.": (
-            max(seed_counts) > 1
-        ),
-        f"{BETTER} and {WORSE}: better and worse than {comparison.baseline}, by paired t-tests at 5% with Holm's "
-        "correction over all pairs of the set. Bold is the highest mean of the ranked rows, which need not be a "
-        "winner.": any(each.is_tested for each in rankings.values()),
+        _SPREAD: any("±" in text for text in texts),
+        _BOLD: any(each.names for each in rankings.values()),
+        verdicts.describe_arrows(comparison.baseline): is_tested,
         "A figure in brackets is not ranked.": any(text.startswith("(") for text in texts),
-        "The mean rank is over the sets, and 1 is the best.": bool(ranks),
         "The rows below the rule make no queries.": all(groups),
-        f"Fewer than {stats.MIN_SEEDS} seeds are too few to tell, and are not tested.": (
-            len(comparison.contenders) > 1 and min(seed_counts) < stats.MIN_SEEDS
-        ),
     }
     what = accuracy_name(comparison)
     return Table(
@@ -82,23 +77,23 @@ def aggregates(comparison: Comparison) -> Iterator[Table]:
             [
                 Cell(comparison.label(name)),
                 Cell(format_percent(overall.scores[name]), bold=overall.is_highest(name)),
-                Cell(verdicts.format_gap(test) + _arrow(test) if test else MISSING),
+                Cell(verdicts.format_gap(test) + format_arrow(test) if test else MISSING),
                 Cell(_format_interval(comparison.interquartile_means[name], 1)),
                 Cell(_format_interval(improvement, 0) if improvement else MISSING),
             ]
         )
-    marks = (
-        f"The points are those of the mean. ± is half the 95% confidence interval over seeds. {BETTER} and {WORSE}: "
-        f"better and worse than {baseline}. Bold is the highest mean, which need not be a winner."
-    )
-    untested = f"Fewer than {stats.MIN_SEEDS} seeds are too few to tell, and are not tested."
     if rows:
         yield Table(
             name="aggregates",
             title=f"Final {accuracy_name(comparison)} across {len(comparison.datasets)} sets, in %",
             header=["", "mean", f"points over {baseline}", "interquartile mean", "probability of improvement, %"],
             groups=[rows],
-            notes=[verdicts.AGGREGATES, *([marks, verdicts.INTERVALS] if overall.is_tested else [untested])],
+            notes=[
+                _SPREAD,
+                _BOLD,
+                verdicts.AGGREGATES,
+                *([verdicts.describe_arrows(baseline), verdicts.INTERVALS] if overall.is_tested else []),
+            ],
         )
 
 
@@ -115,13 +110,14 @@ def differences(comparison: Comparison) -> Iterator[Table]:
             p = "p < 0.001" if test.p < 0.001 else f"p = {math.floor(1000 * test.p) / 1000:.3f}"
         return Cell(f"{verdicts.format_gap(test)}, {p}", bold=test.sign != 0)
 
+    bold = "The p-values have that correction, and those under 0.05 are bold."
     if names := _rivals(comparison):
         yield Table(
             name="tests",
             title=f"Points of final {accuracy_name(comparison)} over {comparison.baseline}",
             header=["", *comparison.datasets],
             groups=[_rows(comparison, names, format_runs)],
-            notes=[verdicts.INTERVALS, "The p-values have that correction, and those under 0.05 are bold."],
+            notes=[verdicts.INTERVALS, bold] * comparison.is_tested,
         )
 
 
@@ -135,13 +131,17 @@ def more_seeds(comparison: Comparison) -> Iterator[Table]:
         if any(counts):
             cells = [verdicts.format_seeds(count) if count else MISSING for count in counts[: len(scopes)]]
             rows.append([Cell(text) for text in (comparison.label(name), *cells)])
+    note = (
+        f"With these, the test would find the gap with a chance of {stats.POWER:.0%}, if the true gap is as measured. "
+        f"If it is zero, no number will. {MISSING}: the gap is significant already, or there is none to test."
+    )
     if rows:
         yield Table(
             name="seeds",
             title=f"More seeds needed to tell a row's final accuracy from that of {comparison.baseline}",
             header=["", *scopes],
             groups=[rows],
-            notes=[verdicts.MORE_SEEDS, f"{MISSING}: the gap is significant already, or was not tested."],
+            notes=[note],
         )
 
 
@@ -155,16 +155,15 @@ def labels_needed(comparison: Comparison) -> Table:
         value, low, high = (never if each == math.inf else format_number(each, 0) for each in reach)
         return value if math.isnan(reach.low) or reach.low == math.inf else f"{value} ({low} to {high})"
 
-    note = (
-        "Where the mean curve gets there for good, between rounds along a straight line. In brackets, where the edges "
-        "of its paired band do, which is as wide as the tests' intervals. >N: not within the budget."
-    )
+    notes = ["From there on, the mean curve stays at that accuracy or above it. >N: not within the budget."]
+    if comparison.is_tested:
+        notes.append("In brackets, the same for the edges of its paired 95% band, widened by Holm's correction.")
     return Table(
         name="labels",
         title=f"Labels needed to reach the final accuracy of {comparison.baseline}",
         header=["", *comparison.datasets],
         groups=[_rows(comparison, comparison.ranked_agents, format_runs)],
-        notes=[note],
+        notes=notes,
     )
 
 
@@ -303,10 +302,6 @@ def _rivals(comparison: Comparison) -> list[str]:
     """List the rows that are set against the baseline, in the order of the tables."""
     order = [*comparison.ranked_agents, *comparison.bounds]
     return [name for name in order if name in comparison.contenders and name != comparison.baseline]
-
-
-def _arrow(test: PairedTest | None) -> str:
-    return {1: f" {BETTER}", 0: "", -1: f" {WORSE}"}[test.sign if test else 0]
 
 
 def _format_interval(shares: Interval, digits: int) -> str:

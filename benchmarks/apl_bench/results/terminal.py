@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 from scipy.special import stdtrit
@@ -59,6 +59,14 @@ def describe_copies(count: int | None, data: str) -> str:
     return f"{count:,} of the test images of {data} {have} in the pool or the validation set."
 
 
+def new_table(*headings: str, justify: JustifyMethod = "right") -> Table:
+    """Make an empty table in the style of all the commands."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(Text(heading), justify=justify, overflow="fold")
+    return table
+
+
 def _title(results: Sequence[Result]) -> str:
     first, seeds = results[0], len({result.seed for result in results})
     learners = "" if "learner=" in first.condition else _distinct_values(results, "learner")
@@ -85,12 +93,12 @@ def _accuracy_tables(results: Sequence[Result]) -> Iterator[Table]:
     for budget, agents in by_budget.items():
         for start in range(0, len(agents), _AGENTS_PER_TABLE):
             shown = agents[start : start + _AGENTS_PER_TABLE]
-            table = _new_table("round", "labels", *map(_heading, shown))
+            table = new_table("round", "labels", *map(_heading, shown))
             for number, count in budget:
                 table.add_row(str(number), str(count), *(format_mean(accuracies[each.agent, number]) for each in shown))
             yield table
     if bounds := [result for result in results if result.is_bound and result.agent not in failed]:
-        table = _new_table("without queries", "labels", "accuracy")
+        table = new_table("without queries", "labels", "accuracy")
         for name, bound in {bound.agent: bound for bound in bounds}.items():
             values = [100 * each.accuracy for each in bounds if each.agent == name]
             table.add_row(Text(name), str(bound.labels), format_mean(values))
@@ -113,13 +121,6 @@ def _notes(results: Sequence[Result]) -> Iterator[str]:
 
 def _distinct_values(results: Sequence[Result], field: str) -> str:
     return " and ".join(dict.fromkeys(vars(result)[field] for result in results))
-
-
-def _new_table(*headings: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for heading in headings:
-        table.add_column(Text(heading), justify="right", overflow="fold")
-    return table
 
 
 def _heading(result: Result) -> str:

@@ -22,16 +22,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from pydantic import TypeAdapter, ValidationError
-from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from apl_bench.analysis.ranking import Ranking
-from apl_bench.analysis.verdicts import INTERVALS, TOO_FEW_SEEDS, format_gap
+from apl_bench.analysis.stats import MIN_SEEDS
+from apl_bench.analysis.verdicts import TOO_FEW_SEEDS, describe_arrows, format_arrow
 from apl_bench.experiment import Experiment, Variant
 from apl_bench.results.csv_io import read_results
 from apl_bench.results.records import Cell, Record, results_files, settings_of, write_file, writing
-from apl_bench.results.terminal import describe_copies, describe_figures, format_mean
+from apl_bench.results.terminal import describe_copies, describe_figures, format_mean, new_table
 from apl_bench.runner.code import run_code
 from apl_bench.runner.identity import (
     BANK_KEYWORDS,
@@ -280,37 +280,19 @@ def print_trials(trials: Sequence[Trial], console: Console) -> None:
         is_balanced = changes.get("balanced", "long_tail" in changes)
         figures = describe_figures(first.evaluated_on, seeds, balanced=is_balanced)
         console.print(f"\n{first.data}, {first.learner}: {figures}", style="bold")
-        console.print(_table(of_data, lambda trial: trial.accuracy))
+        trainings = list(dict.fromkeys(trial.training for trial in of_data))
+        baseline = "plain" if "plain" in trainings else trainings[0]
+        console.print(_table(_by_condition(of_data, lambda trial: trial.accuracy), baseline))
         zero_shot = statistics.fmean(trial.zero_shot for trial in of_data)
         console.print(f"Zero-shot: {100 * zero_shot:.1f}. Backbone: {first.backbone}.")
-        for line in _verdicts(of_data):
-            console.print(line)
+        if len(trainings) > 1:
+            console.print(describe_arrows(baseline) if seeds >= MIN_SEEDS else TOO_FEW_SEEDS)
         if any(trial.auroc is not None for trial in of_data):
             console.print("\nAUROC in % of ranking the wrong labels", style="bold")
-            console.print(_table(of_data, lambda trial: trial.auroc))
+            console.print(_table(_by_condition(of_data, lambda trial: trial.auroc)))
             with_auroc = {trial.key.condition for trial in of_data if trial.auroc is not None}
             if any(trial.auroc is None for trial in of_data if trial.key.condition in with_auroc):
                 console.print("Seeds whose labels are all right or all wrong have no AUROC, and are left out.")
-
-
-def _verdicts(trials: Sequence[Trial]) -> Iterator[str]:
-    """Say which way of training wins under each condition of one data set, by the tests that a report makes."""
-    scores: dict[NoiseCondition, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for trial in trials:
-        scores[trial.key.condition][trial.training].append(trial.accuracy)
-    for condition, by_training in scores.items():
-        fixed = [training for training, values in by_training.items() if len(set(values)) == 1]
-        ranking = Ranking({training: np.array(values) for training, values in by_training.items()}, fixed)
-        if len(ranking.names) < 2:
-            return
-        if not ranking.is_tested:
-            yield TOO_FEW_SEEDS
-            return
-        leader, *others = ranking.names
-        gaps = ", ".join(f"{format_gap(test)} to {name}" for name in others if (test := ranking.test(leader, name)))
-        answer = f"The winner is {leader}" if ranking.sole_leader else f"No winner, though no mean is above {leader}'s"
-        yield f"{condition.noise_name}, shots {condition.shots}: {answer}. Its gap is {gaps}."
-    yield INTERVALS
 
 
 def _stored_cautions(trials: Sequence[Trial], folder: Path) -> Iterator[str]:
@@ -386,16 +368,28 @@ def _each_warning_once() -> Iterator[None]:
         yield
 
 
-def _table(trials: Sequence[Trial], measure: Callable[[Trial], float | None]) -> Table:
+def _by_condition(
+    trials: Sequence[Trial], measure: Callable[[Trial], float | None]
+) -> dict[NoiseCondition, dict[str, list[float]]]:
+    """Collect a measure in percent, by condition and way of training, wherever it is known."""
     values: dict[NoiseCondition, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for trial in trials:
         if (value := measure(trial)) is not None:
             values[trial.key.condition][trial.training].append(100 * value)
-    trainings = list(dict.fromkeys(trial.training for trial in trials))
-    table = Table("noise", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for heading in ("shots", *trainings):
-        table.add_column(heading, justify="right")
+    return values
+
+
+def _table(values: Mapping[NoiseCondition, Mapping[str, list[float]]], baseline: str | None = None) -> Table:
+    """Tabulate means. With a baseline, each condition is one family of tests, and arrows mark its findings."""
+    trainings = list(dict.fromkeys(training for by_training in values.values() for training in by_training))
+    table = new_table("noise", "shots", *trainings)
+    table.columns[0].justify = "left"
     for condition, by_training in values.items():
-        cells = (format_mean(by_training[training]) for training in trainings)
+        cells = [format_mean(by_training[training]) for training in trainings]
+        if baseline:
+            fixed = [training for training, each in by_training.items() if len(set(each)) == 1]
+            ranking = Ranking({training: np.array(each) for training, each in by_training.items()}, fixed)
+            arrows = (format_arrow(ranking.test(training, baseline)) for training in trainings)
+            cells = [f"{arrow} {cell}".strip() for cell, arrow in zip(cells, arrows, strict=True)]
         table.add_row(condition.noise_name, str(condition.shots), *cells)
     return table
