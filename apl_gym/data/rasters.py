@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile
 
 from apl_gym.data.pixel_scale import USUAL_WHITES, Depth, PixelScale, Range, choose_range, to_8_bits, used_range
 
@@ -129,7 +129,7 @@ def open_tiff(content: bytes) -> Raster | None:
     return Raster((width, height), int(np.prod(bands)), depth, read)
 
 
-def as_raster(image: Image.Image, content: bytes) -> Raster | None:
+def as_raster(image: ImageFile.ImageFile, content: bytes) -> Raster | None:
     """Return the raster of a file that Pillow has opened, if that has more than 8 bits."""
     bands = len(image.getbands())
 

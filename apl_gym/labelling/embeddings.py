@@ -97,7 +97,7 @@ class Embeddings:
             return
         counts = np.ones(len(stream.is_ready), bool)
         counts[list(besides)] = False
-        if stream.wait(lambda is_ready: count is not None and np.count_nonzero(is_ready & counts) >= count):
+        if stream.wait(lambda is_ready: count is not None and int((is_ready & counts).sum()) >= count):
             return
         if stream.failure and not (count and (stream.is_ready & counts).any()):
             raise AplError(stream.failure)

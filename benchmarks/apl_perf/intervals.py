@@ -23,7 +23,8 @@ def intervals(trials: int = 1000) -> None:
             held += [mean.low <= 0.7 <= mean.high, chance.low <= ndtr(math.sqrt(0.5)) <= chance.high]
         print(f"{seeds} seeds: IQM held in {held[0] / trials:.0%}, the probability in {held[1] / trials:.0%}")
     for gap in (1.0, 0.5, 0.25, 0.0):
-        counts, found = [], []
+        counts: list[float] = []
+        found = []
         while len(counts) < trials:
             first = rng.normal(gap, 1, stats.MIN_SEEDS)
             if more := Ranking({"a": first, "b": 0 * first}).seeds_to_settle("a", "b"):

@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
     zero_shot: float  # accuracy before any answer
     accuracy: float  # on the images that were not asked
     confidence: float  # the mean, on the same images
-    guessed_right: float  # the share of guesses that the answers confirmed, as the page shows it
+    estimate: float  # of `accuracy`, as the page shows it
     mistakes: int  # wrong answers that were given
     listed: int  # labels in the review
     caught: int  # mistakes among those
@@ -69,13 +69,13 @@ def simulate_labelling(
                     labeller.tell(
                         question, str(rng.choice(others)) if rng.random() < mistakes else truth[question.name]
                     )
-            labels, progress, doubts = labeller.labels(), labeller.progress(), labeller.review()
+            labels, said, doubts = labeller.labels(), labeller.accuracy(), labeller.review()
             rest = [each for each in labeller.predictions() if each.path not in labels]
     return Outcome(
         zero_shot=float(np.mean([each.label == truth[str(each.path)] for each in before])),
         accuracy=float(np.mean([each.label == truth[str(each.path)] for each in rest])),
         confidence=float(np.mean([each.confidence for each in rest])),
-        guessed_right=progress.guessed_right / progress.guessed,
+        estimate=said.estimate,
         mistakes=sum(label != truth[name] for name, label in labels.items()),
         listed=len(doubts),
         caught=sum(question.label != truth[question.name] for question in doubts),
