@@ -69,7 +69,7 @@ def test_a_published_system_is_asked_for_by_name_and_a_mismatch_is_said(flags, e
     if "preset" in (caution or ""):
         outputs.append(apl("report"))
     for output in outputs:
-        assert output.count("not due to the queries alone") == bool(caution)
+        assert output.count("as the experiment asks, so a gap is not due to the queries alone") == bool(caution)
         assert not caution or caution in output
         assert "‡" not in output
 

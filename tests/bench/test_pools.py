@@ -35,7 +35,7 @@ def shares(experiment, only=None):
 
 def test_a_deterministic_agent_has_a_spread_unless_the_pool_is_whole():
     drawn, whole = (compare(f"--agents herding --seeds 4 {QUICK} {flags}") for flags in ("", "--pool-share 1"))
-    assert (drawn.count("± 0.0"), whole.count("± 0.0")) == (1, 4)  # round 0 is zero-shot
+    assert (drawn.count("± 0.0"), whole.count("± 0.0")) == (1, 5)  # round 0 is zero-shot; the last is repeated
     assert ("each seed draws its own 80%" in drawn, "each seed draws its own" in whole.split("Every")[0]) == (
         True,
         False,

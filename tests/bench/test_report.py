@@ -161,7 +161,7 @@ def test_a_released_folder_opens_whole_and_without_torch():
         finals = [100 * float(row["accuracy"]) for row in results(RELEASED / f"{file}.csv", agent=agent, round=last)]
         table = report.find(id=f"part-{part}").find_next("table")
         [cell] = next(cells for name, cells in rows_of(table).items() if name.startswith(agent))
-        assert cell.startswith(f"{statistics.mean(finals):.1f} ± ")
+        assert cell.lstrip("(").startswith(f"{statistics.mean(finals):.1f} ± ")
 
 
 def test_names_stay_text_and_a_failure_is_shown():
@@ -206,3 +206,31 @@ def test_the_aggregates_and_the_seeds_to_come_are_shown():
     assert [panel.intervals["good"].value for panel in plot.panels] == pytest.approx([482 / 6, 100])
     assert texts(seeds).keys() == {"close"}
     assert all(re.fullmatch(r"about \d+", cell) for cell in texts(seeds)["close"])
+
+
+@pytest.mark.parametrize("seeds", [1, 3, 5])
+def test_a_caption_describes_only_the_intervals_that_are_there(seeds):
+    finals = {"random": LUCK[:seeds], "good": [0.8, 0.81, 0.8, 0.82, 0.8][:seeds]}
+    [comparison] = group_results([*made_up_results(finals, "a"), *made_up_results(finals, "b")])
+    exhibits = (*tables.aggregates(comparison), *figures.curves(comparison), *figures.gains(comparison))
+    aggregates, curves, gains = (" ".join(each.notes) for each in exhibits)
+    assert ["±" in aggregates, "band" in curves] == [seeds > 1] * 2
+    assert ["bootstrap" in aggregates, "band" in gains, "Holm" in gains] == [seeds >= 5] * 3
+    assert "above those of random" in aggregates
+
+
+def test_a_caption_says_why_nothing_is_set_against_a_baseline_that_failed():
+    finals = {"random": [*LUCK[:4], None], "good": LUCK[::-1], "poor": LUCK}
+    [comparison] = group_results([*made_up_results(finals, "a"), *made_up_results(finals, "b")])
+    for table in (*tables.differences(comparison), tables.labels_needed(comparison), *tables.aggregates(comparison)):
+        assert re.search("–: .*random is not ranked", table.notes[-1])
+    assert "probability" not in " ".join(next(figures.intervals(comparison)).notes)
+
+
+def test_a_caption_names_the_rows_without_queries_and_the_conditions_that_they_lack():
+    bound = made_up_results({"all": [0.9]}, is_bound=True, learner="upl")[:1]
+    [comparison] = group_results(made_up_results({"random": [0.5], "good": [0.6]}, self_training=True) + bound)
+    for each in (tables.accuracy(comparison, "final"), tables.episode_times(comparison), *figures.curves(comparison)):
+        assert each.notes[-1] == (
+            "all: no queries, so neither a budget nor a rank; learner upl, not residual; self-training off, not on."
+        )

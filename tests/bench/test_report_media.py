@@ -128,4 +128,7 @@ def test_a_phone_shows_all_and_its_reader_picks_agents_and_reads_values(browser)
             line = panel.locator(".hoverlayer .legendtext", has_text=start)
             expect(line).to_contain_text(f"{final:.1f} ± ", timeout=60_000)
         assert not panel.locator("a").count()
+        rewards = page.locator("figure", has_text="The reward of each round").get_by_role("img", name=SETS[0])
+        rewards.scroll_into_view_if_needed()
+        expect(rewards.locator(".xtick")).to_have_text(["0", "1", "2"], timeout=20_000)
     assert faults == []

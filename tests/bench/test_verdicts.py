@@ -18,7 +18,7 @@ from apl_bench.analysis import stats, verdicts
 from apl_bench.analysis.comparison import group_results
 from apl_bench.analysis.sources import read_sources
 from apl_bench.experiment import Experiment
-from apl_bench.report import tables
+from apl_bench.report import figures, tables
 from apl_bench.report.summary import print_summary
 from apl_bench.results.records import UNPLAYED
 from apl_bench.runner.session import run_experiment
@@ -155,8 +155,8 @@ def test_no_two_statements_conflict(monkeypatch):
 def test_the_answer_has_the_winner_its_gap_its_interval_and_the_labels_saved():
     # The gaps are 10 ± 1.58 points, and t(4) = 2.776. From 20%, good gains 4 points a label, and needs 30.
     assert said(USUAL) == (
-        "The winner is good, at 60.0%. It beats random by +10.0 points (+8.0 to +12.0). It reaches the final "
-        "accuracy of random with 8 labels (7 to 8) in place of 10, which saves 2 (20%)."
+        "The winner is good, at 60.0%. It beats random by +10.0 points (+8.0 to +12.0). Interpolated between rounds, "
+        "it reaches the final accuracy of random with 8 labels (7 to 8) in place of 10, which saves 2 (20%)."
     )
 
 
@@ -222,6 +222,20 @@ def test_copies_of_one_run_name_no_winner():
     assert "is not tested against random, since neither varies with the seed" in copies
 
 
+@pytest.mark.parametrize(
+    ("finals", "half"),
+    [
+        ({"random": 0.5 + NOISE, "new": 0.6 + 2 * NOISE}, 1.963),  # 2.776 · 1.58 / √5
+        ({"random": 0.5 + NOISE[:3], "new": 0.9 + 2 * NOISE[:3]}, math.nan),  # too few seeds
+        ({"random": np.full(9, 0.5), "new": np.full(9, 0.6)}, math.nan),  # copies of one run
+        ({"random": 0.5 + NOISE, "new": 0.6 + NOISE}, math.nan),  # the sign test finds nothing in five seeds
+    ],
+)
+def test_a_band_of_gains_excludes_zero_only_where_the_test_finds_a_gap(finals, half):
+    [plot] = figures.gains(*group_results(made_up_results(finals)))
+    assert plot.panels[0].lines["new"].half[-1] == pytest.approx(half, abs=0.001, nan_ok=True)
+
+
 def test_an_episode_that_lacks_rounds_counts_as_failed():
     assert "good: 1 of 5 failed." in said(USUAL[:-1])
 
@@ -272,12 +286,25 @@ def test_an_agents_own_settings_are_no_other_task():
 def test_areas_over_other_budgets_are_never_ranked():
     [comparison] = group_results(USUAL + with_more_labels(made_up_results({"rich": 0.9 - NOISE})), varies=["budget"])
     assert (comparison.ranking("a").names[0], comparison.ranking("a", "area").names) == ("rich", ["good", "random"])
+    assert "Areas are ranked only over the same span of labels." in tables.accuracy(comparison, "area").notes
+
+
+def test_a_row_of_another_task_is_in_brackets_also_where_nothing_is_ranked():
+    results = made_up_results({"random": 0.5 + NOISE}) + with_more_labels(made_up_results({"rich": 0.9 + NOISE}))
+    cells = column(tables.accuracy(*group_results(results), "final"), "a")
+    assert [cell.text for cell in cells.values()] == ["50.0 ± 2.0", "(90.0 ± 2.0)"]
+
+
+def test_rows_are_in_order_while_a_set_has_not_begun():
+    waiting = changed(made_up_results({"random": [None], "good": [None]}, "b"), status=UNPLAYED)
+    assert group_results(USUAL + waiting)[0].ranked_agents == ["good", "random"]
 
 
 def test_a_bound_is_ranked_only_as_the_baseline():
     bounds = made_up_results({"8-shot": 0.4 - NOISE, "all": 0.9 - NOISE}, is_bound=True)
     results = USUAL + changed([each for each in bounds if each.round], round=0, labels=80)
     assert group_results(results)[0].ranking("a").names == ["good", "random"]
+    assert "span of labels" not in " ".join(tables.accuracy(*group_results(results), "area").notes)
     assert group_results(results, baseline="8-shot")[0].ranking("a").names == ["good", "random", "8-shot"]
     assert "8-shot: labels 80, not 10; rounds 0, not 1." in said(results, baseline="8-shot")
 

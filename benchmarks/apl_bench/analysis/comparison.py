@@ -161,8 +161,8 @@ class Comparison:
     @cached_property
     def ranked_agents(self) -> list[str]:
         """The agents in the order of every table and legend: the ranked ones best first, and then the others."""
-        ranking = self.overall if len(self.datasets) > 1 else self.ranking(self.datasets[0])
-        ranked = [name for name in ranking.names if name in self.agents]
+        rankings = (self.overall, *map(self.ranking, self.datasets))  # a set may not have begun
+        ranked = [name for name in next((each.names for each in rankings if each.names), []) if name in self.agents]
         return [*ranked, *(name for name in self.agents if name not in ranked)]
 
     def ranking(self, data: str, measure: str = "final") -> Ranking:

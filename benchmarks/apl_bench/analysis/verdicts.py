@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from apl_bench.analysis import stats
+from apl_bench.analysis import stats, tasks
 from apl_bench.analysis.comparison import APART, VARIED, Caution, Comparison
 from apl_bench.analysis.ranking import PairedTest, Ranking
 from apl_bench.results.records import kind_of
@@ -20,12 +20,6 @@ INTERVALS = (
     "where the gap is significant."
 )
 """How to read the intervals of the sentences and of the tables of tests."""
-AGGREGATES = (
-    "The interquartile mean is over all sets and seeds. The probability of improvement is the chance that a run ends "
-    "above a run of the baseline on the same set. Both have 95% stratified bootstrap intervals, which are not tests. "
-    "The probability's is widened to reach 50% unless the paired test is significant."
-)
-"""How to read the aggregates across data sets."""
 
 _MAX_NAMES = 3  # of a list in an answer
 
@@ -68,6 +62,35 @@ def mark_notes(comparison: Comparison) -> list[str]:
     if apart := _listed({data: each.apart for data, each in standings.items()}):
         notes.append(f"{APART}: plays another task than {references}, and is not ranked. {apart}")
     return notes
+
+
+def bound_notes(comparison: Comparison) -> list[str]:
+    """Name the rows that make no queries and are not ranked, and say what else of the conditions they do not share."""
+    remarks: dict[str, dict[str, str]] = {data: {} for data in comparison.datasets}
+    for (name, data), runs in comparison.runs.items():
+        if name in comparison.contenders:
+            continue
+        remarks[data][name] = "no queries, so neither a budget nor a rank"
+        if len(runs.seeds) and (reference := comparison.standings[data].reference):
+            own, usual = tasks.tasks_of({name: runs, reference: comparison.runs[reference, data]}).values()
+            if keys := [key for key in tasks.differences(own, usual) if tasks.topic_of(key) != "budget"]:
+                remarks[data][name] += f"; {tasks.describe(keys, own, usual)}"
+    return [listed] if (listed := _listed(remarks)) else []
+
+
+def describe_aggregates(comparison: Comparison) -> list[str]:
+    """Explain the aggregates across the data sets, and their intervals if they have any."""
+    overall, baseline = comparison.overall, comparison.baseline
+    notes = {
+        "The interquartile mean is over all sets and seeds.": True,
+        f"The probability of improvement is how often a row's runs ended above those of {baseline} on the same set, "
+        "over all pairs of seeds and with a tie as half.": baseline in overall,
+        "Their intervals are 95% stratified bootstrap ones, and are not tests. The probability's is widened to reach "
+        "50% unless the paired test is significant.": overall.is_tested and baseline in overall,
+        "Its interval is a 95% stratified bootstrap one, and is no test.": overall.is_tested
+        and baseline not in overall,
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
 def cautions(comparison: Comparison) -> list[Caution]:
@@ -191,8 +214,8 @@ def _saving(comparison: Comparison, data: str) -> Iterator[str]:
         value, low, high, theirs = map(round, (*own, usual.value))
         saving = f"which saves {theirs - value:,} ({1 - value / theirs:.0%})" if value < theirs else "so it saves none"
         yield (
-            f"It reaches the final accuracy of {comparison.label(baseline)} with {value:,} labels ({low:,} to "
-            f"{high:,}) in place of {theirs:,}, {saving}."
+            f"Interpolated between rounds, it reaches the final accuracy of {comparison.label(baseline)} with "
+            f"{value:,} labels ({low:,} to {high:,}) in place of {theirs:,}, {saving}."
         )
 
 

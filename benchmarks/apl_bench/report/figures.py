@@ -40,29 +40,35 @@ def curves(comparison: Comparison) -> Iterator[LinePlot]:
             elif runs:
                 lines[comparison.label(name)] = Line(runs.labels, *stats.band(100 * runs["accuracy"]))
         panels.append(Panel(title=data, y_label="accuracy, %", lines=lines, levels=levels))
-    notes = ["Lines are means over seeds, and a band is one row's 95% confidence interval."]
-    notes += ["Grey level lines make no queries."] * any(panel.levels for panel in panels)
+    notes = ["Lines are means over seeds.", *["A band is one row's 95% confidence interval."] * _has_bands(panels)]
+    notes += ["Grey level lines make no queries.", *verdicts.bound_notes(comparison)] * any(
+        panel.levels for panel in panels
+    )
     title = f"{accuracy_name(comparison).capitalize()} in %, against the number of labels"
     return _line_plot(comparison, "curves", title, notes, "labels", panels)
 
 
 def gains(comparison: Comparison) -> Iterator[LinePlot]:
-    """Plot each ranked agent's paired lead over the baseline."""
+    """Plot each ranked agent's paired lead over the baseline. Only a tested one has a band, which reads as a test."""
     panels = []
     for data, standing in comparison.standings.items():
-        lines, baseline = {}, standing.runs.get(comparison.baseline)
+        lines, ranking, baseline = {}, standing.ranking, standing.runs.get(comparison.baseline)
         for name, runs in standing.runs.items():
             if baseline and runs is not baseline and np.array_equal(runs.labels, baseline.labels):
-                lead = stats.band(100 * (runs["accuracy"] - baseline["accuracy"]), standing.ranking.level)
-                lines[comparison.label(name)] = Line(runs.labels, *lead)
+                leads = runs["accuracy"] - baseline["accuracy"]
+                mean, _, high = 100 * np.transpose([stats.paired_interval(each, ranking.level) for each in leads.T])
+                test = ranking.test(name, comparison.baseline)
+                has_band = np.isfinite(high) & bool(test and test.p is not None)
+                lines[comparison.label(name)] = Line(runs.labels, mean, np.where(has_band, high - mean, np.nan))
         levels = {comparison.label(comparison.baseline): 0.0} if lines else {}
         panels.append(Panel(title=data, y_label="lead, points", lines=lines, levels=levels))
     title = f"Points of {accuracy_name(comparison)} over {comparison.baseline}, against the number of labels"
-    note = (
-        "Lines are means of differences that are paired by seed. Bands are of 95% or more, as Holm's correction "
-        "makes the intervals of the final tests."
+    bands = (
+        "A band is the paired 95% interval, widened by Holm's correction as for the test of the final gap. Only its "
+        "end is a test, and a row that is not tested has none."
     )
-    return _line_plot(comparison, "gains", title, [note], "labels", panels)
+    notes = ["Lines are means of differences that are paired by seed.", *[bands] * _has_bands(panels)]
+    return _line_plot(comparison, "gains", title, notes, "labels", panels)
 
 
 def intervals(comparison: Comparison) -> Iterator[IntervalPlot]:
@@ -82,7 +88,7 @@ def intervals(comparison: Comparison) -> Iterator[IntervalPlot]:
     yield IntervalPlot(
         name="intervals",
         title=f"Final {accuracy_name(comparison)} across {len(comparison.datasets)} sets",
-        notes=[verdicts.AGGREGATES],
+        notes=verdicts.describe_aggregates(comparison),
         panels=panels,
         looks={label(name): looks[label(name)] for name in names},
     )
@@ -165,6 +171,10 @@ def losses(comparison: Comparison) -> Iterator[LinePlot]:
     }
     note = "They are PSP's eq. 6, 8 and 12, averaged over a round's gradient steps."
     return _by_round(comparison, "losses", "The losses of the soft actor-critic", measures, note, digits=4)
+
+
+def _has_bands(panels: list[Panel]) -> bool:
+    return any(np.isfinite(line.half).any() for panel in panels for line in panel.lines.values())
 
 
 def _share_of_labels(comparison: Comparison, column: str, title: str, y_label: str) -> Iterator[LinePlot]:

@@ -64,6 +64,7 @@ function drawLines(box, plot, panel, hidden) {
     traces.push(trace(label, { x: everyX, y: everyX.map(() => level), mode: "lines", hovertemplate: `%{y:${number}}` }));
   }
   const xaxis = { ...AXIS, title: { text: plot.x_label }, hoverformat: ",.0f", spikethickness: 1, spikedash: "solid" };
+  if (everyX.at(-1) - everyX[0] < 8) xaxis.dtick = 1; // there is no half round
   xaxis.unifiedhovertitle = { text: `${plot.x_label}: %{x:,.0f}` };
   const yaxis = { ...AXIS, title: { text: plain(panel.y_label) } };
   const hover = { hovermode: "x unified", hoversort: "value descending", hoverdistance: -1 };

@@ -44,5 +44,6 @@ def _notes(comparison: Comparison, table: Table) -> Iterator[str]:
         yield verdicts.describe_arrows(comparison.baseline)
     if comparison.is_tested:
         yield verdicts.INTERVALS
+    yield from verdicts.bound_notes(comparison)
     yield from verdicts.mark_notes(comparison)
     yield from (f"Caution: {' '.join(caution).strip()}" for caution in verdicts.cautions(comparison))

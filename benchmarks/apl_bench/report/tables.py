@@ -18,7 +18,7 @@ from apl_bench.results.records import HEURISTICS, OVERLAPS
 Formatter = Callable[[Runs], str | Cell]
 
 _SPREAD = "± is half the 95% confidence interval of a row's mean over seeds."
-_BOLD = "Bold is the highest mean, which need not be a winner."
+_BOLD = "Bold is the highest mean of the ranked rows, which need not be a winner."
 
 
 def accuracy(comparison: Comparison, measure: str) -> Table:
@@ -31,7 +31,9 @@ def accuracy(comparison: Comparison, measure: str) -> Table:
         text = format_percent(runs[measure]) + format_arrow(ranking.test(name, comparison.baseline))
         if runs.flaw:
             return Cell(f"({text}), {runs.flaw}")
-        is_unranked = ranking.names and name in comparison.contenders and name not in ranking
+        standing = comparison.standings[runs.facts.data]
+        has_rivals = ranking.names or name in (*standing.runs, *standing.apart, *standing.unsettled)
+        is_unranked = has_rivals and name in comparison.contenders and name not in ranking
         return Cell(f"({text})" if is_unranked else text, bold=ranking.is_highest(name))
 
     extra_columns: dict[str, dict[str, str]] = {}
@@ -50,12 +52,14 @@ def accuracy(comparison: Comparison, measure: str) -> Table:
 
     texts = [cell.text for group in groups for row in group for cell in row[1:]]
     is_tested = any(each.is_tested and comparison.baseline in each for each in rankings.values())
+    has_other_spans = any(name not in rankings[data] for data in datasets for name in comparison.standings[data].runs)
     notes = {
         _SPREAD: any("±" in text for text in texts),
         _BOLD: any(each.names for each in rankings.values()),
         verdicts.describe_arrows(comparison.baseline): is_tested,
         "A figure in brackets is not ranked.": any(text.startswith("(") for text in texts),
-        "The rows below the rule make no queries.": all(groups),
+        "Areas are ranked only over the same span of labels.": has_other_spans and comparison.agents,
+        "The mean rank is over the sets, among the rows that are ranked on all of them; 1 is the best.": ranks,
     }
     what = accuracy_name(comparison)
     return Table(
@@ -63,7 +67,7 @@ def accuracy(comparison: Comparison, measure: str) -> Table:
         title=f"Final {what}, in %" if is_final else f"Area under the learning curve, as mean {what} in %",
         header=["", *datasets, *extra_columns],
         groups=groups,
-        notes=[note for note, applies in notes.items() if applies],
+        notes=[note for note, applies in notes.items() if applies] + verdicts.bound_notes(comparison) * is_final,
     )
 
 
@@ -89,10 +93,11 @@ def aggregates(comparison: Comparison) -> Iterator[Table]:
             header=["", "mean", f"points over {baseline}", "interquartile mean", "probability of improvement, %"],
             groups=[rows],
             notes=[
-                _SPREAD,
+                *[_SPREAD] * (overall.seeds > 1),
                 _BOLD,
-                verdicts.AGGREGATES,
-                *([verdicts.describe_arrows(baseline), verdicts.INTERVALS] if overall.is_tested else []),
+                *verdicts.describe_aggregates(comparison),
+                *[verdicts.describe_arrows(baseline), verdicts.INTERVALS] * (overall.is_tested and baseline in overall),
+                *[f"{MISSING}: {baseline} is not ranked on every set."] * (baseline not in overall),
             ],
         )
 
@@ -112,12 +117,13 @@ def differences(comparison: Comparison) -> Iterator[Table]:
 
     bold = "The p-values have that correction, and those under 0.05 are bold."
     if names := _rivals(comparison):
+        rows = _rows(comparison, names, format_runs)
         yield Table(
             name="tests",
             title=f"Points of final {accuracy_name(comparison)} over {comparison.baseline}",
             header=["", *comparison.datasets],
-            groups=[_rows(comparison, names, format_runs)],
-            notes=[verdicts.INTERVALS, bold] * comparison.is_tested,
+            groups=[rows],
+            notes=[verdicts.INTERVALS, bold] * comparison.is_tested + _explain_dashes(comparison, rows),
         )
 
 
@@ -155,15 +161,19 @@ def labels_needed(comparison: Comparison) -> Table:
         value, low, high = (never if each == math.inf else format_number(each, 0) for each in reach)
         return value if math.isnan(reach.low) or reach.low == math.inf else f"{value} ({low} to {high})"
 
-    notes = ["From there on, the mean curve stays at that accuracy or above it. >N: not within the budget."]
+    rows = _rows(comparison, comparison.ranked_agents, format_runs)
+    notes = [
+        "From there on, the mean curve stays at that accuracy or above it. The curve is interpolated between rounds. "
+        ">N: not within the budget."
+    ]
     if comparison.is_tested:
         notes.append("In brackets, the same for the edges of its paired 95% band, widened by Holm's correction.")
     return Table(
         name="labels",
         title=f"Labels needed to reach the final accuracy of {comparison.baseline}",
         header=["", *comparison.datasets],
-        groups=[_rows(comparison, comparison.ranked_agents, format_runs)],
-        notes=notes,
+        groups=[rows],
+        notes=notes + _explain_dashes(comparison, rows),
     )
 
 
@@ -221,7 +231,10 @@ def episode_times(comparison: Comparison) -> Table:
         title="Seconds for an episode, the median",
         header=["", *comparison.datasets],
         groups=[_rows(comparison, names, format_runs) for names in (comparison.ranked_agents, comparison.bounds)],
-        notes=["By the clock, the agent's time included, so it depends on what else the machine was doing."],
+        notes=[
+            "By the clock, the agent's time included, so it depends on what else the machine was doing.",
+            *verdicts.bound_notes(comparison),
+        ],
     )
 
 
@@ -287,6 +300,12 @@ def _rows(comparison: Comparison, names: Sequence[str], format_runs: Formatter) 
         + [result_cell(comparison, name, data, format_runs) for data in comparison.datasets]
         for name in names
     ]
+
+
+def _explain_dashes(comparison: Comparison, rows: Sequence[list[Cell]]) -> list[str]:
+    """Explain the empty cells of a table that sets rows against the baseline, if it has any."""
+    note = f"{MISSING}: the row or {comparison.baseline} is not ranked on that set."
+    return [note] * any(cell.text == MISSING for row in rows for cell in row[1:])
 
 
 def _seed_counts(comparison: Comparison, name: str) -> str:
