@@ -63,14 +63,31 @@ function actionFor(event) {
 }
 
 let typedAt = -Infinity;
-let byLetter = null; // the answer that the last key gave, if that was N or S
+let word = null; // the letters just pressed, which may turn out to begin a name, and how things were before them
 
-/** A letter that means nothing shows that a name is being typed outside the search. Its other letters meant nothing either. */
+function noteLetter({ key, timeStamp, ctrlKey, metaKey }) {
+  const letter = key.toLowerCase();
+  if (!/^[blnprs]$/.test(letter) || ctrlKey || metaKey) return void (word = null);
+  const { view, currentId, given } = session;
+  if (!continuesWord(timeStamp) || letter === word.letter) word = { view, currentId, given: new Set(given) };
+  Object.assign(word, { letter, at: timeStamp });
+}
+
+const continuesWord = (time) => word !== null && time - word.at < TYPING_MS / 2;
+
+function takeBackWord() {
+  while (session.given.length && !word.given.has(session.given.at(-1))) undo();
+  if (session.view !== word.view && ["label", "review"].includes(word.view)) show(word.view, word.currentId);
+}
+
+/** A letter that means nothing, or an A within a word, shows that a name is being typed outside the search. */
 function isStrayTyping(event) {
   const isText = (event.key.length === 1 || event.key === "Enter") && event.key !== "/" && !event.ctrlKey && !event.metaKey;
-  const isStray = /^\p{L}$/u.test(event.key) && !actionFor(event);
+  const isInWord = continuesWord(event.timeStamp);
+  const isStray = /^\p{L}$/u.test(event.key) && (!actionFor(event) || (isInWord && /a/i.test(event.key)));
   if (!isText || !(isStray || event.timeStamp - typedAt < TYPING_MS)) return false;
-  if (byLetter && byLetter.answer === session.given.at(-1) && event.timeStamp - byLetter.at < TYPING_MS / 2) undo();
+  if (isInWord) takeBackWord();
+  word = null;
   typedAt = event.timeStamp;
   toast("To search the classes, press / first.");
   return true;
@@ -81,6 +98,7 @@ addEventListener("keydown", (event) => {
   if ($("ask").open) return $("ask-options").children[digitOf(event) - 1]?.click();
   if (event.key === "Escape") {
     typedAt = -Infinity;
+    word = null;
     if (isGrid() && session.listing && !event.target.closest("input")) clearSelection();
     leaveSearch();
     revealPicture();
@@ -91,9 +109,8 @@ addEventListener("keydown", (event) => {
   const action = actionFor(event);
   if (!action) return;
   event.preventDefault();
-  const answers = session.given.length;
+  noteLetter(event);
   action();
-  byLetter = /^[ns]$/i.test(event.key) && session.given.length > answers && { answer: session.given.at(-1), at: event.timeStamp };
 });
 
 $("new-class").addEventListener("keydown", (event) => {
