@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from apl_gym.data.junk import NONE_OF_THESE
+from apl_gym.data.junk import NONE_OF_THESE, means_junk
 from apl_gym.errors import AplError, InputError, unknown_name
 from apl_gym.utils.text import folded
 
@@ -67,6 +67,7 @@ _ANSWERS = "SELECT request, image, label, source FROM standing"
 _LABEL = "(SELECT label FROM standing WHERE standing.image = questions.image)"
 _IN_GROUP = "(request = ? OR request BETWEEN ? AND ?)"
 _PRESENT = "+image IN present"  # the plus keeps SQLite from looking up every image of the folder among the questions
+_OPEN_BATCH = f"SELECT min(batch) FROM questions WHERE {_PRESENT} AND {_LABEL} IS NULL"
 
 
 @dataclass(frozen=True)
@@ -354,7 +355,9 @@ class ClassTable:
             self._db.set_fact("keys", [name or next(new, None) for name in keys])
 
     def _put(self, name: str, origin: str) -> None:
-        if folded(name) in NO_CLASS:
+        # A table's "none of these" is read as junk too. A project that has such a class already keeps it.
+        is_new = not self._db.execute("SELECT 1 FROM classes WHERE folded = ?", folded(name))
+        if folded(name) in NO_CLASS or (is_new and means_junk(name)):
             raise InputError(f"{name!r} is an answer of its own, and cannot be a class.")
         self._db.execute(
             "INSERT INTO classes VALUES (NULL, ?, ?, ?) "
@@ -430,18 +433,22 @@ class AnswerTable:
     def undo(self, request: str) -> int:
         """Take back the answer with this id, or its whole group, and restore those that were replaced.
 
+        A question joins the open batch if that is another, as after `unskip`, so that it can be answered again at once.
+
         Returns:
             How many answers were taken back. One that has been replaced or undone since is left as it is.
         """
         with self._db.transaction():
             # The plus keeps SQLite to the index of ids.
             rows = self._db.execute(
-                f"SELECT id, replaces FROM answers WHERE {_IN_GROUP} AND +status = 'standing'",
+                f"SELECT id, replaces, image, source FROM answers WHERE {_IN_GROUP} AND +status = 'standing'",
                 *_group_bounds(request),
             )
-            for number, earlier in rows:
+            for number, earlier, image, source in rows:
                 self._db.execute("UPDATE answers SET status = 'undone' WHERE id = ?", number)
                 self._db.execute("UPDATE answers SET status = 'standing' WHERE id = ?", earlier)
+                if source == "answer" and (batch := self._db.value(_OPEN_BATCH)) is not None:
+                    self._db.execute("UPDATE questions SET batch = ? WHERE image = ?", batch, image)
         return len(rows)
 
     def unskip(self) -> None:
@@ -491,7 +498,7 @@ class QuestionTable:
 
     def open_batch(self) -> int | None:
         """Find the earliest batch that lacks an answer, if any. Undo thus leads back through the batches."""
-        return self._db.value(f"SELECT min(batch) FROM questions WHERE {_PRESENT} AND {_LABEL} IS NULL")
+        return self._db.value(_OPEN_BATCH)
 
     def batch(self, number: int | None) -> list[tuple[str, Guesses, str | None]]:
         """List each image of a batch with its guesses, less any class that was removed, and its answer."""

@@ -64,6 +64,25 @@ def test_skipped_questions_come_back_before_any_other(start):
     assert labeller.ask() == waiting
 
 
+def test_an_undone_question_is_asked_at_once_although_skipped_ones_came_back(start):
+    labeller = start()
+    skipped, answered, *_ = labeller.ask()
+    labeller.skip(skipped)
+    labeller.tell(answered, "red")
+    labeller.unskip()
+    labeller.undo()
+    assert labeller.ask() == [skipped, answered]
+
+
+def test_none_of_these_is_no_name_for_a_new_class(start):
+    labeller = start()
+    for name in ("none of these", "None_of_these", "[none of these]"):
+        with pytest.raises(InputError, match="an answer of its own"):
+            labeller.add_class(name)
+    labeller.database.execute("INSERT INTO classes VALUES (NULL, 'none of these', 'none of these', 'listed')")
+    assert start([*CLASSES, "none of these"]).classes == (*CLASSES, "none of these")  # an older project still opens
+
+
 def test_a_removed_class_stays_removed_until_it_is_asked_for_again(start, tmp_path):
     (table := tmp_path / "known.csv").write_text("path,label\nred-0.png,green")
     labeller = start(labels=table)
