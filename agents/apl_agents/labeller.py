@@ -75,6 +75,7 @@ class Labeller(Project):
         agent_name: Its name.
         settings: The settings in use.
         seed: The seed in use.
+        waits_for_images: Whether `ask` is waiting for more images to be embedded in the background.
 
     Raises:
         InputError: If an argument is wrong, or no classes are known.
@@ -101,7 +102,7 @@ class Labeller(Project):
             raise InputError(f"An agent's settings go by name, as in herding.width=0.5, not as {agent_settings!r}.")
         if not (isinstance(random_share, int | float) and 0 <= random_share <= 1):
             raise InputError(f"`random_share` must be a number from 0 to 1, not {random_share!r}.")
-        self._random_share = random_share
+        self._random_share, self.waits_for_images = random_share, False
         if agent is not None:
             keywords.setdefault("self_training", resolve(agent).self_training)
         super().__init__(
@@ -130,9 +131,11 @@ class Labeller(Project):
         Raises:
             AplError: If the backbone cannot be loaded, or the store cannot be written.
         """
-        with self._fit_lock:
-            while self.questions.open_batch() is None and self.progress().left:
-                self._pick_batch()
+        while self._needs_batch():
+            self._wait_for_candidates()  # without the lock, so that the review and the predictions go on meanwhile
+            with self._fit_lock:
+                if self._needs_batch():
+                    self._pick_batch()
         return [question for question in self.batch() if question.label is None]
 
     def batch(self) -> list[Question]:
@@ -172,10 +175,20 @@ class Labeller(Project):
         self._agent_classes = names
         self._pending: _PendingStep | None = None
 
+    def _needs_batch(self) -> bool:
+        return self.questions.open_batch() is None and self.progress().left > 0
+
+    def _wait_for_candidates(self) -> None:
+        answered = [self.collection.rows[answer.image] for answer in self.answers.current()]
+        self.waits_for_images = True
+        try:
+            self.embeddings.wait(_LEAST_CANDIDATES, answered)
+        finally:
+            self.waits_for_images = False
+
     @deterministic_cuda()
     def _pick_batch(self) -> None:
         """Finish the last round with its answers, and begin the next with the agent's query."""
-        self.embeddings.wait(_LEAST_CANDIDATES, [self.collection.rows[each.image] for each in self.answers.current()])
         names, answers = self._classes_and_answers()
         if names != self._agent_classes:
             self._start_agent(names)

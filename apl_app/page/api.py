@@ -142,6 +142,7 @@ def _answering_routes(labeller: Labeller, facts: Json) -> APIRouter:
             "progress": dataclasses.asdict(progress) | {"counts": list(progress.counts.items())},
             "embedded": labeller.embeddings.ready,
             "embedding_failure": stream and stream.failure and shown(stream.failure),
+            "waits_for_images": labeller.waits_for_images,
             "unreadable": len(stream.unreadable) if stream else 0,
             "keys": keys,
             "most_at_once": _MAX_AT_ONCE,
@@ -220,6 +221,7 @@ def _reading_routes(labeller: Labeller) -> APIRouter:
         *history, now = labeller.accuracy_history()
         return {
             "now": _estimate_json(now) if now.images and now.answers else None,
+            "ready_are_answered": not now.images,
             "by_class": [(name, _estimate_json(each)) for name, each in now.by_class.items() if each.images],
             "history": [_estimate_json(each) for each in history if each.images and each.answers],
         }

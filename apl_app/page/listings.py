@@ -24,20 +24,12 @@ class Listings:
         self._project = project
         self._lists: OrderedDict[str, Entries] = OrderedDict()
         self._ranking: tuple[object, dict[str, Entries]] = None, {}
-        self._lock = threading.Lock()
+        self._lock, self._ranking_lock = threading.Lock(), threading.Lock()
 
     def predicted(self, label: str | None) -> dict[str, Any]:
         """List the unanswered images that are predicted as a class, by default the first that has any."""
-        project = self._project
-        basis = project.classes, project.answers.current(), project.embeddings.ready
-        ranked_for, ranked = self._ranking
-        if ranked_for != basis:
-            ranked = {
-                name: [(project.collection.ids[str(each.path)], each.confidence) for each in group]
-                for name, group in project.predictions_by_class().items()
-            }
-            self._ranking = basis, ranked
-        label = label or next((name for name, entries in ranked.items() if entries), basis[0][0])
+        ranked = self._ranked()
+        label = label or next((name for name, entries in ranked.items() if entries), next(iter(ranked)))
         if label not in ranked:
             raise InputError(f"There is no class {label!r}.")
         return self._keep(label, ranked[label]) | {"sizes": [(name, len(entries)) for name, entries in ranked.items()]}
@@ -59,6 +51,19 @@ class Listings:
                 {"id": image, "name": shown(names[image][0]), "confidence": confidence, "label": label_of(image)}
                 for image, confidence in entries
             ]
+
+    def _ranked(self) -> dict[str, Entries]:
+        """Rank the predictions once for all the requests that come meanwhile, since it can take many seconds."""
+        project = self._project
+        with self._ranking_lock:
+            basis = project.classes, project.answers.current(), project.embeddings.ready
+            if self._ranking[0] != basis:
+                ranked: dict[str, Entries] = {
+                    name: [(project.collection.ids[str(each.path)], each.confidence) for each in group]
+                    for name, group in project.predictions_by_class().items()
+                }
+                self._ranking = basis, ranked
+            return self._ranking[1]
 
     def _keep(self, label: str, entries: Entries) -> dict[str, Any]:
         listing = uuid.uuid4().hex

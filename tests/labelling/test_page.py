@@ -2,6 +2,7 @@
 
 import csv
 import queue
+import threading
 import webbrowser
 
 import numpy as np
@@ -192,9 +193,13 @@ def test_doubled_held_and_early_input_answers_no_second_image(page, start):
         asked(page)
         page.keyboard.down("3")  # the keyboard repeats it
         page.keyboard.up("3")
-        burst(page, "nuns1")  # a name, typed without the slash
+        name = asked(page)
+        for typed in ("nuns1", "navy", "snow", "rat"):  # names, typed without the slash
+            page.keyboard.press("Escape")
+            burst(page, typed)
+            assert (asked(page), page.locator("#new-class:focus").count()) == (name, 0)
         saved(page)
-        assert labeller.labels() == given
+        assert (labeller.labels(), labeller.progress().skipped) == (given, 0)
 
         double_tap(page, page.locator("#undo"))
         given.popitem()
@@ -380,3 +385,36 @@ def test_the_estimate_the_embedding_and_a_guess_of_junk_are_shown(page, start, m
         page.get_by_text("See it by class").click()
         expect(page.get_by_title("Look through red").locator(".accuracy")).to_have_text("70%50–90")
         expect(page.locator("#counts")).to_contain_text(NONE_OF_THESE)
+
+        history[-1] = Accuracy(estimate=0.8, low=0.5, high=1, answers=80, images=5)
+        labeller.tell_many(list(labeller.collection.ids)[5:], "red")
+        page.reload()
+        expect(page.locator("#advice")).to_contain_text("So few images are left")
+
+
+def test_the_page_says_that_it_waits_for_images_and_that_embedding_has_failed(page, start, model, monkeypatch):
+    may_fail, encode = threading.Event(), model.encode_images
+
+    def encode_four(batch):
+        if model.images >= 4 and may_fail.wait(60):
+            raise MemoryError("No room.")
+        return encode(batch)
+
+    monkeypatch.setattr(model, "encode_images", encode_four)
+    monkeypatch.setattr("apl_agents.labeller._LEAST_CANDIDATES", 4)
+    labeller = start(background=True, learner="residual")
+    for question in labeller.ask():
+        labeller.tell(question, truth(question.name))
+
+    def shows(element, text):
+        page.evaluate("dispatchEvent(new Event('focus'))")  # it then looks at once
+        expect(page.locator(element)).to_contain_text(text)
+
+    with served(labeller) as address, pytest.warns(UserWarning, match="Embedding has stopped"):  # noqa: PT031
+        with page.expect_request("**/api/batch"):
+            page.goto(address)
+        shows("#empty", "Waiting until more images are ready")
+        may_fail.set()
+        shows("#empty", "No room. Your answers are saved. Stop the command and run it again")
+        shows("#embedding.failed", "4 of 36 images are ready. Embedding has stopped with 32 images to go")
+        shows("#advice", "Every image that is ready has an answer.")

@@ -4,6 +4,7 @@ import { $, fill, number, percent, say } from "./dom.js";
 import { imagesLeft, session } from "./session.js";
 
 const WIDE_INTERVAL = 0.25;
+const FEW_IMAGES = 20; // whose luck alone makes the interval wide
 const LEAST_SPAN = 20; // answers, for a trend
 const CLEAR_CHANGE = 2; // points
 const MANY = 0.05; // of the images
@@ -16,14 +17,20 @@ export function drawEstimate() {
   say("estimate", now ? percent(now.estimate) : "–");
   say("interval", now ? `probably ${percent(now.low)} to ${percent(now.high)}` : "");
   say("estimate-of", left > 0 ? "estimated accuracy on the images without an answer" : "No image is left to predict.");
-  say("advice", now ? advice(now, history) : left > 0 ? "The estimate comes after the first batch." : "");
+  say("advice", now ? advice(now, history, left) : left > 0 ? whyNone() : "");
   $("by-class").hidden = !now || session.view === "predicted";
   $("chart").toggleAttribute("hidden", history.length < 2);
   if (history.length > 1) fill($("chart"), [history], chart);
 }
 
-function advice(now, history) {
-  if (now.high - now.low > WIDE_INTERVAL) return "It is too early to tell. More answers will narrow the range.";
+const whyNone = () =>
+  session.accuracy?.ready_are_answered ? "Every image that is ready has an answer." : "The estimate comes after the first batch.";
+
+function advice(now, history, left) {
+  if (now.high - now.low > WIDE_INTERVAL) {
+    if (left <= FEW_IMAGES) return "So few images are left that the range stays wide. You could answer them all.";
+    return "It is too early to tell. More answers will narrow the range.";
+  }
   const earlier = history.findLast(({ answers }) => now.answers - answers >= Math.max(LEAST_SPAN, now.answers / 3));
   if (!earlier) return "A few more batches will show whether it is still improving.";
   const points = Math.round(100 * now.estimate) - Math.round(100 * earlier.estimate);

@@ -7,6 +7,7 @@ import { imageAddress } from "./server.js";
 import { current, isGrid, isWaiting, NONE, select, session, SKIPPED } from "./session.js";
 
 const PRELOADED = 10;
+const WAITING_FOR_IMAGES = "Waiting until more images are ready…";
 const picture = $("picture");
 let preloaded = new Map(); // by address, so that the next picture is there the moment it is wanted
 let tiles = new Map(); // by image, kept between drawings, so that they neither flicker nor lose a click
@@ -72,7 +73,7 @@ function preload(item) {
 
 function prompt(item, selected) {
   if (session.blocking) return "One moment…";
-  if (isWaiting()) return "Learning from your answers…";
+  if (isWaiting()) return session.state.waits_for_images ? WAITING_FOR_IMAGES : "Learning from your answers…";
   if (!item && !selected) return "";
   const named = (label) => (label === NONE ? "“none of these”" : `“${label}”`);
   if (selected > 1) {
@@ -117,9 +118,11 @@ function standing(item) {
 function drawEmpty() {
   const { view, failure, state, gridLabel } = session;
   const { skipped } = state.progress;
-  const busy = { label: "Choosing the next batch…", predicted: "Sorting the predictions…" }[view] ?? "Looking through your labels…";
+  const choosing = state.waits_for_images ? WAITING_FOR_IMAGES : "Choosing the next batch…";
+  const busy = { label: choosing, predicted: "Sorting the predictions…" }[view] ?? "Looking through your labels…";
+  const remedy = state.embedding_failure ? "Stop the command and run it again, and then press L." : "Press L to go on.";
   const [title, text] = failure
-    ? [view === "label" ? "No batch could be chosen" : "This list could not be made", `${failure} Your answers are saved. Press L to go on.`]
+    ? [view === "label" ? "No batch could be chosen" : "This list could not be made", `${failure} Your answers are saved. ${remedy}`]
     : isWaiting()
       ? [busy, ""]
       : {
