@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import sys
 import tomllib
 from pathlib import Path
@@ -86,7 +87,7 @@ def check_own_learner(output):
     results = Path("results/results.csv").read_text(encoding="utf-8")
     assert ",my_learner:ClassMeans," in results
     assert ",residual," in results
-    assert "by paired tests" in output
+    assert re.search("(Its gap to|It beats) class means†", output)
 
 
 def check_report(output):
