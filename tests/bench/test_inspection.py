@@ -120,6 +120,7 @@ def test_a_users_own_metrics_are_logged_and_no_name_leaves_the_folder():
     assert len([*Path("odd/tensorboard/rounds=1/things").glob("*odd-*/seed-0/*tfevents*")]) == 1
 
 
+@pytest.mark.timed  # the bar moves by the estimated seconds
 def test_a_slow_rounds_steps_show_under_the_comparisons_bar(monkeypatch):
     screen, fit = io.StringIO(), Residual.fit
 
