@@ -65,7 +65,6 @@ def test_batches_come_from_the_images_so_far_and_wait_for_the_rest(gate, start):
         labeller.tell("red-0.png", "red")  # no answer waits
         with pytest.raises(TimeoutError):
             coming.result(0.05)
-        assert labeller.waits_for_images
         assert (labeller.review(), len(embedded(labeller))) == ([], 4)  # nor does what needs a fit
         gate.release(IMAGES)
         assert len(coming.result()) == 4

@@ -1,8 +1,12 @@
 """Answers for many images at once, and a person's decisions about labels and classes, which must last."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from labelling.colours import CLASSES, answer_batch, truth
 
+from apl_app.page.listings import Listings
 from apl_gym.data.junk import NONE_OF_THESE
 from apl_gym.errors import InputError
 
@@ -35,6 +39,15 @@ def test_many_answers_are_stored_and_undone_as_one(start):
     assert labeller.labels() == dict.fromkeys(REDS, "red")
     labeller.undo()
     assert labeller.labels() == {REDS[0]: "blue"}
+
+
+def test_lists_that_are_asked_for_together_share_one_ranking(start, monkeypatch):
+    labeller, calls = start(), []
+    ranked = labeller.predictions_by_class()
+    monkeypatch.setattr(labeller, "predictions_by_class", lambda: (calls.append(time.sleep(0.05)), ranked)[1])
+    with ThreadPoolExecutor(3) as threads:
+        sizes = [listing["size"] for listing in threads.map(Listings(labeller).predicted, CLASSES)]
+    assert (sizes, len(calls)) == ([12, 12, 12], 1)
 
 
 def test_a_label_that_was_kept_in_the_review_is_not_listed_again(start):
