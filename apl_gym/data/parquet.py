@@ -70,7 +70,8 @@ def _unpack(path: Path, shards: Sequence[Path], chosen: str | None, unpacking: U
             except (arrow.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
                 raise InputError(f"{shown(shard.name)} is damaged or cut short: {error}") from None
             bar.advance(1)
-    unpacking.write(_RECORDS, io.BytesIO(f"[{json.dumps(column)}, [{','.join(records)}]]".encode()))
+    content = f"[{json.dumps(column)}, [{','.join(records)}]]".encode()
+    unpacking.write(_RECORDS, io.BytesIO(content), len(content))
 
 
 def _splits(path: Path, shards: Sequence[Path]) -> list[str | None]:
@@ -90,7 +91,10 @@ def _opened(shard: Path) -> Iterator[tuple[Any, Iterator[Any]]]:
     from pyarrow import ipc, parquet
 
     with shard.open("rb") as file:
-        if shard.suffix.lower() == ".arrow":
+        if file.peek().startswith(b"ARROW1"):  # Feather
+            reader = ipc.open_file(file)
+            yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+        elif shard.suffix.lower() == ".arrow":
             yield (stream := ipc.open_stream(file)).schema, iter(stream)
         else:
             yield (table := parquet.ParquetFile(file)).schema_arrow, table.iter_batches(_BATCH_ROWS, use_threads=False)
@@ -139,5 +143,5 @@ def _write_image(cell: Any, folder: str, number: int, taken: set[str], unpacking
         name = f"{number}-{name}"
     taken.add(loose(folder + name))
     unpacking.reserve(len(content))
-    unpacking.write(folder + name, io.BytesIO(content))
+    unpacking.write(folder + name, io.BytesIO(content), len(content))
     return folder + name

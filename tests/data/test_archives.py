@@ -105,3 +105,36 @@ def test_an_archive_that_is_cut_short_gives_nothing(tmp_path, cache, suffix, kep
     with pytest.raises(InputError, match="damaged or cut short"):
         unpacked(file)
     assert not list(cache.rglob("*.png"))
+
+
+def test_archives_in_an_archive_share_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(archives, "ALLOWANCE_BYTES", 10**6)
+    inner = packed(tmp_path / "inner.zip", [("a.png", bytes(7 * 10**5))]).read_bytes()
+    folder = unpacked(packed(tmp_path / "a.zip", [("1.zip", inner), ("2.zip", inner)]))
+    assert list(contents(unpacked(folder / "1.zip"))) == ["a.png"]
+    with pytest.raises(InputError, match="the limit for a file of its size"):
+        unpacked(folder / "2.zip")
+
+
+def test_a_tars_headers_count_before_they_are_read(tmp_path):
+    header = tarfile.TarInfo("a")
+    header.type, header.size = tarfile.XHDTYPE, 10**9
+    (tmp_path / "a.tar").write_bytes(header.tobuf(tarfile.USTAR_FORMAT))
+    with pytest.raises(InputError, match="the limit for a file of its size"):
+        unpacked(tmp_path / "a.tar")
+
+
+@pytest.mark.parametrize(("method", "fault"), [(zipfile.ZIP_BZIP2, "longer than it says"), (zipfile.ZIP_LZMA, "CRC")])
+def test_a_zipped_file_is_no_longer_than_it_says(tmp_path, method, fault):
+    with zipfile.ZipFile(file := tmp_path / "a.zip", "w", method) as archive:
+        archive.writestr("a.png", b"1" * 70_001)
+    assert contents(unpacked(file)) == {"a.png": b"1" * 70_001}
+    (tmp_path / "b.zip").write_bytes(file.read_bytes().replace(*(n.to_bytes(4, "little") for n in (70_001, 9))))
+    with pytest.raises(InputError, match=fault):
+        unpacked(tmp_path / "b.zip")
+
+
+def test_an_archive_may_be_packed_again_or_misnamed(tmp_path):
+    inner = packed(tmp_path / "inner.zip", [("a.png", b"1")])
+    assert contents(unpacked(packed(tmp_path / "a.tar", [("inner.zip", inner.read_bytes())]))) == {"a.png": b"1"}
+    assert contents(unpacked(inner.rename(tmp_path / "b.tar.gz"))) == {"a.png": b"1"}
