@@ -14,6 +14,8 @@ from apl_gym.data.pixel_scale import USUAL_WHITES, Depth, PixelScale, Range, cho
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _JPEG2000_HEADER = b"\xff\x4f\xff\x51"
 _MAX_BANDS = 16  # an array's last axis holds bands if it is no longer than this
+_LEAST_PLAIN_ALPHA = 0.25  # the share of pixels that are clear or opaque, in a band that is opacity
+_PILLOWS_COMPRESSIONS = (*range(1, 9), 32_773, 32_946)  # none, fax, LZW, JPEG, Deflate and PackBits
 
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # it reports odd tags, without the file's name
 
@@ -63,9 +65,11 @@ class Samples(NamedTuple):
             pixels = np.dstack([pixels, np.zeros_like(pixels[..., 0])])
         pixels = ~pixels if self.is_inverted else pixels
         image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-        # Writers mark any fourth band as alpha, but infrared does not peak at a round number.
-        if self.has_alpha and (opaque := self.values[..., -1].max()) in USUAL_WHITES:
-            image.putalpha(Image.fromarray(to_8_bits(self.values[..., -1], (0, float(opaque)))))
+        # Writers mark any fourth band as alpha, but infrared is not mostly at 0 or at a round number.
+        alpha = self.values[..., -1]
+        opaque = alpha.max() if self.has_alpha else 0
+        if opaque in USUAL_WHITES and np.mean((alpha == 0) | (alpha == opaque)) > _LEAST_PLAIN_ALPHA:
+            image.putalpha(Image.fromarray(to_8_bits(alpha, (0, float(opaque)))))
         return image
 
 
@@ -92,7 +96,7 @@ def depth_of(dtype: np.dtype) -> Depth | None:
 
 
 def open_tiff(content: bytes) -> Raster | None:
-    """Open a TIFF file's first image if it is deep, or has bands that are no colours. Otherwise return None."""
+    """Open a TIFF file's first image if it is deep, may have bands that are no colours, or has a rare compression."""
     if not content.startswith(_TIFF_STARTS):
         return None
     import tifffile
@@ -104,7 +108,9 @@ def open_tiff(content: bytes) -> Raster | None:
         return None
     depth, is_grey = None if page.dtype is None else depth_of(page.dtype), page.photometric < tifffile.PHOTOMETRIC.RGB
     has_other_bands = page.samplesperpixel > (2 if is_grey else 4)
-    if page.photometric > tifffile.PHOTOMETRIC.RGB or not (depth or has_other_bands):
+    has_other_bands |= page.extrasamples == (tifffile.EXTRASAMPLE.UNASSALPHA,) and not is_grey
+    is_for_pillow = not (depth or has_other_bands) and page.compression in _PILLOWS_COMPRESSIONS
+    if page.photometric > tifffile.PHOTOMETRIC.RGB or is_for_pillow:
         return None
     # Microscopes give each channel a page, and tifffile gives one to each row of an array with many bands.
     series = tiff.series[0]

@@ -197,3 +197,14 @@ def claiming_size(width, height):
 def test_an_unreadable_image_gives_its_reason(content, message, rough):
     with pytest.raises(InputError, match=message):
         decode(content, rough=rough)
+
+
+@pytest.mark.parametrize("compression", [None, "lerc"])
+def test_an_8_bit_tiffs_fourth_band_is_opacity_only_if_it_looks_like_it(compression):
+    def decoded(fourth):
+        tifffile.imwrite(file := io.BytesIO(), np.dstack([colours, fourth]), compression=compression)
+        return np.asarray(decode(file.getvalue()))
+
+    colours, infrared = np.full((16, 16, 3), 40, "u1"), np.arange(256, dtype="u1").reshape(16, 16)
+    np.testing.assert_array_equal(decoded(infrared), colours)
+    assert decoded((infrared > 127) * np.uint8(255))[[0, -1], 0, 0].tolist() == [255, 40]
