@@ -20,7 +20,8 @@ NO_MEANING = (
 _WORDNET_ID = r"n\d{8}"
 _ID_WORD = (
     r"(?:class|classe|clase|klasse|cls|category|categ|label|lbl|type|kind|group|cluster|id|idx|index|no|item|object"
-    r"|folder|set|sample|subject|person|product|sku|code|variant|species|breed|target|new ?folder)"
+    r"|folder|set|sample|subject|person|product|sku|code|variant|species|breed|target|cat|sp|dir"
+    r"|(?:new|untitled) ?folder)"
 )
 _THEN_WORDS = r"[ .:-]*+(?!(?:to|or)\b)(?=.*[^\W\d]|\d{3}-\d)"
 # "001.Forest", "03 cat", "1. cat", "(1) cat", "class 1 cat" and "n02085620-Chihuahua", but not "1.5 litre".
@@ -41,8 +42,10 @@ _RARE = 0.1  # in a list with fewer humps than this, those beside spaces are bra
 _NUMBER = re.compile(r"[+-]?\d+(?:[.,]\d+)?")
 _ID = re.compile(
     rf"[(\[#]?(?:{_NUMBER.pattern}|[a-z])[)\].]?|{_WORDNET_ID}|/[mg]/\w+( \w+)?|(?=.*\d)[\da-f]{{8}}[\da-f-]*"
-    rf"|{_ID_WORD}(?:[ .:#(-]*\d+\)?|[ .:#-]+(?:[a-z]\d*|[ivx]+))"
+    rf"|{_ID_WORD}(?:[ .:#(-]*\d+\)?|[ .:#-]+(?:[a-z]\d*|[ivx]+))|(?:new|untitled) ?folder"
+    r"|(?=[ivx])x{0,3}(?:i[vx]|v?i{0,3})"
 )
+_REST = ("other", "others", "unknown", "background", "misc")
 _CODE = re.compile(r"([a-z]{1,2})[ .-]?(\d{1,9})")
 _SHOWS_SYMBOLS = re.compile(r"\b(?:number|numeral|digit|letter|character|symbol|alphabet)s?\b", re.IGNORECASE)
 
@@ -76,12 +79,15 @@ def names_mean_nothing(names: Sequence[str], template: str) -> bool:
     """
     # A task joins the names of merged classes with "or".
     keys = [part for words in plain_names(names) for part in folded(words).split(" or ")]
+    if len(named := [key for key in keys if key not in _REST]) > 1:
+        keys = named
     if _SHOWS_SYMBOLS.search(template) and not any(re.fullmatch(_WORDNET_ID, key) for key in keys):
         return False
     if template != DEFAULT_TEMPLATE and all(key.isdecimal() and len(key) < 10 for key in keys):
         return _counts(list(map(int, keys)))
     codes = [code for key in keys if (code := _CODE.fullmatch(key))]
-    if len(codes) == len(keys) and len({code[1] for code in codes}) == 1 and _counts([int(code[2]) for code in codes]):
+    is_series = len(codes) == len(keys) and len({code[1] for code in codes}) == 1
+    if is_series and (_counts([int(code[2]) for code in codes]) or any(code[2].startswith("0") for code in codes)):
         return True
     return all(map(_ID.fullmatch, keys))
 

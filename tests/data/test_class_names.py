@@ -60,8 +60,9 @@ def test_the_papers_sets_keep_their_prompts():
     [
         (
             DEFAULT_TEMPLATE,
-            "1|2 0.0|1.0 -1|1 737|747 A|B c1|c2 class_0|class_7 ClassA|ClassB type_I|type_II n02085620|n02085782",
-            "0|cat 猫|狗 no|yes ox|ai A320|A330 F16|F35 737-800|747-400 digit_0|digit_1 1_euro|2_euro",
+            "1|2 0.0|1.0 -1|1 737|747 A|B c1|c2 class_0|class_7 ClassA|ClassB type_I|type_II n02085620|n02085782 "
+            "I|II|IV C001|C017 cat1|cat2 sp.1|sp.4 0|1|unknown New_folder|New_folder_(2)",
+            "0|other 0|cat 猫|狗 no|yes ox|ai A320|A330 F16|F35 737-800|747-400 digit_0|digit_1 1_euro|2_euro",
         ),
         ("a photo of a Boeing {}.", "0|1|2 class_0|class_1", "737|747"),
         ("a photo of the digit {}.", "n02085620|n02085782", "0|1|2"),
