@@ -21,7 +21,7 @@ from apl_gym.utils.text import first_few, reading
 # Hugging Face's and Roboflow's names for the table of the images beside it.
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "_classes.csv")
 _NO_LABELS = re.compile(r"submission|readme|licen[cs]e|^~\$", re.IGNORECASE)  # "~$" is Excel's lock file
-_STORAGE = re.compile(r"train|test|valid|\bval\b|image|img|photo|jpe?g|png|data", re.IGNORECASE)
+_STORAGE = re.compile(r"train|test|valid|\bval\b|image|img|photo|jpe?g|png|data|\b(part|batch) ?\d", re.IGNORECASE)
 _MAX_TABLES = 20  # more are a file for each image
 _MAX_PREVIEWS = 10
 _LEVELS = 3  # as in data/train/metadata.csv

@@ -12,14 +12,14 @@ from pathlib import Path
 from apl_gym.data.archives import is_archive, plain_name, unpacked
 from apl_gym.data.downloaded_sets import find_shards, read_any_folder
 from apl_gym.data.image_folders import FolderTree
-from apl_gym.data.label_tables import find_images, read_label_table
+from apl_gym.data.label_tables import find_images, packed_images, read_label_table, source_of, table_images
 from apl_gym.data.named import NAMED_SETS, read_named
 from apl_gym.data.source import Source
 from apl_gym.data.table_columns import NO_CHOICES, TableChoices, read_paths
 from apl_gym.data.table_files import TABLE_SUFFIXES, read_grid, read_shards
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.utils.files import data_folder
-from apl_gym.utils.text import SPREADSHEET_SUFFIXES, reading
+from apl_gym.utils.text import SPREADSHEET_SUFFIXES, first_few, reading
 
 DEMO_FILES = {name: Path(__file__).parent / "demo" / f"{name}.npz" for name in ("demo", "demo-clip")}
 _OTHER_ARCHIVES = (".7z", ".rar", ".zst", ".gz", ".bz2", ".xz")
@@ -50,7 +50,7 @@ def _read_archive(path: Path, data_root: Path | None, choices: TableChoices) -> 
     folder = unpacked(path)
     with reading(path, "archive"):
         if table := lone_table(folder):
-            return read_label_table(table, data_root or path.parent, choices)
+            return source_of(table, table_images(path, read_grid(table, choices), data_root, choices))
         return replace(read_any_folder(folder, data_root, choices), name=plain_name(path))
 
 
@@ -117,13 +117,20 @@ def list_images(path: Path, choices: TableChoices = NO_CHOICES) -> tuple[Path, l
     """
     tree = FolderTree(folder := unpacked(path))
     shards = find_shards(tree) if folder.is_dir() else []
-    if folder.is_dir() and not shards:
-        return folder, list(tree.images(""))
+    table = lone_table(folder) if folder != path and not shards else None
+    if folder.is_dir() and not shards and not table:
+        if not (names := list(tree.images(""))) and (packed := packed_images(folder)):
+            if others := [file.name for file in sorted(folder.iterdir()) if is_archive(file) and file != packed[0]]:
+                warnings.warn(f"Of {path.name}, {packed[0].name} is used, and not {first_few(others)}.", stacklevel=2)
+            return (folder := unpacked(packed[0])), list(FolderTree(folder).images(""))
+        if not names:
+            raise InputError(f"{path} {tree.lack_of_images()}.")
+        return folder, names
     with reading(path, "table"):
-        grid = read_shards(folder, shards, choices) if shards else read_grid(path, choices)
+        grid = read_shards(folder, shards, choices) if shards else read_grid(table or path, choices)
         if not (rows := read_paths(grid, choices)):
             raise InputError("It names no images.")
-        root, rows = find_images(folder, grid, rows, None)
+        root, rows = find_images(path if table else folder, grid, rows, None, has_root_flag=False)
     files = list(dict.fromkeys(Path(os.path.normpath(root / row.path)) for row in rows))
     if outside := [file.parent for file in files if not file.is_relative_to(root) and os.path.isfile(file)]:  # noqa: PTH113
         root = Path(os.path.commonpath([root, *outside]))

@@ -10,7 +10,7 @@ from apl_gym.data.images import SUFFIXES
 from apl_gym.data.junk import means_junk
 from apl_gym.data.source import PART_NAMES, Source, make_source
 from apl_gym.errors import InputError
-from apl_gym.utils.text import check_class_count, first_few, folded
+from apl_gym.utils.text import check_class_count, first_few, folded, shown
 
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin"}
 _NO_CLASS = "not in a class's folder"
@@ -54,6 +54,11 @@ class FolderTree:
         for inner in folders:
             yield from self.images(inner)
 
+    def lack_of_images(self) -> str:
+        """Say what the listed folders have instead of images, as the rest of a sentence."""
+        others = list(map(shown, dict.fromkeys(self.skipped["not images"])))
+        return "has no images" + f", only files of other kinds ({first_few(others, 3)})" * bool(others)
+
     def _leads_back(self, name: str) -> bool:
         try:
             target = (self.root / name).resolve()
@@ -82,7 +87,8 @@ def read_folder(path: Path) -> Source:
                 tree.skipped["folders without images"].append(folder)
     strays = tree.skipped[_NO_CLASS]
     if not any(entries.values()):
-        found = f"has images ({first_few(strays, 2)}), but none in a class's folder" if strays else "has no images"
+        found = f"has images ({first_few(strays, 2)}), but none in a class's folder"
+        found = found if strays else tree.lack_of_images()
         hint = " To label them yourself, use `apl label`." if strays else ""
         raise InputError(f"{path} {found}. Make a folder for each class, or give a table of paths and labels.{hint}")
     if len(labels := {label for pairs in entries.values() for _, label in pairs}) == 1:

@@ -7,12 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from apl_gym.data.images import SUFFIXES
 from apl_gym.data.source import PART_NAMES, part_named
 from apl_gym.data.table_columns import Row
 from apl_gym.utils.text import folded, loose
 
 _URL = re.compile(r"[a-z][a-z\d+]+://|/data/local-files/", re.IGNORECASE)
 _UPLOAD = re.compile(r"(?:.*/)?upload/(?:\d+/)?(?:[\da-f]{8}-)?([^/]+)")  # Label Studio puts a hash before the name
+# What a name may have that its file lacks: an upload's hash, the suffix before a conversion, or a float's zero.
+_SPARE = re.compile(rf"^[\da-f]{{8}}-(?=.*\.)|(?:{'|'.join(map(re.escape, SUFFIXES))}|(?<=\d)\.0)$", re.IGNORECASE)
 _ELSEWHERE = re.compile(r"[/~]|\.\./|[a-z]:", re.IGNORECASE)
 
 
@@ -52,6 +55,8 @@ class ImageSearch:
             part: The part that the table is for, if its name says so.
         """
         found = [self._candidates(row) for row in rows]
+        if not any(each.names for each in found):  # or else a missing 7.png would get the label of 7.jpg
+            found = [self._candidates(row._replace(path=_SPARE.sub("", row.path))) for row in rows]
         parts = [PART_NAMES.get(folded(row.split), part or "pool") for row in rows]
         # Where train/ and test/ both count from 1, a namesake in the other must not stand in even for a missing file.
         if any(len({_part_of(name) for name in each.names[:10]} - {None}) > 1 for each in found):

@@ -12,16 +12,18 @@ from typing import NamedTuple
 from apl_gym.data.archives import is_archive, unpacked
 from apl_gym.data.image_folders import FolderTree
 from apl_gym.data.image_search import ImageSearch
+from apl_gym.data.images import SUFFIXES
 from apl_gym.data.junk import JUNK, NONE_OF_THESE, means_junk
 from apl_gym.data.source import PART_NAMES, Source, make_source, part_named
 from apl_gym.data.table_columns import NO_CHOICES, SAMPLE_ROWS, Grid, NotLabelsError, Row, TableChoices, read_labels
-from apl_gym.data.table_files import read_grid
+from apl_gym.data.table_files import TABLE_SUFFIXES, read_grid
 from apl_gym.errors import InputError
 from apl_gym.utils.files import data_folder
 from apl_gym.utils.text import first_few, folded, loose, reading
 
 # What R, databases and spreadsheets write for a missing value.
 NO_VALUE = re.compile(r"na|n/a|nan|<na>|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
+_IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages", "photos")
 
 
 class TableImages(NamedTuple):
@@ -70,6 +72,8 @@ def table_images(path: Path, grid: Grid, data_root: Path | None, choices: TableC
                 rows = [row for row in rows if not applies(row)]
     if not any(row.label for row in rows):
         raise NotLabelsError("No row has a label." if grid.rows else "It has a header, but no rows.")
+    if not any(row.path for row in rows):
+        raise NotLabelsError("No row has a path.")
     root, found = find_images(path, grid, rows, data_root)
     _check_rows(rows)
     return TableImages(root, found, heading, skipped, notes + grid.encoding_notes(path, rows))
@@ -82,10 +86,13 @@ def source_of(path: Path, table: TableImages) -> Source:
     return make_source(path, table.root, entries, {**table.skipped, "repeated rows": repeats}, table.notes)
 
 
-def find_images(path: Path, grid: Grid, rows: list[Row], data_root: Path | None) -> tuple[Path, list[Row]]:
+def find_images(
+    path: Path, grid: Grid, rows: list[Row], data_root: Path | None, *, has_root_flag: bool = True
+) -> tuple[Path, list[Row]]:
     """Return the folder of a table's images, and the rows with their paths from there. Some may be missing.
 
-    Paths are taken as they stand if any leads to a file. Only otherwise are the images searched for.
+    Paths are taken as they stand if any leads to a file. Only otherwise are the images searched for. Errors
+    suggest `data_root` only if the command `has_root_flag`.
 
     Raises:
         InputError: If none of the images is found, or a row may mean several.
@@ -96,21 +103,29 @@ def find_images(path: Path, grid: Grid, rows: list[Row], data_root: Path | None)
         # Trying other spellings is slow, so only a sample gets that.
         tried = itertools.chain((row.path for row in rows), (find(row.path) for row in rows[:SAMPLE_ROWS]))
         if any(posixpath.isfile(posixpath.join(folder, name)) for name in tried):
-            return folder, [row._replace(path=find(row.path)) for row in rows]
+            return folder, [row._replace(path=find(row.path, or_stem=True)) for row in rows]
+    mend = "Put the table in the images' folder"
+    mend += ", or name that folder or archive with `data_root` (--data-root)" * has_root_flag
+    part = part_named(path.name) or ("test" if "submission" in path.name.lower() else None)
     for folder in _folders_to_search(own, data_root):
-        found = ImageSearch(_listable_images(folder), folder.name).find(rows, part_named(path.name))
+        found = ImageSearch(_listable_images(folder), folder.name).find(rows, part)
         for row, names in zip(rows, found, strict=True):
             if len(names) > 1:
                 raise InputError(
-                    f"{row.path!r} in line {row.line} may be any of {first_few(names, 3)} in {folder}. "
-                    "Name the images' folder with `data_root` (--data-root)."
+                    f"{row.path!r} in line {row.line} may be any of {first_few(names, 3)} in {folder}. {mend}."
                 )
         if any(found):
             return folder, [row._replace(path=(*names, row.path)[0]) for row, names in zip(rows, found, strict=True)]
     raise NotLabelsError(
-        f"None of its images, such as {rows[0].path!r}, is in {own}{f' or {data_root}' * bool(data_root)}. Name their "
-        "folder or archive with `data_root` (--data-root), or another column with `path_column` (--path-column)."
+        f"None of its images, such as {rows[0].path!r}, is in {own}{f' or {data_root}' * bool(data_root)}. {mend}. "
+        "If another column has the paths, name it with `path_column` (--path-column)."
     )
+
+
+def packed_images(folder: Path) -> list[Path]:
+    """List a folder's archives of training images: Kaggle's labels.csv comes beside a train.zip."""
+    files = (file for file in sorted(folder.glob("*")) if is_archive(file) and not file.stem.endswith(TABLE_SUFFIXES))
+    return [file for file in files if part_named(file.name) == "pool" or file.name.lower().startswith("images.")]
 
 
 def label_key(label: str) -> str:
@@ -123,9 +138,9 @@ def _folders_to_search(own: Path, data_root: Path | None) -> Iterator[Path]:
     if data_root and _exists(given := data_folder(data_root)):
         yield unpacked(given)
     yield own
-    for file in sorted(own.glob("*")):  # Kaggle's labels.csv comes beside a train.zip
-        if is_archive(file) and (part_named(file.name) == "pool" or file.name.lower().startswith("images.")):
-            yield unpacked(file)
+    yield from map(unpacked, packed_images(own))
+    if not data_root and not any(_listable_images(own)):  # as annotations/ lies beside images/
+        yield from (each for each in sorted(own.parent.glob("*")) if each.name.lower() in _IMAGE_FOLDERS)
 
 
 def _listable_images(root: Path, folder: str = "") -> Iterator[str]:
@@ -159,8 +174,11 @@ def _check_rows(rows: list[Row]) -> None:
         raise InputError(f"Mend or remove these rows: {first_few(faults, 10, '; ')}.")
 
 
-def _path_resolver(root: Path) -> Callable[[str], str]:
-    """Return a function from a path as it was typed on Windows or macOS to the file's real name under `root`."""
+def _path_resolver(root: Path) -> Callable[..., str]:
+    """Return a function from a path as it was typed on Windows or macOS to the file's real name under `root`.
+
+    With `or_stem`, the path may lack an image's suffix.
+    """
 
     @functools.cache
     def listing(folder: Path) -> dict[str, list[str]]:
@@ -169,7 +187,7 @@ def _path_resolver(root: Path) -> Callable[[str], str]:
             names[loose(child.name)].append(child.name)
         return names
 
-    def find(typed: str) -> str:
+    def find(typed: str, *, or_stem: bool = False) -> str:
         path = root / posixpath.normpath(typed.replace("\\", "/"))
         if not _exists(path):
             real = Path(path.anchor)
@@ -177,6 +195,9 @@ def _path_resolver(root: Path) -> Callable[[str], str]:
                 alike = listing(real).get(loose(part), [])
                 real /= alike[0] if len(alike) == 1 else part
             path = real
+            if or_stem and not _exists(path):
+                whole = [name for end in SUFFIXES for name in listing(path.parent).get(loose(path.name) + end, ())]
+                path = path.with_name(whole[0]) if len(whole) == 1 else path
         return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
 
     return find

@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -29,7 +29,8 @@ _ID_HEADINGS = ("imageid", "imgid", "fileid", "photoid", "imgname", "fname", "id
 _LABEL_STUDIO = ("annotationid", "annotator", "leadtime", "createdat", "updatedat", "agreement")
 _REMARKS = ("remark", "remarks", "comment", "comments", "note", "notes")
 _NO_LABELS = (*HEADINGS["path"], *_ID_HEADINGS, *_LABEL_STUDIO, *_REMARKS, "unnamed0", "url", "width", "height")
-_ON, _OFF = ("1", "1.0", "true", "yes", "x"), ("0", "0.0", "false", "no", "")
+_ZEROS = r"(?:[.,]0+)?(?:e\+0+)?"
+_ON, _OFF = re.compile(rf"1{_ZEROS}|true|yes|x", re.IGNORECASE), re.compile(rf"0{_ZEROS}|false|no|", re.IGNORECASE)
 _ENOUGH_ROWS = 6  # for a pattern in a column to be more than chance
 _FEW_ROWS = 20  # so few may well have a class each
 
@@ -155,9 +156,17 @@ def read_labels(grid: Grid, choices: TableChoices) -> Labels:
         split or [each for each in range(grid.width) if each not in (path, *labels) and _holds_split(grid, each)][:1]
     )
     labels = labels or _other_labels(grid, [path, *split])
+    numbered = []
+    if not chosen and len(labels) == 1 and (names := _names_for(grid, labels[0], [path, *split])):
+        numbered, labels = labels, names
     notes = [
+        *(
+            f"The label comes from the column {grid.titles(labels)}, which names the numbers in {grid.titles([each])}. "
+            "`label_column` (--label-column) chooses another."
+            for each in numbered
+        ),
         *_column_notes(grid, "path", [] if choices.path_column or grid.image_column else [path]),
-        *_column_notes(grid, "label", [] if chosen or len(labels) > 1 else labels),
+        *_column_notes(grid, "label", [] if chosen or numbered or len(labels) > 1 else labels),
         *_column_notes(grid, "split", split),
     ]
     rows = _whole_numbers(list(_parse_rows(grid, path, labels, split)))
@@ -182,7 +191,7 @@ def has_usual_header(cells: Sequence[str]) -> bool:
     return all(keys.intersection(HEADINGS[kind]) for kind in ("path", "label"))
 
 
-def has_path_heading(cells: Sequence[str], choices: TableChoices) -> bool:
+def has_path_heading(cells: Iterable[str], choices: TableChoices) -> bool:
     """Tell whether a row has a heading for the images' paths or ids."""
     chosen = [heading_key(choices.path_column)] if choices.path_column and not choices.path_column.isdecimal() else []
     return not set(map(heading_key, cells)).isdisjoint([*HEADINGS["path"], *_ID_HEADINGS, *chosen])
@@ -267,7 +276,7 @@ def _one_hot(grid: Grid, path: int) -> list[int]:
     if len(switches) < 2 or len(grid.rows) < _ENOUGH_ROWS:
         return []
     rows = (row.cells + [""] * grid.width for row in grid.rows if row.cells != grid.header)
-    if any(sum(cells[column].lower() in _ON for column in switches) != 1 for cells in rows):
+    if any(sum(bool(_ON.fullmatch(cells[column])) for column in switches) != 1 for cells in rows):
         return []
     others = [column for column in others if column not in switches and not _holds_split(grid, column)]
     return [] if any(_may_be_classes(grid, column) for column in others) else switches
@@ -293,13 +302,34 @@ def _other_labels(grid: Grid, taken: Sequence[int]) -> list[int]:
     left = [column for column in others if _may_be_classes(grid, column)] or others
     if len(left) > 1 and all(_is_switch(grid, column) for column in left):
         return left
+    if len(left) > 1 and len(grid.rows) >= _ENOUGH_ROWS:
+        left = [each for each in left if not (grid.keys[each].endswith("id") and _never_repeats(grid, each))] or left
+        left = [each for each in left if not _names_for(grid, each, taken)]
+    if not left and len(_filled(grid)) == 2 and "id" in grid.keys:  # "Image,Id", where the classes are individuals
+        left = [each for each in [grid.keys.index("id")] if each not in taken and not _never_repeats(grid, each)]
     if len(left) == 1 and not (sum(1 for _ in grid.values(left[0])) > _FEW_ROWS and _never_repeats(grid, left[0])):
         return left
-    hint = "Name it with `label_column` (--label-column)."
+    flag = "with `label_column` (--label-column)."
     if len(left) > 1:
-        hint = hint.replace("it", "one") + " One-hot columns go there with commas between." * bool(grid.header)
-        raise InputError(f"The labels may be in any of the columns {grid.titles(left)}. {hint}")
-    raise NotLabelsError(f"None of its columns is known to hold labels: {grid.titles(range(grid.width))}. {hint}")
+        hint = " One-hot columns go there with commas between." * bool(grid.header)
+        raise InputError(f"The labels may be in any of the columns {grid.titles(left)}. Name one {flag}{hint}")
+    titles = grid.titles(range(grid.width))
+    raise NotLabelsError(f"None of its columns is known to hold labels: {titles}. Name it {flag}")
+
+
+def _names_for(grid: Grid, numbers: int, taken: Sequence[int]) -> list[int]:
+    """Return the only column that has a name of its own for each of a column's numbers, in a list that may be empty."""
+    if len(grid.rows) < _ENOUGH_ROWS or not all(map(str.isdecimal, grid.values(numbers))):
+        return []
+    rows = [row.cells + [""] * (grid.width - len(row.cells)) for row in grid.rows if row.cells != grid.header]
+    found = []
+    for column in (each for each in range(grid.width) if each not in taken and grid.keys[each] not in _NO_LABELS):
+        if all(re.search(r"[^\W\d]", name) for name in grid.values(column)):
+            pairs = {(cells[numbers], cells[column]) for cells in rows}
+            is_one_to_one = len(pairs) == len(dict(pairs)) == len({name for _, name in pairs})
+            if is_one_to_one and 1 < len(pairs) <= len(rows) / 2 and all(bool(a) == bool(b) for a, b in pairs):
+                found.append(column)
+    return found if len(found) == 1 else []
 
 
 def _counts_rows(grid: Grid) -> bool:
@@ -309,7 +339,7 @@ def _counts_rows(grid: Grid) -> bool:
 
 def _is_switch(grid: Grid, column: int) -> bool:
     is_headed = bool(grid.header and grid.header[column])
-    return is_headed and all(each.lower() in _ON or each.lower() in _OFF for each in grid.values(column))
+    return is_headed and all(_ON.fullmatch(each) or _OFF.fullmatch(each) for each in grid.values(column))
 
 
 def _holds_split(grid: Grid, column: int) -> bool:
@@ -324,6 +354,7 @@ def _parse_rows(grid: Grid, path: int, labels: list[int], split: list[int]) -> I
     """Yield the rows that hold anything, without repeats of the header."""
     columns, delimiter, several = [path, *labels, *split], grid.delimiter, []
     headings = [grid.keys[column] for column in columns] if grid.header else None
+    classes = _one_hot_classes(grid, labels) if len(labels) > 1 else {}
     for line, given in grid.rows:
         cells = given + [""] * grid.width
         values = [from_cell(cells[column]) for column in columns]
@@ -337,8 +368,7 @@ def _parse_rows(grid: Grid, path: int, labels: list[int], split: list[int]) -> I
         ):
             continue
         if len(labels) > 1:
-            named = [grid.header[column] for column in labels if cells[column].lower() in _ON]
-            named = [name for name in named if name != "Unlabeled"]  # Roboflow's column
+            named = [name for column, name in classes.items() if _ON.fullmatch(cells[column])]
         else:
             named = _labels_in(values[1], line) if labels else []
         if len(named) > 1:
@@ -346,6 +376,18 @@ def _parse_rows(grid: Grid, path: int, labels: list[int], split: list[int]) -> I
         yield Row(line, values[0], named[0] if named else "", *values[1 + len(labels) :])
     if several:
         raise InputError(f"An image can have only one label, but {first_few(several, 5, '; ')}.")
+
+
+def _one_hot_classes(grid: Grid, columns: list[int]) -> dict[int, str]:
+    """Return each column's class, without Roboflow's "Unlabeled" and the "label_" that pandas puts before a name."""
+    names = {column: grid.header[column] for column in columns if grid.header[column] != "Unlabeled"}
+    bare = {column: name.partition("_")[2] for column, name in names.items()}
+    is_prefixed = all(name.partition("_")[0].lower() in HEADINGS["label"] for name in names.values())
+    return (
+        bare
+        if is_prefixed and all(bare.values()) and any(re.search("[a-z]{3}", each) for each in bare.values())
+        else names
+    )
 
 
 def _labels_in(cell: str, line: int) -> list[str]:

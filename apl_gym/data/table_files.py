@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from typing import Any
 
 from apl_gym.data import parquet
 from apl_gym.data.images import SUFFIXES
-from apl_gym.data.source import part_named
+from apl_gym.data.source import PART_NAMES, part_named
 from apl_gym.data.table_columns import (
     SAMPLE_ROWS,
     Grid,
@@ -45,6 +46,7 @@ MAX_TABLE_BYTES = 10**9
 MAX_CELLS = 50 * 10**6
 
 _PATH_THEN_LABEL = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, SUFFIXES))})|\S+)(?:\s+(.*))?", re.IGNORECASE)
+_FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^<>]*?\br="([A-Z]{1,3})(\d{1,7})"[^<>]*(?<!/)><[^/]')
 _NOT_RECORDS = "It must be a list of records, a record on each line, or an object with a label for each path."
 
 
@@ -83,8 +85,19 @@ def _read_delimited(text: DecodedText, choices: TableChoices) -> Grid:
         if _regularity(table := Table(text, delimiter)) >= 0.5:
             return replace(_from_rows(table.rows(), choices), delimiter=delimiter)
         found = ((line, _PATH_THEN_LABEL.fullmatch(each.strip())) for line, each in enumerate(text.lines, 1))
-        return _from_rows((TableRow(line, list(match.groups(""))) for line, match in found if match), choices)
+        return _from_rows(_spaced([TableRow(line, list(match.groups(""))) for line, match in found if match]), choices)
     return Grid(table.header, [row for row in table.body() if any(row.cells)], delimiter=table.delimiter)
+
+
+def _spaced(rows: list[TableRow]) -> list[TableRow]:
+    """Split what follows the path if it ends in a split or is all numbers. Any other spaces are the label's own."""
+    words = [row.cells[1].split() for row in rows]
+    ends = Counter(PART_NAMES.get(each[-1].lower()) if len(each) > 1 else None for each in words)
+    if ends.pop(None, 0) < ends.total() and {"pool"} < ends.keys():  # "freight train" alone is a class
+        return [TableRow(line, [cells[0], *cells[1].rsplit(maxsplit=1)]) for line, cells in rows]
+    if 2 * sum(len(each) > 1 and all(re.fullmatch(r"-?[\d.]+", word) for word in each) for each in words) > len(rows):
+        return [TableRow(row.line, [row.cells[0], *each]) for row, each in zip(rows, words, strict=True)]
+    return rows
 
 
 def _regularity(table: Table) -> float:
@@ -159,7 +172,7 @@ def _sheets(path: Path, chosen: str | None) -> Iterator[tuple[str, list[TableRow
     """Yield the rows of the chosen sheet, or else of each visible one."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-    content = path.read_bytes()
+    content, tells_merges = path.read_bytes(), path.suffix.lower() != ".ods"
     try:
         _check_workbook_size(content)
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
@@ -168,14 +181,15 @@ def _sheets(path: Path, chosen: str | None) -> Iterator[tuple[str, list[TableRow
         if chosen and not (names := [sheet.name for sheet in sheets if folded(sheet.name) == folded(chosen)]):
             raise InputError(f"It has no sheet {chosen!r}, but {first_few([repr(each.name) for each in sheets], 20)}.")
         for name in names:
-            sheet = book.get_sheet_by_name(name)
+            sheet = book.get_sheet_by_name(name, load_merged_cells=tells_merges)
             values = sheet.to_python(skip_empty_area=False)
-            for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():  # one label beside several images
+            merged = sheet.merged_cell_ranges if tells_merges else []
+            for (top, left), (bottom, _) in merged:  # one label beside several images
                 for row in values[top + 1 : bottom + 1]:
                     row[left : left + 1] = values[top][left : left + 1]
             yield name, [TableRow(line, list(map(_as_text, row))) for line, row in enumerate(values, 1)]
-    except (CalamineError, zipfile.BadZipFile) as error:
-        raise InputError(f"It is damaged, has a password, or is no workbook: {error}.") from None
+    except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise InputError(f"It is damaged, has a password, or is no workbook: {str(error).rstrip('.')}.") from None
 
 
 def _check_workbook_size(content: bytes) -> None:
@@ -186,12 +200,15 @@ def _check_workbook_size(content: bytes) -> None:
         if sum(member.file_size for member in book.infolist()) > MAX_TABLE_BYTES:
             raise InputError(f"It unpacks to more than {MAX_TABLE_BYTES:,} bytes.")
         for name in (name for name in book.namelist() if re.fullmatch(r"xl/worksheets/[^/]+\.xml", name)):
-            with book.open(name) as sheet:
-                corner = re.search(rb'dimension ref="\w+:([A-Z]{1,3})(\d{1,7})"', sheet.read(4096))
-            width = sum((letter - 64) * 26**place for place, letter in enumerate(corner[1][::-1])) if corner else 0
-            if corner and width * int(corner[2]) > MAX_CELLS:
-                last = (corner[1] + corner[2]).decode()
-                raise InputError(f"A sheet reaches to the cell {last}; the limit is {MAX_CELLS:,} cells.")
+            # Not the size that the sheet states, which may be absent, and counts cells that have only a format.
+            last, width, height = b"", 0, 0
+            for cell in _FILLED_CELL.finditer(book.read(name)):
+                if (len(cell[1]), cell[1]) > (len(last), last):
+                    last = cell[1]
+                    width = sum((letter - 64) * 26**place for place, letter in enumerate(last[::-1]))
+                if width * (height := max(height, int(cell[2]))) > MAX_CELLS:
+                    corner = f"{last.decode()}{height}"
+                    raise InputError(f"A sheet reaches to the cell {corner}; the limit is {MAX_CELLS:,} cells.")
 
 
 def _read_json(text: DecodedText, choices: TableChoices) -> Grid:
@@ -200,14 +217,7 @@ def _read_json(text: DecodedText, choices: TableChoices) -> Grid:
     except (ValueError, RecursionError) as error:
         raise InputError(f"It is not valid JSON: {error}.") from None
     if isinstance(found, dict):
-        if len(lists := [value for value in found.values() if isinstance(value, list)]) == 1 and len(found) < 3:
-            found = lists[0]
-        elif any(isinstance(value, dict) or len(_as_text(value)) > 1000 for value in found.values()) or any(
-            isinstance(item, dict) for items in lists for item in items
-        ):
-            raise NotLabelsError(_NOT_RECORDS)
-        else:
-            found = [{"path": path, "label": label} for path, label in found.items()]
+        found = _rows_of_object(found, choices)
     if not isinstance(found, list):
         raise NotLabelsError(_NOT_RECORDS)
     numbered = list(zip(numbers, found, strict=False))
@@ -216,6 +226,31 @@ def _read_json(text: DecodedText, choices: TableChoices) -> Grid:
     if not all(isinstance(each, dict) for each in found):
         raise NotLabelsError(_NOT_RECORDS)
     return _from_records((line, record) for line, each in numbered for record in _flattened_task(each))
+
+
+def _rows_of_object(found: dict[str, Any], choices: TableChoices) -> list[Any]:
+    """Return the rows of a table that is one JSON object, whose keys may be columns, parts, classes or paths."""
+    lists = {key: value for key, value in found.items() if isinstance(value, list)}
+    objects = {key: value for key, value in found.items() if isinstance(value, dict)}
+    items = [(key, item) for key, some in lists.items() for item in some]
+    if len(lists) == 1 and not any(map(is_image_name, found)):
+        return [item for _, item in items]
+    if {"columns", "data"} <= lists.keys():  # pandas' "split"
+        return [lists["columns"], *lists["data"]]
+    if len(objects) == len(found) or len(lists) == len(found):
+        columns = objects or {key: dict(enumerate(some)) for key, some in lists.items()}
+        if has_path_heading(list(found), choices) and len(set(map(len, columns.values()))) == 1:
+            return [{key: cells.get(row) for key, cells in columns.items()} for row in next(iter(columns.values()))]
+        if objects:
+            return [each if has_path_heading(each, choices) else {"path": key} | each for key, each in objects.items()]
+        if all(folded(key) in PART_NAMES and isinstance(item, dict) for key, item in items):
+            return [item | {"split": key} for key, item in items]
+        if all(isinstance(item, str) and is_image_name(item) for _, item in items):
+            return [{"path": item, "label": key} for key, item in items]
+    is_nested = objects or any(isinstance(item, dict) for _, item in items)
+    if is_nested or any(len(_as_text(value)) > 1000 for value in found.values()):
+        raise NotLabelsError(_NOT_RECORDS)
+    return [{"path": path, "label": label} for path, label in found.items()]
 
 
 def _parse_json(text: DecodedText) -> tuple[Any, Iterable[int]]:
@@ -234,6 +269,7 @@ def _parse_json(text: DecodedText) -> tuple[Any, Iterable[int]]:
                 raise ValueError(f"{fault.msg}: line {number} column {fault.colno}") from None
         return records, lines
     is_record = isinstance(whole, dict) and has_usual_header(list(whole))
+    is_record = is_record and not all(isinstance(value, list | dict) for value in whole.values())
     return [whole] if is_record else whole, itertools.count(1)
 
 

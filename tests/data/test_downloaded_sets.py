@@ -3,8 +3,11 @@
 import json
 import shutil
 import sys
+import zipfile
+from pathlib import Path
 
 import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -67,6 +70,19 @@ TABLES = {
         json.dumps([{"image": path, "kind": [{"taxonomy": [["animal", label]]}]} for path, label in PAIRS])
     ],
     "mapping.json": [json.dumps(dict(PAIRS))],
+    "columns.json": [json.dumps({"file": [name for name, _ in PAIRS], "label": [label for _, label in PAIRS]})],
+    **{
+        f"pandas {orient}.json": [pd.DataFrame(PAIRS, columns=["file", "label"]).to_json(orient=orient)]
+        for orient in ("columns", "index", "split", "table")
+    },
+    "by path.json": [json.dumps({name: {"label": label} for name, label in PAIRS})],
+    "wrapped.json": [json.dumps({"name": "pets", "version": 1, "images": PAIRS})],
+    "decimals.csv": ["image;label_cat;label_sea lion", "1;1,00;0,00", "2;0;1.0e+00", "3;1.00;0.00"],
+    "ids as floats.csv": ["id,breed", *(f"{name[0]}.0,{label}" for name, label in PAIRS)],
+    "before a conversion.csv": [f"{name[0]}.HEIC,{label}" for name, label in PAIRS],
+    "stored names.csv": [f"0a1b2c3d-{name},{label}" for name, label in PAIRS],
+    "some suffixes.csv": ["file,label", "1.png,cat", "2,sea lion", "3,cat"],
+    "individuals.csv": ["Image,Id", *map(",".join, PAIRS)],
     "pairs.json": [json.dumps({"labels": PAIRS})],
     "metadata.jsonl": [json.dumps({"file_name": name, "label": label, "text": name * 2}) for name, label in PAIRS],
 }
@@ -84,7 +100,7 @@ def test_each_table_gives_the_same_labels_also_through_its_folder(images, name):
     [
         (
             ["id,breed,owner", "{stem},{label},Jo"],
-            r"columns 'breed', 'owner'.*--label-column",
+            r"columns 'breed', 'owner'. Name one with `label_column` \(--label-column",
             {"label_column": "Breed"},
         ),
         (["{name},7,{label}"], r"2 \(as in '7'\), 3 \(as in 'cat'\).*--label-column", {"label_column": "3"}),
@@ -128,6 +144,9 @@ def test_what_is_no_table_of_classes_says_why(images, name, lines, message):
     ("header", "row"),
     [
         ("id,kind,source,weight,notes", "{n},{kind},web,{n}.5,{note}"),
+        ("lesion_id,image_id,dx", "H{n},{n},{kind}"),
+        ("id,label,species", "{n},{odd},{kind}"),
+        ("id,kind_id,kind", "{n},{odd},{kind}"),
         ("id,target,set,weight", "{n},{odd},{even},{n}.5"),
     ],
 )
@@ -139,6 +158,39 @@ def test_columns_that_cannot_be_the_classes_leave_no_doubt(tmp_path, header, row
     assert read(tmp_path / "a.csv") == {"pool": [(f"{n}.png", kind) for n, kind in enumerate(kinds)]}
 
 
+def test_the_keys_of_json_may_be_classes_or_parts_and_a_list_may_end_in_the_split(images):
+    write_lines(images / "a.json", [json.dumps({"cat": ["1.png", "3.png"], "sea lion": ["2.png"]})])
+    assert read(images / "a.json") == {"pool": PAIRS}
+    records = [{"file": name, "label": label} for name, label in PAIRS]
+    write_lines(images / "a.json", [json.dumps({"train": records[:2], "test": records[2:]})])
+    write_lines(images / "a.txt", ["1.png cat train", "2.png sea lion train", "3.png cat test"])
+    assert read(images / "a.json") == read(images / "a.txt") == {"pool": PAIRS[:2], "test": PAIRS[2:]}
+    write_lines(images / "a.txt", ["1.png 5 1", "2.png 6 1", "3.png 5 2"])
+    with pytest.raises(InputError, match="--label-column"):
+        read(images / "a.txt")
+
+
+def test_a_table_may_lie_in_a_folder_beside_the_images(images, tmp_path):
+    images.rename(tmp_path / "images")
+    write_lines(table := tmp_path / "annotations/a.csv", map(",".join, inside("images")))
+    assert read(table) == {"pool": PAIRS}
+    assert read(tmp_path) == {"pool": inside("images")}
+    (tmp_path / "images").rename(tmp_path / "elsewhere")
+    with pytest.raises(InputError, match="Put the table in the images' folder\\. If"):  # `apl label` has no data root
+        list_images(table)
+
+
+def test_zipped_tables_and_images_are_listed_as_they_are_read(images, tmp_path):
+    write_lines(tmp_path / "table/labels.csv", map(",".join, PAIRS))
+    table = Path(shutil.make_archive(tmp_path / "all/train.csv", "zip", tmp_path / "table"))
+    shutil.make_archive(tmp_path / "all/train", "zip", images)
+    assert list_images(table)[1] == [name for name, _ in read(table)["pool"]] == [name for name, _ in PAIRS]
+    with pytest.warns(UserWarning, match=r"train\.zip is used, and not train\.csv\.zip"):
+        assert list_images(Path(shutil.make_archive(tmp_path / "all", "zip", table.parent)))[1] == list(dict(PAIRS))
+    with pytest.raises(InputError, match=r"only files of other kinds \(labels\.csv\)"):
+        list_images(tmp_path / "table")
+
+
 def test_kaggles_ids_are_those_of_the_training_images(tmp_path):
     root = write_images(tmp_path / "set", [f"{part}_images/{n}.png" for part in ("train", "test") for n in (1, 2, 3)])
     write_lines(root / "train.csv", ["id,breed", *(f"{name[0]},{label}" for name, label in PAIRS)])
@@ -146,6 +198,7 @@ def test_kaggles_ids_are_those_of_the_training_images(tmp_path):
     write_lines(root / "sample_submission.csv", ["id,breed", "1,cat", "2,cat"])
     archive = shutil.make_archive(tmp_path / "set", "zip", root)
     assert read(root / "train.csv") == read(root) == read(archive) == {"pool": inside("train_images")}
+    assert list_images(root / "sample_submission.csv")[1] == ["test_images/1.png", "test_images/2.png"]
     (root / "train_images/2.png").unlink()
     assert "test_images/2.png" not in find_data(root / "train.csv", None, download=False).listed["pool"].names
 
@@ -213,10 +266,23 @@ def test_a_workbooks_table_is_found_among_its_sheets(images):
     with pytest.raises(InputError, match=r"sheets 'old', 'new'.*--sheet"):
         read(file)
     assert read(file, sheet="New") == {"pool": PAIRS}
-    book["new"]["XFD1048576"] = 1
+    book["new"]["XFD1048576"].number_format = "0.00"
+    book.save(file)
+    assert read(file, sheet="new") == {"pool": PAIRS}
+    book["new"]["XFD1"] = book["new"]["A1048576"] = 1
     book.save(file)
     with pytest.raises(InputError, match="reaches to the cell XFD1048576"):
         read(file, sheet="new")
+
+
+def test_an_opendocument_sheet_is_read(images):
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    rows = "".join(f"<table:table-row>{(cell * 2).format(*pair)}</table:table-row>" for pair in PAIRS)
+    with zipfile.ZipFile(images / "a.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="a">{rows}</table:table>')
+    assert read(images / "a.ods") == {"pool": PAIRS}
 
 
 def shard(file, images, labels, names=(None,) * 3, **more):
@@ -238,6 +304,9 @@ def test_parquet_has_its_images_inside(images, tmp_path):
     assert read(file) == {"pool": [("1.png", "cat"), ("1-1.png", "sea lion"), ("2.png", "cat")]}
     root, names = list_images(file)
     assert [(root / name).read_bytes() for name in names] == [(images / name).read_bytes() for name, _ in PAIRS]
+    with pa.ipc.new_file(str(tmp_path / "a.arrow"), (table := pq.read_table(file)).schema) as feather:
+        feather.write(table)
+    assert read(tmp_path / "a.arrow") == read(file)
     pq.write_table(pa.table({"path": ["1.png", "2.png"], "label": [4, 5]}), images / "a.parquet")
     assert read(images / "a.parquet") == {"pool": [("1.png", "4"), ("2.png", "5")]}
 

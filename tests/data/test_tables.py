@@ -86,9 +86,9 @@ def test_paths_may_be_absolute_or_start_at_the_data_root(read, tmp_path):
     table = tmp_path / "img/table.csv"
     table.write_text(CLEAN, encoding="utf-8")
     assert labelled(read_label_table(table, tmp_path)) == EXPECTED
-    (tmp_path / "other").mkdir()
+    (tmp_path / "far/other").mkdir(parents=True)
     with pytest.raises(InputError, match=r"None of its images, such as 'img/a 1\.png'"):
-        read_label_table(table.rename(tmp_path / "other/table.csv"))
+        read_label_table(table.rename(tmp_path / "far/other/table.csv"))
 
 
 def test_a_table_without_splits_gives_what_its_folders_give(tmp_path):
