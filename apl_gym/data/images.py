@@ -16,7 +16,7 @@ from PIL import Image, UnidentifiedImageError
 
 from apl_gym.config.env_settings import ViewSettings
 from apl_gym.data import rasters
-from apl_gym.data.pixel_scale import NO_SCALE, Depth, PixelScale, Range, to_8_bits
+from apl_gym.data.pixel_scale import NO_SCALE, Depth, PixelScale, Range
 from apl_gym.data.rasters import Raster
 from apl_gym.errors import InputError
 from apl_gym.utils.extras import import_extra
@@ -234,13 +234,16 @@ def _open_heif(content: bytes) -> Any:
     return import_extra("pillow_heif", "heic", "HEIC").open_heif(io.BytesIO(content))
 
 
-def _decode_jpeg_xl(content: bytes) -> Image.Image:
+def _decode_jpeg_xl(content: bytes) -> Image.Image | Raster:
     import imagecodecs
 
     room: Any = np.empty(_MAX_VALUES, np.uint8).data  # a larger image is refused, and what stays unused costs nothing
     values = imagecodecs.jpegxl_decode(content, index=0, out=room)
-    pixels = to_8_bits(values, (0, 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max))
-    return Image.fromarray(pixels)
+    if not (depth := rasters.depth_of(values.dtype)):
+        return Image.fromarray(values)
+    samples = rasters.Samples.of(values)
+    height, width, bands = samples.values.shape
+    return Raster((width, height), bands, depth, lambda: samples)
 
 
 def _mended(content: bytes) -> bytes | None:

@@ -66,6 +66,7 @@ FORMS = {
     "12 bits in a png": (imagecodecs.png_encode(RGB_12), COLOUR),
     "12 bits in a ppm": (b"P6 24 20 65535\n" + RGB_12.astype(">u2").tobytes(), COLOUR),
     "12 bits in jpeg 2000": (imagecodecs.jpeg2k_encode(RGB_12, level=0), COLOUR),
+    "12 bits in jpeg xl": (imagecodecs.jpegxl_encode(RGB_12, lossless=True, effort=1, bitspersample=12), COLOUR),
     "12 bits in a tiff": (tiff(RGB_12, photometric="rgb", compression="lzw"), COLOUR),
     "10 bits, signed": (tiff(RGB.astype("i2") * 4, photometric="rgb"), COLOUR),
     "16 bits, stretched": (tiff(RGB.astype("u2") * 257, photometric="rgb", tile=(16, 16)), COLOUR),
