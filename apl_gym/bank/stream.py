@@ -94,7 +94,7 @@ class EmbeddingStream:
                     fitting = round(size * _CHUNK_SECONDS / (time.perf_counter() - start))
                     size = max(2, min(fitting, 2 * size, _MAX_CHUNK))
         except Exception as error:  # such as a lack of memory: whoever waits must hear of it
-            failure = str(error) if isinstance(error, AplError) else f"{type(error).__name__}: {error}"
+            failure = str(error) if isinstance(error, AplError) else f"{type(error).__name__}: {error}".rstrip(": ")
         if rows:
             self.failure = (
                 f"Embedding has stopped with {len(rows):,} images to go. The next start goes on from there. "

@@ -210,7 +210,7 @@ class LabelledDataset:
         self._classes = ClassTable(self.database)
         self.answers = AnswerTable(self.database, self._classes)
         self.questions = QuestionTable(self.database, self._classes)
-        listed = listed and as_stored(listed, self.classes)
+        listed = listed and as_stored(listed, (*self.classes, *self._classes.removed()))
         if not listed and not self.classes:
             if bank:
                 listed = class_list(bank.class_names)

@@ -112,6 +112,11 @@ def test_a_removed_class_stays_removed_until_it_is_asked_for_again(start, tmp_pa
     assert start(["red", "green"]).classes == ("red", "green")  # one class would be too few
 
 
+def test_a_removed_class_stays_removed_when_the_list_numbers_it(start):
+    start().remove_class("green")
+    assert start([f"00{number}.{name}" for number, name in enumerate(CLASSES, 1)]).classes == ("red", "blue")
+
+
 def test_a_class_keeps_its_number_key(start, tmp_path):
     names = [f"kind {number}" for number in range(12)]
     labeller = start(names[:10])
