@@ -74,6 +74,7 @@ def run_ids(flags):
     """The half of each id that stands for the settings. The other changes with the source."""
     with tempfile.TemporaryDirectory() as folder:
         usual = ["compare", "--learner", "residual", "--rounds", "1", "--seeds", "1", "--device", "cpu"]
+        usual += ["--precision", "fp32"]  # "auto" depends on the processor, and is part of the id
         result = CliRunner().invoke(app, [*usual, *flags.split(), "--out", folder], catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return sorted(path.name.partition("-")[0] for path in Path(folder, "runs").glob("*/"))
