@@ -102,18 +102,18 @@ def unpack_once(path: Path, files: Sequence[Path], fill: Callable[[Unpacking], N
         variant: Tells apart the ways to unpack them.
     """
     states = [(str(file.resolve()), (now := file.stat()).st_size, now.st_mtime_ns, now.st_ctime_ns) for file in files]
-    place = _unpacked_folder() / _key(str(path.resolve()), variant)
+    home, is_nested = _unpacked_folder(), is_unpacked(path)
+    if is_nested:  # it shares the limit of the archive that it came in, and goes when that changes
+        home = home.joinpath(*path.relative_to(home).parts[:2])
+    place = home / _key(str(path.resolve()), variant)
     done, name = place / _key(states), plain_name(path)
-    limit, room = MAX_GROWTH * sum(state[1] for state in states) + ALLOWANCE_BYTES, done / _ROOM
-    if is_unpacked(path):  # it shares the limit of the archive that it came in, and goes when that changes
-        outer = _unpacked_folder().joinpath(*path.relative_to(_unpacked_folder()).parts[:2])
-        place, room = outer / place.name, outer / _ROOM
-        done = place / done.name
+    room = (home if is_nested else done) / _ROOM
+    own_limit = MAX_GROWTH * sum(state[1] for state in states) + ALLOWANCE_BYTES
     try:
         if not ((done / _NOTES).exists() and (done / "files" / name).is_dir()):
             with file_lock(place.with_suffix(".lock"), busy=f"Waiting for another process that unpacks {path.name}."):
                 if not ((done / _NOTES).exists() and (done / "files" / name).is_dir()):
-                    limit = int(room.read_text()) if room.parent != done and room.exists() else limit
+                    limit = int(room.read_text()) if is_nested and room.exists() else own_limit
                     _fill(done, name, limit, room, fill)
         notes = json.loads((done / _NOTES).read_text(encoding="utf-8"))
     except OSError as error:
