@@ -102,6 +102,10 @@ class Grid:
         rows = (row.cells for row in self.rows if row.cells != self.header)
         return (cells[column] for cells in rows if column < len(cells) and cells[column])
 
+    def padded_rows(self) -> Iterator[list[str]]:
+        """Yield each row's cells, with one for every column, but for repeats of the header."""
+        return (row.cells + [""] * (self.width - len(row.cells)) for row in self.rows if row.cells != self.header)
+
     def titles(self, columns: Sequence[int]) -> str:
         """Name some columns for a message: by their headings, or by their numbers and first values."""
         return first_few([self._title(column) for column in columns], 20)
@@ -156,19 +160,17 @@ def read_labels(grid: Grid, choices: TableChoices) -> Labels:
         split or [each for each in range(grid.width) if each not in (path, *labels) and _holds_split(grid, each)][:1]
     )
     labels = labels or _other_labels(grid, [path, *split])
-    numbered = []
-    if not chosen and len(labels) == 1 and (names := _names_for(grid, labels[0], [path, *split])):
-        numbered, labels = labels, names
-    notes = [
-        *(
-            f"The label comes from the column {grid.titles(labels)}, which names the numbers in {grid.titles([each])}. "
-            "`label_column` (--label-column) chooses another."
-            for each in numbered
-        ),
-        *_column_notes(grid, "path", [] if choices.path_column or grid.image_column else [path]),
-        *_column_notes(grid, "label", [] if chosen or numbered or len(labels) > 1 else labels),
-        *_column_notes(grid, "split", split),
-    ]
+    notes = [*_column_notes(grid, "path", [] if choices.path_column or grid.image_column else [path])]
+    if not chosen and len(labels) == 1:
+        if names := _names_for(grid, labels[0], [path, *split]):
+            note = (
+                f"The label comes from the column {grid.titles(names)}, which names the numbers in "
+                f"{grid.titles(labels)}. `label_column` (--label-column) chooses another."
+            )
+            labels, notes = names, [note, *notes]
+        else:
+            notes += _column_notes(grid, "label", labels)
+    notes += _column_notes(grid, "split", split)
     rows = _whole_numbers(list(_parse_rows(grid, path, labels, split)))
     heading = grid.header[labels[0]] if grid.header and len(labels) == 1 else None
     return Labels(rows, notes, heading, grid.is_export or len(labels) > 1 or "annotationid" in grid.keys)
@@ -275,8 +277,7 @@ def _one_hot(grid: Grid, path: int) -> list[int]:
     switches = [column for column in others if any(grid.values(column)) and _is_switch(grid, column)]
     if len(switches) < 2 or len(grid.rows) < _ENOUGH_ROWS:
         return []
-    rows = (row.cells + [""] * grid.width for row in grid.rows if row.cells != grid.header)
-    if any(sum(bool(_ON.fullmatch(cells[column])) for column in switches) != 1 for cells in rows):
+    if any(sum(bool(_ON.fullmatch(cells[column])) for column in switches) != 1 for cells in grid.padded_rows()):
         return []
     others = [column for column in others if column not in switches and not _holds_split(grid, column)]
     return [] if any(_may_be_classes(grid, column) for column in others) else switches
@@ -321,13 +322,12 @@ def _names_for(grid: Grid, numbers: int, taken: Sequence[int]) -> list[int]:
     """Return the only column that has a name of its own for each of a column's numbers, in a list that may be empty."""
     if len(grid.rows) < _ENOUGH_ROWS or not all(map(str.isdecimal, grid.values(numbers))):
         return []
-    rows = [row.cells + [""] * (grid.width - len(row.cells)) for row in grid.rows if row.cells != grid.header]
     found = []
     for column in (each for each in range(grid.width) if each not in taken and grid.keys[each] not in _NO_LABELS):
         if all(re.search(r"[^\W\d]", name) for name in grid.values(column)):
-            pairs = {(cells[numbers], cells[column]) for cells in rows}
-            is_one_to_one = len(pairs) == len(dict(pairs)) == len({name for _, name in pairs})
-            if is_one_to_one and 1 < len(pairs) <= len(rows) / 2 and all(bool(a) == bool(b) for a, b in pairs):
+            pairs = Counter((cells[numbers], cells[column]) for cells in grid.padded_rows())
+            is_one_to_one = len(pairs) == len({number for number, _ in pairs}) == len({name for _, name in pairs})
+            if is_one_to_one and 1 < len(pairs) <= pairs.total() / 2 and all(bool(a) == bool(b) for a, b in pairs):
                 found.append(column)
     return found if len(found) == 1 else []
 
