@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from apl_gym.data.images import SUFFIXES
+from apl_gym.data.images import SUFFIX_PATTERN
 from apl_gym.data.source import PART_NAMES, part_named
 from apl_gym.data.table_columns import Row
 from apl_gym.utils.text import folded, loose
@@ -15,7 +15,7 @@ from apl_gym.utils.text import folded, loose
 _URL = re.compile(r"[a-z][a-z\d+]+://|/data/local-files/", re.IGNORECASE)
 _UPLOAD = re.compile(r"(?:.*/)?upload/(?:\d+/)?(?:[\da-f]{8}-)?([^/]+)")  # Label Studio puts a hash before the name
 # What a name may have that its file lacks: an upload's hash, the suffix before a conversion, or a float's zero.
-_SPARE = re.compile(rf"^[\da-f]{{8}}-(?=.*\.)|(?:{'|'.join(map(re.escape, SUFFIXES))}|(?<=\d)\.0)$", re.IGNORECASE)
+_SPARE = re.compile(rf"^[\da-f]{{8}}-(?=.*\.)|(?:{SUFFIX_PATTERN}|(?<=\d)\.0)$", re.IGNORECASE)
 _ELSEWHERE = re.compile(r"[/~]|\.\./|[a-z]:", re.IGNORECASE)
 
 

@@ -28,6 +28,7 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".j2k", ".jpf", ".jpx", ".heic", ".heif", ".hif", ".jxl"),
 )
+SUFFIX_PATTERN = "|".join(map(re.escape, SUFFIXES))
 _MAX_VALUES = 4 * MAX_PIXELS
 _TOO_LARGE = f"too large; the limit is {MAX_PIXELS:,} pixels"
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from apl_gym.data import parquet
-from apl_gym.data.images import SUFFIXES
+from apl_gym.data.images import SUFFIX_PATTERN
 from apl_gym.data.source import PART_NAMES, part_named
 from apl_gym.data.table_columns import (
     SAMPLE_ROWS,
@@ -45,7 +45,7 @@ TABLE_SUFFIXES = (*TEXT_SUFFIXES, *WORKBOOK_SUFFIXES, *JSON_SUFFIXES, *parquet.P
 MAX_TABLE_BYTES = 10**9
 MAX_CELLS = 50 * 10**6
 
-_PATH_THEN_LABEL = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, SUFFIXES))})|\S+)(?:\s+(.*))?", re.IGNORECASE)
+_PATH_THEN_LABEL = re.compile(rf"(.*?(?:{SUFFIX_PATTERN})|\S+)(?:\s+(.*))?", re.IGNORECASE)
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^<>]*?\br="([A-Z]{1,3})(\d{1,7})"[^<>]*(?<!/)><[^/]')
 _NOT_RECORDS = "It must be a list of records, a record on each line, or an object with a label for each path."
 
