@@ -136,6 +136,7 @@ class Labeller(Project):
             with self._fit_lock:
                 if self._needs_batch():
                     self._pick_batch()
+        self.embeddings.check_readable()  # the background work may have found that out before anyone waited for it
         return [question for question in self.batch() if question.label is None]
 
     def batch(self) -> list[Question]:

@@ -101,6 +101,10 @@ class Embeddings:
             return
         if stream.failure and not (count and (stream.is_ready & counts).any()):
             raise AplError(stream.failure)
+        self.check_readable()
+
+    def check_readable(self) -> None:
+        """Raise an `InputError` if every image has turned out to be unreadable."""
         if not self.total:
             raise InputError(f"{self.collection.root} has no images that can be read.")
 

@@ -172,12 +172,17 @@ def test_no_file_is_decoded_to_open_a_project_or_again_after_it_was_embedded(sta
     assert len(start(background=False).predictions()) == len(decoded) == IMAGES
 
 
-def test_a_folder_of_damaged_files_is_refused(start, tmp_path):
+@pytest.mark.parametrize("is_known_before", [False, True])
+def test_a_folder_of_damaged_files_is_refused(start, tmp_path, is_known_before):
     folder = paint(tmp_path / "damaged", count=1)
     for file in folder.iterdir():
         file.write_bytes(file.read_bytes()[:60])
-    with pytest.warns(UserWarning, match="left out"), pytest.raises(InputError, match="no images that can be read"):
-        start(data=folder).ask()
+    with pytest.warns(UserWarning, match="left out"):  # noqa: PT031
+        labeller = start(data=folder)
+        if is_known_before:
+            labeller.embeddings.stream.wait(lambda is_ready: False)
+        with pytest.raises(InputError, match="no images that can be read"):
+            labeller.ask()
 
 
 def test_after_the_backbone_fails_the_images_so_far_can_be_labelled(gate, start, model, monkeypatch, tmp_path):
