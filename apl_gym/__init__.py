@@ -108,7 +108,10 @@ def __dir__() -> list[str]:
 for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_name, "128")
 
-_SETS = ("DTD", "Pets", "EuroSAT", "Flowers102", "Caltech101", "Cars", "Aircraft", "ImageNet", "Demo")
+_SETS = (
+    *("DTD", "Pets", "EuroSAT", "Flowers102", "Caltech101", "Cars", "Aircraft", "ImageNet"),
+    *("SUN397", "UCF101", "Food101N", "Demo"),
+)
 for _name, _data in ({name: name.lower() for name in _SETS} | {"DemoCLIP": "demo-clip", "Custom": None}).items():
     gymnasium.register(f"APL-{_name}-v0", entry_point="apl_gym.envs.active_prompt:make_env", kwargs={"data": _data})
 gymnasium.register(

@@ -169,7 +169,9 @@ def _catalogue(data_root: Path | None) -> Group:
     for named in NAMED_SETS.values():
         absent = "absent: downloaded on first use" if named.download else "absent: must be put there by hand"
         found = named.locate(root)
-        sets.add_row(named.name, str(named.n_classes), _text(str(found[1]) if found else absent))
+        missing = named.missing_beside(found[0]) if found else None
+        state = str(found[1]) + f", but its test set needs {missing}" * bool(missing) if found else absent
+        sets.add_row(named.name, str(named.n_classes), _text(state))
     banks = _table("name", "backbone", "pool", "views", "size", "folder")
     for folder, bank in cached_banks():
         size = decimal(sum(file.stat().st_size for file in folder.iterdir()))

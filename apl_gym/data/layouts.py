@@ -33,10 +33,11 @@ _SPLIT_FILE_FORM = "It must hold 'train', 'val' and 'test', each a list of [path
 
 
 class Listing(NamedTuple):
-    """A named set's class names, and its images by part."""
+    """A named set's class names, its images by part, and where their paths start if not in the images' folder."""
 
     class_names: list[str]
     parts: dict[str, ImageList]
+    root: Path | None = None
 
 
 class _SplitFile(BaseModel):

@@ -1,4 +1,4 @@
-"""The paper's data sets by name: found in CoOp's layout or torchvision's, or else downloaded to the latter."""
+"""The papers' data sets by name: found in CoOp's layout or torchvision's, or else downloaded to the latter."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from apl_gym.data import layouts
+from apl_gym.data import joapr_sets, layouts
 from apl_gym.data.download import Download, download_and_unpack
 from apl_gym.data.source import DEFAULT_TEMPLATE, NOT_PUBLISHED, PUBLISHED, Draw, Source
 from apl_gym.errors import InputError
@@ -30,9 +30,12 @@ class NamedSet:
         landmark: A glob that the images' folder must match for the set to count as present.
         read: Lists its images, given those two folders.
         split_file: The name of CoOp's split file, which replaces `read` if it is found.
-        draw: The parts to draw without that file.
+        draw: The parts to draw without that file. Where `read` finds no test set, that is drawn too.
+        own_split: What the results call the split, if `read` draws it.
+        beside: What its test set needs of another set, as paths from the folder that holds both.
+        note: What a user must know of the set.
         download: Its files, which are those that torchvision downloads.
-        by_hand: How to get a set that cannot be downloaded, with "{}" for its folder.
+        by_hand: How to get a set that has no `download`, with "{}" for its folder.
     """
 
     name: str
@@ -43,6 +46,9 @@ class NamedSet:
     read: Callable[[Path, Path], layouts.Listing]
     split_file: str | None = None
     draw: Draw = "nothing"
+    own_split: str = ""
+    beside: tuple[str, ...] = ()
+    note: str = ""
     download: Download | None = None
     by_hand: str = ""
 
@@ -56,6 +62,10 @@ class NamedSet:
             if any((place / images).glob(self.landmark or "*")):
                 return place, place / images
         return None
+
+    def missing_beside(self, folder: Path) -> Path | None:
+        """Return the first thing that the set in `folder` needs of another set, and that is absent."""
+        return next((path for name in self.beside if not (path := folder.parent / name).exists()), None)
 
 
 NAMED_SETS = {
@@ -155,6 +165,43 @@ NAMED_SETS = {
             by_hand="Get ILSVRC2012 from image-net.org, and unpack it to train/ and val/ in {}, each with a folder "
             "for every class (n01440764, …).",
         ),
+        NamedSet(
+            name="sun397",
+            n_classes=397,
+            places=(("sun397", "SUN397"), ("SUN397", "")),
+            landmark="[a-z]/*",
+            read=joapr_sets.read_sun397,
+            split_file="split_zhou_SUN397.json",
+            draw="val",
+            by_hand="Get SUN397.tar.gz from vision.princeton.edu/projects/2010/SUN, and unpack it to SUN397/ in {}. "
+            "Beside that put split_zhou_SUN397.json, or Training_01.txt and Testing_01.txt.",
+        ),
+        NamedSet(
+            name="ucf101",
+            n_classes=101,
+            template="a photo of a person doing {}.",
+            places=(("ucf101", "UCF-101-midframes"), ("UCF-101-midframes", "")),
+            read=joapr_sets.read_ucf101,
+            split_file="split_zhou_UCF101.json",
+            own_split="by group of clips (not the published one)",
+            by_hand="The videos that torchvision reads will not do: it needs each one's middle frame, as CoOp provides "
+            "them. Put those in {}, named as in UCF-101-midframes/Archery/v_Archery_g08_c01.jpg.",
+        ),
+        NamedSet(
+            name="food101n",
+            n_classes=101,
+            template="a photo of {}, a type of food.",
+            places=(("food-101N", "images"), ("Food-101N_release", "images")),
+            read=joapr_sets.read_food101n,
+            # An embedding file keeps the split's name, but no note.
+            own_split="by file name, with noisy pool and val labels",
+            beside=(joapr_sets.FOOD101_TEST_LIST, joapr_sets.FOOD101_IMAGES),
+            note="About a fifth of food101n's pool and validation labels are wrong, and which ones is not known. So "
+            "`wrong_labels` counts only the noise that is added to them, and validation figures and the accuracy of "
+            "pseudo-labels measure agreement with noisy labels. The test set is Food-101's, which is clean.",
+            by_hand="It needs Food-101N's images/ in {}, and for the test set Food-101 beside that folder, as "
+            "food-101/ with images/ and meta/. torchvision's Food101 can download the latter.",
+        ),
     )
 }
 
@@ -167,6 +214,10 @@ def read_named(named: NamedSet, data_root: Path | None, *, download: bool) -> So
     """
     root = data_folder(data_root)
     folder, images = named.locate(root) or _fetch(named, root, download)
+    if missing := named.missing_beside(folder):
+        raise InputError(
+            f"The test set of {named.name} is absent: there is no {missing}. {named.by_hand.format(folder)}"
+        )
     split_file = _find_split_file(named, root, folder)
     try:
         listing = layouts.read_split_file(split_file) if split_file else named.read(folder, images)
@@ -180,9 +231,10 @@ def read_named(named: NamedSet, data_root: Path | None, *, download: bool) -> So
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{folder} is not as {named.name} needs it: {error!r}.") from None
 
-    draw: Draw = "nothing" if split_file else named.draw
-    notes = []
-    if draw != "nothing":
+    draw: Draw = "nothing" if split_file else named.draw if "test" in listing.parts else "val and test"
+    split = PUBLISHED if split_file else named.own_split or (PUBLISHED if draw == "nothing" else NOT_PUBLISHED)
+    notes = [named.note] if named.note else []
+    if named.split_file and not split_file:
         notes.append(
             f"The split of {named.name} is our own, not the published one. "
             f"For that, put CoOp's {named.split_file} in {folder}."
@@ -191,11 +243,11 @@ def read_named(named: NamedSet, data_root: Path | None, *, download: bool) -> So
         notes.append(f"{folder} has {n_classes} classes, where the whole of {named.name} has {named.n_classes}.")
     return Source(
         name=named.name,
-        root=images,
+        root=listing.root or images,
         class_names=tuple(map(readable, listing.class_names)),
         listed=listing.parts,
         draw=draw,
-        split=PUBLISHED if draw == "nothing" else NOT_PUBLISHED,
+        split=split,
         template=named.template,
         notes=tuple(notes),
     )
@@ -213,7 +265,7 @@ def _fetch(named: NamedSet, root: Path, download: bool) -> tuple[Path, Path]:
     absent = f"{named.name} is not in {root}; data_root or $APL_DATA can name another folder."
     folder, images = named.places[0]
     if named.download is None:
-        raise InputError(f"{absent} It cannot be downloaded. {named.by_hand.format(root / folder)}")
+        raise InputError(f"{absent} It is not downloaded for you. {named.by_hand.format(root / folder)}")
     if not download:
         raise InputError(f"{absent} `apl embed {named.name}` or its environment will download it.")
     staging, busy = root / f".download-{named.name}", f"Waiting for another process that is downloading {named.name}."

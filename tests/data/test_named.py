@@ -176,7 +176,7 @@ def test_a_broken_split_file_is_named_and_never_replaced_by_our_own_split(tmp_pa
 def test_a_split_file_as_people_save_it_reads_like_the_clean_one(tmp_path, encoding):
     parts = {"train": [["a\\1.jpg", "1", " sea\xa0lion"], ["2.jpg", 0.0, "café"]], "val": [["3.jpg", 1, "sea_lion"]]}
     (tmp_path / "split.json").write_text(json.dumps(parts | {"test": []}, ensure_ascii=False), encoding=encoding)
-    class_names, parts = read_split_file(tmp_path / "split.json")
+    class_names, parts, _ = read_split_file(tmp_path / "split.json")
     assert class_names == ["café", "sea lion"]
     assert (parts["pool"].names, parts["pool"].labels.tolist()) == (["a/1.jpg", "2.jpg"], [1, 0])
 
