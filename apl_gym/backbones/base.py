@@ -1,6 +1,7 @@
 """The interface of a vision-language model, whichever library it comes from."""
 
 import hashlib
+import math
 import string
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,13 +12,17 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from PIL.Image import Image, new
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import adaptive_avg_pool2d, normalize
 
 from apl_gym.backbones.identity import Identity, Revision, short_digest, weight_digests
+from apl_gym.backbones.image_tower import ImageTower, ImageWeights
 from apl_gym.backbones.text_tower import TextTower, TextWeights
+from apl_gym.errors import BackboneError
 from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.devices import choose_dtype
 
+LOCAL_GRID = 7
+"""The most local features along an image's side. It is RN50's number, and bounds the size of a bank."""
 _TEXT_BATCH = 64
 
 
@@ -84,6 +89,18 @@ class Backbone(ABC):
     def text_weights(self) -> TextWeights:
         """Describe the text encoder for `TextTower`, or raise `BackboneError` if it is of another kind."""
 
+    @abstractmethod
+    def local_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `image_features`, and from the same pass those of each place in a square grid, `(n, places, D)`.
+
+        Raises:
+            BackboneError: If the image encoder is of a kind that has none.
+        """
+
+    @abstractmethod
+    def image_weights(self) -> ImageWeights:
+        """Describe the image encoder for `ImageTower`, or raise `BackboneError` if it is of another kind."""
+
     def cased(self, text: str) -> str:
         """Put a text in the letter case that the model was trained on, where its tokenizer does not."""
         return text
@@ -95,6 +112,16 @@ class Backbone(ABC):
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             features = self.image_features(images.to(self.device))
         return normalize(features.float(), dim=-1).cpu()
+
+    @torch.no_grad()
+    @deterministic_cuda()
+    def encode_local(self, images: Tensor) -> Tensor:
+        """Embed preprocessed images as unit fp32 vectors `(n, 1 + M, D)` on the CPU: the whole, then M places."""
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            whole, places = (part.float().cpu() for part in self.local_features(images.to(self.device)))
+        if (side := math.isqrt(places.shape[1])) > LOCAL_GRID:
+            places = adaptive_avg_pool2d(places.mT.unflatten(2, (side, side)), LOCAL_GRID).flatten(2).mT
+        return normalize(torch.cat([whole[:, None], places], dim=1), dim=-1)
 
     @torch.no_grad()
     @deterministic_cuda()
@@ -121,6 +148,23 @@ class Backbone(ABC):
     def text_tower(self) -> TextTower:
         """The text encoder that takes context vectors, built on first use."""
         return TextTower(self.text_weights(), self.dtype)
+
+    @cached_property
+    def image_tower(self) -> ImageTower:
+        """The image encoder that takes visual tokens, built on first use."""
+        return ImageTower(self.image_weights(), self.dtype)
+
+    def _features_and_output(self, images: Tensor, layer: nn.Module) -> tuple[Tensor, Tensor]:
+        """Return `image_features`, and what one of the model's layers gave on the way."""
+        outputs: list[Tensor] = []
+        with layer.register_forward_hook(lambda _layer, _inputs, output: outputs.append(output)):
+            return self.image_features(images), outputs[0]
+
+    def _no_visual_tokens(self) -> BackboneError:
+        return BackboneError(
+            f"Visual prompts need CLIP's kind of vision transformer, such as ViT-B/32, and {self.name!r} has another "
+            "image encoder."
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._source.load, (self.name, str(self.device), self.precision)

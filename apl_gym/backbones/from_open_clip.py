@@ -8,14 +8,17 @@ from typing import Any
 import open_clip
 import torch
 from huggingface_hub import hf_hub_download
-from open_clip.transformer import QuickGELU, ResidualAttentionBlock, TextTransformer, Transformer
+from open_clip.modified_resnet import ModifiedResNet
+from open_clip.transformer import QuickGELU, ResidualAttentionBlock, TextTransformer, Transformer, VisionTransformer
 from PIL.Image import Image
 from torch import Tensor, nn
 from typing_extensions import override
 
 from apl_gym.backbones.base import Backbone, ModelFiles, ModelSource
 from apl_gym.backbones.identity import Revision
-from apl_gym.backbones.text_tower import Affine, BlockWeights, TextWeights, Vocabulary
+from apl_gym.backbones.image_tower import ImageWeights
+from apl_gym.backbones.text_tower import TextWeights, Vocabulary
+from apl_gym.backbones.transformer import Affine, BlockWeights
 from apl_gym.errors import BackboneError, unknown_name
 
 _CONFIG, _WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
@@ -104,8 +107,6 @@ class OpenClipBackbone(Backbone):
                 "SigLIP's. The `residual` learner, without descriptions, works with it."
             )
         blocks, projection = text.transformer.resblocks, text.text_projection
-        activation = blocks[0].mlp.gelu
-        is_tanh = isinstance(activation, nn.GELU) and activation.approximate == "tanh"
         decode = partial(self.tokenizer.decode, stop_at_eos=False)
         return TextWeights(
             vocabulary=Vocabulary.of(self.tokenizer.encode, decode, self.tokenizer.pad_token_id),
@@ -113,11 +114,67 @@ class OpenClipBackbone(Backbone):
             positions=text.positional_embedding,
             blocks=[_block(block) for block in blocks],
             heads=blocks[0].attn.num_heads,
-            activation="quick_gelu" if isinstance(activation, QuickGELU) else "gelu_tanh" if is_tanh else "gelu",
+            activation=_activation(blocks[0]),
             final_norm=text.ln_final,
             projection=_affine(projection) if isinstance(projection, nn.Linear) else Affine.of(projection.T),
             causal=text.attn_mask is not None,
         )
+
+    @override
+    def local_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        visual = self.model.visual
+        if isinstance(visual, ModifiedResNet):
+            whole, pooled = self._features_and_output(images, visual.attnpool.c_proj)
+            return whole, pooled[:, 1:]
+        if not _is_clips_vit(visual):
+            raise BackboneError(
+                f"Local features come from CLIP's ResNets and vision transformers, and {self.name!r} is neither."
+            )
+        whole, tokens = self._features_and_output(images, visual.transformer)
+        return whole, visual.ln_post(tokens[:, 1:]) @ visual.proj
+
+    @override
+    def image_weights(self) -> ImageWeights:
+        if not _is_clips_vit(visual := self.model.visual):
+            raise self._no_visual_tokens()
+        blocks = visual.transformer.resblocks
+        return ImageWeights(
+            patches=visual.conv1.weight,
+            class_token=visual.class_embedding,
+            positions=visual.positional_embedding,
+            first_norm=visual.ln_pre,
+            blocks=[_block(block) for block in blocks],
+            heads=blocks[0].attn.num_heads,
+            activation=_activation(blocks[0]),
+            final_norm=visual.ln_post,
+            projection=visual.proj.T,
+        )
+
+
+def _is_clips_vit(visual: Any) -> bool:
+    """Say whether an image encoder is a plain vision transformer that projects its class token."""
+    return (
+        isinstance(visual, VisionTransformer)
+        and (visual.pool_type, visual.attn_pool) == ("tok", None)
+        and visual.proj is not None
+        and len(set(visual.grid_size)) == len(set(visual.patch_size)) == 1
+        and _has_plain_blocks(visual.transformer)
+    )
+
+
+def _has_plain_blocks(transformer: Any) -> bool:
+    return (
+        isinstance(transformer, Transformer)
+        and all(type(block) is ResidualAttentionBlock for block in transformer.resblocks)
+        and isinstance(transformer.resblocks[0].ln_1, nn.LayerNorm)
+        and isinstance(transformer.resblocks[0].mlp.gelu, nn.GELU | QuickGELU)
+    )
+
+
+def _activation(block: Any) -> str:
+    if isinstance(block.mlp.gelu, QuickGELU):
+        return "quick_gelu"
+    return "gelu_tanh" if block.mlp.gelu.approximate == "tanh" else "gelu"
 
 
 def _plain_text_encoder(model: Any) -> Any:
@@ -131,12 +188,10 @@ def _plain_text_encoder(model: Any) -> Any:
     else:
         return None
     is_plain = (
-        isinstance(text.transformer, Transformer)
-        and all(type(block) is ResidualAttentionBlock for block in text.transformer.resblocks)
+        _has_plain_blocks(text.transformer)
         and pooling in (("last",) if text.attn_mask is None else ("argmax", "eos"))
         and text.text_projection is not None
         and isinstance(text.ln_final, nn.LayerNorm)
-        and isinstance(text.transformer.resblocks[0].mlp.gelu, nn.GELU | QuickGELU)
     )
     return text if is_plain else None
 

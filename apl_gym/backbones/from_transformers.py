@@ -14,7 +14,9 @@ from typing_extensions import override
 
 from apl_gym.backbones.base import Backbone, ModelFiles, ModelSource
 from apl_gym.backbones.identity import Revision
-from apl_gym.backbones.text_tower import Affine, BlockWeights, TextWeights, Vocabulary
+from apl_gym.backbones.image_tower import ImageWeights
+from apl_gym.backbones.text_tower import TextWeights, Vocabulary
+from apl_gym.backbones.transformer import Affine, BlockWeights
 from apl_gym.errors import BackboneError
 
 _CONFIGS = ("config.json", "preprocessor_config.json", "processor_config.json")
@@ -113,6 +115,32 @@ class TransformersBackbone(Backbone):
             final_norm=text.final_layer_norm,
             projection=Affine.of(self.projection.weight, self.projection.bias),
             causal=self.is_clip,
+        )
+
+    @override
+    def local_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        output, vision = self.model.get_image_features(pixel_values=images), self.model.vision_model
+        tokens = output.last_hidden_state
+        if self.is_clip:
+            return output.pooler_output, self.model.visual_projection(vision.post_layernorm(tokens[:, 1:]))
+        # SigLIP pools by attention, so each patch is pooled as if it were the whole image.
+        return output.pooler_output, vision.head(tokens.flatten(0, 1)[:, None]).unflatten(0, tokens.shape[:2])
+
+    @override
+    def image_weights(self) -> ImageWeights:
+        vision, config = self.model.vision_model, self.model.config.vision_config
+        if not self.is_clip or config.hidden_act not in _ACTIVATIONS:
+            raise self._no_visual_tokens()
+        return ImageWeights(
+            patches=vision.embeddings.patch_embedding.weight,
+            class_token=vision.embeddings.class_embedding,
+            positions=vision.embeddings.position_embedding.weight,
+            first_norm=vision.pre_layrnorm,
+            blocks=[_block(layer) for layer in vision.encoder.layers],
+            heads=config.num_attention_heads,
+            activation=_ACTIVATIONS[config.hidden_act],
+            final_norm=vision.post_layernorm,
+            projection=self.model.visual_projection.weight,
         )
 
 

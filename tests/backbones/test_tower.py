@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny_models import save_open_clip, save_open_clip_siglip, save_transformers_clip, tiny_clip_config
 
-from apl_gym.backbones import text_tower
+from apl_gym.backbones import text_tower, transformer
 from apl_gym.backbones.loading import load_backbone
 from apl_gym.backbones.text_tower import TextTower
 from apl_gym.utils.devices import dot_rows
@@ -70,7 +70,7 @@ def test_small_chunks_that_are_computed_again_agree_too(backbone, monkeypatch):
 
 
 def test_without_onednn_it_agrees_too(backbone, monkeypatch):
-    monkeypatch.setattr(text_tower, "ONEDNN", False)
+    monkeypatch.setattr(transformer, "ONEDNN", False)
     assert max(errors(backbone, TextTower(backbone.text_weights()))) < 1e-4
 
 

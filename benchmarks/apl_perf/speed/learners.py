@@ -221,8 +221,10 @@ def _matrix_rate(env: ActivePromptEnv, label: str) -> Row:
     tower, context = learner.layout.backbone.text_tower, learner.first_context(np.random.default_rng(0))
     chunks = tower.prepare(learner.layout.symbols)
     rows, prompts = sum(len(chunk.symbols) for chunk in chunks), len(learner.layout.symbols)
-    weights_by_rows = tower.width**2 * (12 * rows * (len(tower.blocks) - 1) + 3 * rows + 9 * prompts)
-    left, right = (torch.randn(2048, 2048, dtype=tower.dtype, device=context.device) for _ in range(2))
+    weights_by_rows = tower.width**2 * (12 * rows * (len(tower.transformer.blocks) - 1) + 3 * rows + 9 * prompts)
+    left, right = (
+        torch.randn(2048, 2048, dtype=learner.layout.backbone.dtype, device=context.device) for _ in range(2)
+    )
     ours, *plain = interleaved_times(
         lambda: tower(chunks, context.requires_grad_()).sum().backward(),
         lambda: left @ right.T,
