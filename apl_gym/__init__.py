@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from apl_gym.config.env_settings import HybridSettings, SelfTrainingSettings, ViewSettings
     from apl_gym.config.learner_settings import (
         DistilledSettings,
+        PLOTSettings,
         PromptSettings,
         ResidualSettings,
         RobustSettings,
         ScheduleSettings,
         TransductiveSettings,
         UPLSettings,
+        XPLSettings,
     )
     from apl_gym.core.episode import Episode
     from apl_gym.core.learner import Head, Learner, LinearHead, TextHead
@@ -48,6 +50,7 @@ __all__ = [
     "Learner",
     "LinearHead",
     "Outcome",
+    "PLOTSettings",
     "Pool",
     "PromptSettings",
     "Prompts",
@@ -65,6 +68,7 @@ __all__ = [
     "TransductiveSettings",
     "UPLSettings",
     "ViewSettings",
+    "XPLSettings",
     "check_learner",
     "gradient_embeddings",
     "make_env",
@@ -75,7 +79,7 @@ _EXPORTS = {
     "bank.bank": "Bank",
     "config.env_settings": "HybridSettings SelfTrainingSettings ViewSettings",
     "config.learner_settings": "DistilledSettings PromptSettings ResidualSettings RobustSettings ScheduleSettings "
-    "TransductiveSettings UPLSettings",
+    "PLOTSettings TransductiveSettings UPLSettings XPLSettings",
     "core.episode": "Episode",
     "core.learner": "Head Learner LinearHead TextHead",
     "core.oracle": "Annotator",

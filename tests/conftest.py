@@ -74,6 +74,23 @@ def tiny_siglip(tmp_path_factory):
     return save_siglip(tmp_path_factory.mktemp("tiny_siglip"))
 
 
+@pytest.fixture(scope="session")
+def painted(tmp_path_factory):
+    """A data set of three colours, with 36 / 9 / 15 images. It must not be changed."""
+    from support import paint_data_set
+
+    return paint_data_set(tmp_path_factory.mktemp("painted"))
+
+
+@pytest.fixture
+def painted_env(painted, tiny_clip):
+    """Makes an environment on those images."""
+    from apl_gym import ActivePromptEnv
+
+    usual = {"data": painted, "backbone": tiny_clip, "precision": "fp32", "device": "cpu", "views": 1, "rounds": 2}
+    return lambda learner, **keywords: ActivePromptEnv(learner=learner, **usual | keywords)
+
+
 @pytest.fixture(scope="module")
 def browser():
     """Headless Chromium."""

@@ -1,8 +1,10 @@
 """Small made-up data for the tests."""
 
 import dataclasses
+import itertools
 
 import numpy as np
+from PIL import Image
 
 from apl_gym.bank.bank import Bank
 
@@ -59,3 +61,17 @@ def distinct_agents():
     from apl_agents.registry import AGENTS
 
     return [name for name in AGENTS if name == "herding_junk" or not name.startswith("herding_")]
+
+
+COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
+
+
+def paint_data_set(root, colours=COLOURS, sizes=(("train", 12), ("val", 3), ("test", 5))):
+    """Write noisy patches of each colour, in a folder for each part and class."""
+    rng = np.random.default_rng(0)
+    for (part, size), (name, colour) in itertools.product(sizes, colours.items()):
+        (root / part / name).mkdir(parents=True)
+        for number in range(size):
+            blocks = (colour + rng.integers(-40, 40, (5, 6, 3))).astype(np.uint8)
+            Image.fromarray(blocks).resize((48, 40), 0).save(root / part / name / f"{number}.png")
+    return root

@@ -77,6 +77,12 @@ def embed(
     train_views: Annotated[
         int | None, option("Crops and flips of each pool image, for the paper's schedule.", "0")
     ] = None,
+    local_features: Annotated[
+        bool, typer.Option("--local-features", help="Also keep 49 local features of each image and view, for plot.")
+    ] = False,
+    teachers: Annotated[
+        str | None, option("Other backbones, with commas between, whose zero-shot logits upl_star learns from.", "none")
+    ] = None,
     pool_size: Size = None,
     val_size: Size = None,
     test_size: Size = None,
@@ -107,6 +113,8 @@ def embed(
             "template": template,
             "views": views,
             "train_views": train_views,
+            "local_features": local_features,
+            "teachers": teachers,
             "pool_size": pool_size,
             "val_size": val_size,
             "test_size": test_size,
@@ -124,8 +132,9 @@ def embed(
     found = inspect_data(settings, download=True)
     if isinstance(found, ScannedImages):
         check_usable(found)
-    elif backbone:
-        raise InputError(f"{found.name} is embedded already, so --backbone cannot apply. Give its images instead.")
+    elif backbone or (local_features and found.pool_local is None) or (teachers and not found.teachers):
+        flag = "--backbone" if backbone else "--teachers" if teachers and not found.teachers else "--local-features"
+        raise InputError(f"{found.name} is embedded already, so {flag} cannot apply. Give its images instead.")
     Console().print(_describe(found, template=template))
     bank = embed_data(found, settings)
     console = plain_console()

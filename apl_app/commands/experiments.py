@@ -29,8 +29,8 @@ _AGENTS_HELP = (
     "agent's own self-training. With an experiment file, it picks rows by name."
 )
 _LEARNER_HELP = (
-    "coop, cocoop, upl and distilled learn prompts; residual and transductive are far faster, and need no model; "
-    "module:Class is your own. Several, with commas between, get a table each."
+    "coop, distilled, cocoop, upl, upl_star, plot and xpl learn prompts; residual and transductive are far faster, "
+    "and need no model; module:Class is your own. Several, with commas between, get a table each."
 )
 _VARIES_HELP = (
     "The settings of the task that the comparison is about, with commas between, such as budget, learner or "

@@ -23,12 +23,15 @@ from apl_gym.utils.text import check_class_count, first_few, folded, readable
 PARTS = ("pool", "val", "test")
 LABELS = tuple(f"{part}_labels" for part in PARTS)
 VIEWS = ("pool_views", "pool_train_views")
-VECTORS = ("pool", *VIEWS, "val", "test", "text")
+LOCAL = tuple(f"{name}_local" for name in ("pool", *VIEWS, "val", "test"))
+VECTORS = ("pool", *VIEWS, "val", "test", "text", *LOCAL)
+FILES = tuple(f"{part}_files" for part in PARTS)
+TEACHER_LOGITS = "pool_teacher_logits"
 TRAINING_PARTS = {"pool": "pool", "val": "validation set"}
 """The parts that must share no image with the test set, and what messages call them."""
 
 _MIN_USUAL_SCALE = 6  # the logarithms of CLIP's and SigLIP's scales are below 5
-_BLOCK_ROWS = 4096
+_BLOCK_VECTORS = 4096
 _PROBED_CLASSES = 8
 _MIN_COSINE = 0.999  # one model agrees with itself in any precision, and a fine-tuned one does not
 
@@ -60,6 +63,17 @@ class Bank:
         val_labels: Their labels, shape `(n_val,)`.
         test: Embeddings of the test images, shape `(n_test, D)`.
         test_labels: Their labels, shape `(n_test,)`.
+        pool_local: The local features of M places in each pool image, shape `(N, M, D)`.
+        pool_views_local: Those of `pool_views`, shape `(N, L, M, D)`.
+        pool_train_views_local: Those of `pool_train_views`, shape `(N, V, M, D)`.
+        val_local: Those of the validation images, shape `(n_val, M, D)`.
+        test_local: Those of the test images, shape `(n_test, M, D)`.
+        pool_files: With `keep_images`, each pool image's path and the digest of its content, shape `(N, 2)`. They are
+            never saved.
+        val_files: The same for the validation images.
+        test_files: The same for the test images.
+        pool_teacher_logits: The zero-shot logits that T other backbones give each pool image, shape `(N, T, K)`.
+        teachers: The names of those T backbones.
         backbone: The name of the model that made the embeddings, which prompt learners load.
         weights_digest: A digest of that model's weights, by which another model of the same name is refused.
         template: The prompt behind `text`, with one "{}" for the class name.
@@ -86,6 +100,16 @@ class Bank:
     val_labels: np.ndarray | None = None
     test: np.ndarray | None = None
     test_labels: np.ndarray | None = None
+    pool_local: np.ndarray | None = None
+    pool_views_local: np.ndarray | None = None
+    pool_train_views_local: np.ndarray | None = None
+    val_local: np.ndarray | None = None
+    test_local: np.ndarray | None = None
+    pool_files: np.ndarray | None = None
+    val_files: np.ndarray | None = None
+    test_files: np.ndarray | None = None
+    pool_teacher_logits: np.ndarray | None = None
+    teachers: tuple[str, ...] = ()
     backbone: str | None = None
     template: str | None = None
     plain_words: bool = False
@@ -111,7 +135,12 @@ class Bank:
     @property
     def arrays(self) -> dict[str, np.ndarray]:
         """Every array that the bank has, by the name of its field."""
-        return _present({name: vars(self)[name] for name in (*VECTORS, *LABELS, "pool_names")})
+        return _present({name: vars(self)[name] for name in (*VECTORS, *LABELS, *FILES, TEACHER_LOGITS, "pool_names")})
+
+    def rows_of(self, part: str, rows: np.ndarray) -> dict[str, Any]:
+        """Return some rows of each array of "pool", "val" or "test" by its field's name, or None if there are none."""
+        arrays = {name: array for name, array in self.arrays.items() if name.partition("_")[0] == part}
+        return {name: np.asarray(array[rows]) if len(rows) else None for name, array in arrays.items()}
 
     @property
     def test_copies(self) -> int:
@@ -172,7 +201,12 @@ def check_bank(bank: Bank) -> Bank:
         def blocks(name: str) -> Iterator[np.ndarray]:
             return _unit_blocks(arrays[name], name)
 
-        check_shapes({name: array.shape for name, array in arrays.items()} | {"class_names": (len(bank.class_names),)})
+        lists = {"class_names": (len(bank.class_names),)} | (
+            {"teachers": (len(bank.teachers),)} if bank.teachers else {}
+        )
+        check_shapes({name: array.shape for name, array in arrays.items()} | lists)
+        if TEACHER_LOGITS in arrays:
+            check_logits(arrays[TEACHER_LOGITS])
         labels = {name: array for name, array in arrays.items() if name in LABELS}
         if wrong := [name for name, array in labels.items() if array.dtype.kind not in "iu"]:
             raise InputError(f"{wrong[0]!r} must hold integers.")
@@ -195,10 +229,7 @@ def without_held_out_junk(bank: Bank) -> Bank:
     """Take junk out of the validation and test sets, where no prediction could be right, with a note that says so."""
     for part in ("val", "test"):
         if part in bank.labels and len(rows := np.flatnonzero(bank.labels[part] == JUNK)):
-            changes: dict[str, Any] = {
-                name: np.delete(bank.arrays[name], rows, axis=0) if len(rows) < len(bank.labels[part]) else None
-                for name in (part, f"{part}_labels")
-            }
+            changes = bank.rows_of(part, np.flatnonzero(bank.labels[part] != JUNK))
             note = f"These rows of {part!r} are junk, which only the pool can hold, and are left out: "
             bank = dataclasses.replace(bank, **changes, notes=(*bank.notes, f"{note}{first_few(rows.tolist())}."))
     return bank
@@ -227,9 +258,22 @@ def check_shapes(shapes: Mapping[str, tuple[int, ...]]) -> None:
     for part in (part for part in PARTS if part in shapes):
         wanted[part] = ((shapes[part][0], dim), "as wide as 'pool'")
         wanted[f"{part}_labels"] = (shapes[part][:1], f"one for each row of {part!r}")
+        wanted[f"{part}_files"] = ((shapes[part][0], 2), f"a path and a digest for each row of {part!r}")
+    _check_extras(shapes)
+    places = shapes.get("pool_local", ())[1:2] or (1,)
+    for name in LOCAL:
+        if (owner := name.removesuffix("_local")) in shapes:
+            wanted[name] = ((*shapes[owner][:-1], *places, dim), f"as {owner!r}, with an axis for the places")
+    wanted[TEACHER_LOGITS] = ((n_pool, *shapes.get("teachers", ()), n_classes), "rows of 'pool', teachers, classes")
     for name, (shape, reason) in wanted.items():
         if shapes.get(name, shape) != shape:
             raise InputError(f"{name!r} has shape {shapes[name]}, but must have {shape}: {reason}.")
+
+
+def check_logits(logits: np.ndarray) -> None:
+    """Raise an `InputError` unless the teachers' logits, or some rows of them, are finite numbers."""
+    if logits.dtype.kind != "f" or not np.isfinite([logits.min(), logits.max()]).all():
+        raise InputError(f"{TEACHER_LOGITS!r} must hold finite floating-point numbers.")
 
 
 def unit_rows(vectors: np.ndarray, name: str, first_row: int = 0) -> np.ndarray:
@@ -322,22 +366,20 @@ def duplicate_notes(
 
 
 def subset_bank(bank: Bank, settings: BankSettings) -> Bank:
-    """Keep as many views and rows as the settings allow. The rows depend on the sizes alone, never on labels."""
+    """Keep the views, teachers and rows that the settings allow. The rows depend on sizes alone, never on labels."""
     train_views = 0 if settings.views == 0 and settings.train_views is None else settings.train_views
-    bank = dataclasses.replace(
-        bank,
-        pool_views=_first_views(bank.pool_views, settings.views),
-        pool_train_views=_first_views(bank.pool_train_views, train_views),
-    )
+    views: dict[str, Any] = {
+        field: _first_views(bank.arrays.get(field), count)
+        for name, count in zip(VIEWS, (settings.views, train_views), strict=True)
+        for field in (name, f"{name}_local")
+    }
+    bank = _with_teachers(dataclasses.replace(bank, **views), settings.teachers)
     changes: dict[str, Any] = {}
     for seed, part in enumerate(PARTS):
         vectors, size = bank.embeddings.get(part), settings.size_of(part)
         if vectors is None or size is None or size >= len(vectors):
             continue
-        rows = np.sort(np.random.default_rng(seed).permutation(len(vectors))[:size])
-        for name, array in bank.arrays.items():
-            if name.partition("_")[0] == part:
-                changes[name] = np.asarray(array[rows]) if size else None
+        changes |= bank.rows_of(part, np.sort(np.random.default_rng(seed).permutation(len(vectors))[:size]))
     split = f"{bank.split.removesuffix('; subset')}; subset"
     return dataclasses.replace(bank, split=split, **changes) if changes else bank
 
@@ -379,9 +421,32 @@ def check_origin(bank: Bank, name: str, weights_digest: str | None, encode: Clas
         raise _wrong_backbone(bank, name)
 
 
+def _check_extras(shapes: Collection[str]) -> None:
+    """Refuse local features or files that only some parts have, and half of what the teachers need."""
+    for names in (LOCAL, FILES):
+        for name in names if any(each in shapes for each in names) else ():
+            owner = name.rpartition("_")[0]
+            if (name in shapes) != (owner in shapes) and (owner in PARTS or name in shapes):
+                raise InputError(f"{owner!r} and {name!r} go together, but only one is there.")
+    if (TEACHER_LOGITS in shapes) != ("teachers" in shapes):
+        raise InputError(f"'teachers' and {TEACHER_LOGITS!r} go together, but only one is there.")
+
+
+def _with_teachers(bank: Bank, asked: Sequence[str] | None) -> Bank:
+    """Keep the teachers that are asked for. A bank with none is left to the learner, which says what it needs."""
+    if asked is None or bank.pool_teacher_logits is None:
+        return bank
+    own, names = list(map(canonical_name, bank.teachers)), tuple(map(canonical_name, asked))
+    if absent := [name for name in names if name not in own]:
+        raise InputError(f"{bank.name} has no logits of {first_few(absent)}. Its teachers are {first_few(own)}.")
+    logits = np.asarray(bank.pool_teacher_logits[:, [own.index(name) for name in names]])
+    return dataclasses.replace(bank, teachers=names, pool_teacher_logits=logits)
+
+
 def _unit_blocks(vectors: np.ndarray, name: str) -> Iterator[np.ndarray]:
-    for start in range(0, len(vectors), _BLOCK_ROWS):
-        yield unit_rows(vectors[start : start + _BLOCK_ROWS], name, start)
+    size = max(1, _BLOCK_VECTORS // max(1, math.prod(vectors.shape[1:-1])))
+    for start in range(0, len(vectors), size):
+        yield unit_rows(vectors[start : start + size], name, start)
 
 
 def _present(arrays: Mapping[str, np.ndarray | None]) -> dict[str, np.ndarray]:

@@ -14,11 +14,12 @@ import numpy as np
 
 from apl_gym.backbones import loading
 from apl_gym.backbones.identity import read_record
-from apl_gym.bank.bank import PARTS, Bank, backbone_name, check_bank, subset_bank, unit_rows
+from apl_gym.bank.bank import PARTS, TEACHER_LOGITS, Bank, backbone_name, check_bank, subset_bank, unit_rows
 from apl_gym.bank.cache import BankWriter, cached_bank, find_bank, key_of
 from apl_gym.bank.duplicates import row_digests
 from apl_gym.bank.npz import load_bank
 from apl_gym.bank.scan import ScannedImages, batched, format_faults, scan_images
+from apl_gym.bank.teachers import teacher_keys, teacher_logits
 from apl_gym.bank.vectors import TEXT_PREFIX, WantedImage, key_by_name, open_embedding_cache, recipe_key
 from apl_gym.config.env_settings import DEFAULT_VIEWS, BankSettings, ViewSettings
 from apl_gym.data.class_names import plain_names
@@ -27,6 +28,7 @@ from apl_gym.data.images import view_numbers, without_colour
 from apl_gym.data.source import Source
 from apl_gym.data.table_columns import TableChoices
 from apl_gym.errors import InputError
+from apl_gym.utils.files import absolute
 from apl_gym.utils.text import check_class_count
 
 
@@ -77,9 +79,12 @@ def check_usable(images: ScannedImages) -> None:
 def embed_data(found: Bank | ScannedImages, settings: BankSettings) -> Bank:
     """Turn what `inspect_data` found into the bank: embed its images, or a ready bank's classes in another template."""
     if isinstance(found, ScannedImages):
-        return _with_copy_groups(build_bank(found, settings), found)
+        bank = _with_copy_groups(build_bank(found, settings), found)
+        return dataclasses.replace(bank, **image_files(found)) if settings.keep_images else bank
     if settings.template is None or (settings.template == found.template and not found.lacks_plain_words):
         return found
+    if found.teachers:
+        raise InputError(f"The teachers of {found.name} saw another template. To change it, embed the images again.")
     name = backbone_name(found, settings.backbone)
     if name is None:
         raise InputError(f"{found.name} does not name its backbone, so another template needs `backbone` too.")
@@ -88,6 +93,15 @@ def embed_data(found: Bank | ScannedImages, settings: BankSettings) -> Bank:
     if text.shape != found.text.shape:
         raise InputError(f"{name} gives {text.shape[1]} dimensions, but {found.name} has {found.text.shape[1]}.")
     return dataclasses.replace(found, text=text, template=settings.template, plain_words=True)
+
+
+def image_files(images: ScannedImages) -> dict[str, Any]:
+    """Return the path and the digest of each part's images, by the names of their fields in a bank."""
+    root = absolute(images.source.root)
+    return {
+        f"{part}_files": np.array([(str(root / name), images.digests[name].hex()) for name in listed.names])
+        for part, listed in images.parts.items()
+    }
 
 
 def build_bank(images: ScannedImages, settings: BankSettings) -> Bank:
@@ -108,6 +122,8 @@ def build_bank(images: ScannedImages, settings: BankSettings) -> Bank:
         fields["plain_words"] = True
     if images.scale.text:
         fields["pixel_scale"] = images.scale.text
+    if settings.teachers:
+        fields["teachers"] = tuple(map(loading.canonical_name, settings.teachers))
 
     def digests(part: str) -> Iterator[bytes]:
         return (images.digests[name] for name in images.parts[part].names)
@@ -119,7 +135,7 @@ def build_bank(images: ScannedImages, settings: BankSettings) -> Bank:
 
     def write(writer: BankWriter) -> dict[str, Any]:
         # The text comes first: a fault in a class name should show before the long work.
-        writer.add("text", vectors.of_classes(template, words))
+        writer.add("text", text := vectors.of_classes(template, words))
         if old:
             for part in images.parts:
                 vectors.offer(digests(part), range(1), old.arrays[part][:, None])
@@ -134,6 +150,15 @@ def build_bank(images: ScannedImages, settings: BankSettings) -> Bank:
         names = images.parts["pool"].names
         for array, numbers in augmented.items():
             writer.add_blocks(array, len(names), vectors.image_embeddings(digests("pool"), numbers))
+        if settings.local_features:
+            for part, listed in images.parts.items():
+                blocks = vectors.local_features(digests(part), range(1), text.shape[1])
+                writer.add_blocks(f"{part}_local", len(listed), (rows[:, 0] for rows in blocks))
+            for array, numbers in augmented.items():
+                blocks = vectors.local_features(digests("pool"), numbers, text.shape[1])
+                writer.add_blocks(f"{array}_local", len(names), blocks)
+        if settings.teachers:
+            writer.add_blocks(TEACHER_LOGITS, len(names), teacher_logits(images, template, words, settings))
         text_type = f"<U{max(map(len, names))}"
         writer.add_blocks("pool_names", len(names), (np.array(batch, text_type) for batch in batched(names, 4096)))
         return fields | {"logit_scale": vectors.logit_scale(), "weights_digest": vectors.weights_digest}
@@ -146,6 +171,10 @@ def build_bank(images: ScannedImages, settings: BankSettings) -> Bank:
         facts.append(words)
     if settings.train_views:
         facts.append((settings.train_views, recipe_key(without_colour(settings.view_recipe))))
+    if settings.local_features:
+        facts.append("local features")
+    if settings.teachers:
+        facts.append(teacher_keys(settings))
     # A bank that knows its model only by name serves until that name is first loaded. Then its vectors are checked.
     old = find_bank(key_of(fields, key_by_name(backbone, settings), *facts))
     if old and read_record(backbone) is None:

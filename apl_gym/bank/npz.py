@@ -17,10 +17,13 @@ import numpy as np
 
 from apl_gym.bank import memmap
 from apl_gym.bank.bank import (
+    FILES,
     LABELS,
+    TEACHER_LOGITS,
     VECTORS,
     Bank,
     as_strings,
+    check_logits,
     check_shapes,
     class_indices,
     duplicate_notes,
@@ -51,9 +54,10 @@ _DAMAGE_ERRORS = (
     tokenize.TokenError,
 )
 
-_LISTS = (*LABELS, "class_names", "pool_names")
+_LISTS = (*LABELS, "class_names", "pool_names", "teachers")
 _TEXTS = ("backbone", "weights_digest", "template", "split", "pixel_scale")
-_KNOWN_NAMES = (*VECTORS, *_LISTS, *_TEXTS, "copy_groups", "logit_scale", "plain_words", "first_label", "version")
+_ARRAYS = (*VECTORS, TEACHER_LOGITS, *_LISTS)
+_KNOWN_NAMES = (*_ARRAYS, *_TEXTS, "copy_groups", "logit_scale", "plain_words", "first_label", "version")
 
 
 def save_bank(bank: Bank, path: str | os.PathLike[str]) -> None:
@@ -69,8 +73,9 @@ def save_bank(bank: Bank, path: str | os.PathLike[str]) -> None:
     arrays = {
         name: np.asarray(value) for name, value in vars(bank).items() if value is not None and name in _KNOWN_NAMES
     }
-    if not bank.plain_words:
-        del arrays["plain_words"]
+    for name in ("plain_words", "teachers"):
+        if not vars(bank)[name]:
+            del arrays[name]
     if not any(0 in arrays[name] for name in LABELS if name in arrays):
         arrays["first_label"] = np.array(0)
     with atomic_open(Path(path).expanduser()) as file:
@@ -173,7 +178,9 @@ def _load(archive: NpzReader) -> Bank:
     shapes = _read_shapes(archive)
     check_shapes(shapes)
     fields, groups = _read_fields(archive), _read_copy_groups(archive)
-    vectors = [name for name in VECTORS if name in shapes]
+    if "teachers" in shapes:
+        fields["teachers"] = tuple(as_strings(archive.read("teachers")).ravel().tolist())
+    vectors = [name for name in (*VECTORS, TEACHER_LOGITS) if name in shapes]
     largest = max(archive.members[name].file_size for name in vectors)
 
     def unpack(writer: BankWriter) -> dict[str, Any]:
@@ -182,7 +189,7 @@ def _load(archive: NpzReader) -> Bank:
         if groups is not None:
             writer.add("copy_groups", groups)
         for name in vectors:
-            writer.add_blocks(name, shapes[name][0], _unit_blocks(archive, name))
+            writer.add_blocks(name, shapes[name][0], _checked_blocks(archive, name))
         return fields | {"name": "embedding file", "notes": _notes(archive, shapes, groups)}
 
     if largest > memmap.MAP_ABOVE_BYTES:
@@ -192,7 +199,7 @@ def _load(archive: NpzReader) -> Bank:
             # Below the bulky size the cache serves only to share the arrays, so one that cannot be written is no fault.
             if isinstance(error, InputError) or memmap.is_bulky(largest):
                 raise
-    fields |= {name: np.concatenate(list(_unit_blocks(archive, name))) for name in vectors}
+    fields |= {name: np.concatenate(list(_checked_blocks(archive, name))) for name in vectors}
     fields |= _read_lists(archive, shapes, fields["class_names"])
     return Bank(**fields, copy_groups=groups, notes=_notes(archive, shapes, groups))
 
@@ -200,8 +207,8 @@ def _load(archive: NpzReader) -> Bank:
 def _read_shapes(archive: NpzReader) -> dict[str, tuple[int, ...]]:
     """Return the shapes of the arrays in use. A column counts as a list, and an empty optional array as absent."""
     shapes: dict[str, tuple[int, ...]] = {}
-    for name in archive.members:
-        shape = archive.shape(name) if name in (*VECTORS, *_LISTS) else ()
+    for name in (name for name in archive.members if name not in FILES):
+        shape = archive.shape(name) if name in _ARRAYS else ()
         if 0 not in shape or name in ("pool", "text", "class_names"):
             shapes[name] = (math.prod(shape),) if name in _LISTS and len(shape) == 2 and 1 in shape else shape
     return shapes
@@ -258,13 +265,15 @@ def _notes(archive: NpzReader, shapes: dict[str, tuple[int, ...]], groups: np.nd
         if name not in _KNOWN_NAMES
         for meant in difflib.get_close_matches(name.lower(), absent, n=1, cutoff=0.8)
     ]
-    return (*notes, *duplicate_notes(shapes, functools.partial(_unit_blocks, archive), groups))
+    return (*notes, *duplicate_notes(shapes, functools.partial(_checked_blocks, archive), groups))
 
 
-def _unit_blocks(archive: NpzReader, name: str) -> Iterator[np.ndarray]:
+def _checked_blocks(archive: NpzReader, name: str) -> Iterator[np.ndarray]:
     row = 0
     for block in archive.blocks(name):
-        yield unit_rows(block, name, row)
+        if name == TEACHER_LOGITS:
+            check_logits(block)
+        yield block.astype(np.float32) if name == TEACHER_LOGITS else unit_rows(block, name, row)
         row += len(block)
 
 

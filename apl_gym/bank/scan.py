@@ -221,6 +221,17 @@ def decode_known(content: bytes, digest: bytes) -> Image | None:
     return decode(content, scale=PixelScale.from_mark(digest[DIGEST_BYTES:]))
 
 
+def read_known(file: Path, digest: bytes) -> Image:
+    """Decode a file that has been scanned, or raise an `InputError` if it has gone or changed since."""
+    try:
+        content = file.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {file} any more: {error.strerror}. Run again to go on.") from None
+    if not (image := decode_known(content, digest)):
+        raise InputError(f"{file} changed while the images were in use. Run again to go on.")
+    return image
+
+
 def read_image_file(path: Path) -> bytes:
     """Return an image file's bytes.
 

@@ -14,7 +14,7 @@ import torch
 from PIL.Image import Image
 
 from apl_gym.bank.bank import Bank
-from apl_gym.bank.scan import CheckedFiles, batched, check_images, digest_of, find_scale, format_faults
+from apl_gym.bank.scan import CheckedFiles, batched, check_images, digest_of, find_scale, format_faults, read_known
 from apl_gym.bank.vectors import CPU_BATCH, EmbeddingCache, WantedImage
 from apl_gym.config.env_settings import BankSettings
 from apl_gym.data.archives import is_unpacked
@@ -150,6 +150,38 @@ def embed_pictures(
     Raises:
         InputError: If an image cannot be read.
     """
+    items, files = _find_pictures(given, settings, scale)
+    from_files = files.embed(vectors, settings)["pool"] if files.ids else np.zeros(0)
+    from_memory = _embed_in_memory([item for item in items if isinstance(item, Image)], vectors, files.scale)
+    rows = [
+        next(from_memory) if isinstance(item, Image) else from_files[files.rows[files.ids[item[1]]]] for item in items
+    ]
+    return _paths(items), np.array(rows)
+
+
+def read_pictures(
+    given: Pictures, settings: BankSettings, scale: PixelScale = NO_SCALE
+) -> tuple[list[str | None], Iterator[Image]]:
+    """Check images as `embed_pictures` does. Return their paths, and an iterator that decodes each in turn."""
+    items, files = _find_pictures(given, settings, scale)
+
+    def read(item: tuple[str, str] | Image) -> Image:
+        if isinstance(item, Image):
+            return upright_rgb(item, files.scale)
+        place = item[1]
+        return read_known(Path(place), bytes.fromhex(files.ids[place]) + files.scale.mark(files.depths.get(place)))
+
+    return _paths(items), map(read, items)
+
+
+def _paths(items: Iterable[tuple[str, str] | Image]) -> list[str | None]:
+    return [None if isinstance(item, Image) else item[0] for item in items]
+
+
+def _find_pictures(
+    given: Pictures, settings: BankSettings, scale: PixelScale
+) -> tuple[list[tuple[str, str] | Image], ImageCollection]:
+    """List the images as `_expand` does, and check the files among them."""
     items = _expand([given] if isinstance(given, str | os.PathLike | Image) else given, TableChoices.of(settings))
     places = dict(item for item in items if isinstance(item, tuple))
     checked = check_images(Path(), list(places.values()))
@@ -161,14 +193,10 @@ def embed_pictures(
         warnings.warn(
             f"The classifier has no scale for such images, so these decide: black to white is {guessed}. "
             "To fix it, give `pixel_range` (--pixel-range).",
-            stacklevel=3,
+            stacklevel=4,
         )
     ids = {place: digest.hex() for place, digest in checked.digests.items()}
-    files = ImageCollection(Path(), ids, scale.over(guessed), checked.depths)
-    from_files = files.embed(vectors, settings)["pool"] if places else np.zeros(0)
-    from_memory = _embed_in_memory([item for item in items if isinstance(item, Image)], vectors, files.scale)
-    rows = [next(from_memory) if isinstance(item, Image) else from_files[files.rows[ids[item[1]]]] for item in items]
-    return [None if isinstance(item, Image) else item[0] for item in items], np.array(rows)
+    return items, ImageCollection(Path(), ids, scale.over(guessed), checked.depths)
 
 
 def _readable_images(path: Path, choices: TableChoices, *, quick: bool = False) -> tuple[Path, CheckedFiles]:

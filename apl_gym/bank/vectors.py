@@ -20,10 +20,10 @@ from apl_gym.backbones import loading
 from apl_gym.backbones.identity import Identity
 from apl_gym.bank.bank import Bank, check_origin
 from apl_gym.bank.cache import KeyValueStore, key_of, open_store
-from apl_gym.bank.scan import batched, decode_known, digest_of, thread_count
+from apl_gym.bank.scan import batched, digest_of, read_known, thread_count
 from apl_gym.config.env_settings import BankSettings, ViewSettings
 from apl_gym.data.images import numbered_view, without_colour
-from apl_gym.errors import BackboneError, InputError
+from apl_gym.errors import BackboneError
 from apl_gym.utils.files import cache_folder
 from apl_gym.utils.progress import progress_bar
 
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 VERSION = 2  # Raise it when decoding, views or preprocessing change what a model sees.
 TEXT_PREFIX = b"text2"  # Change it when the tokens of a text change, so that images need not be embedded again.
+_LOCAL_PREFIX = b"local"
 CPU_BATCH = 32
 GPU_BATCH = 256
 BLOCK_IMAGES = 256
@@ -62,6 +63,7 @@ class EmbeddingCache:
 
     def __init__(self, name: str, settings: BankSettings, files: contextlib.ExitStack) -> None:
         self._name, self._settings, self._files = name, settings, files
+        self._keeps_local = settings.local_features
         self._old_file = cache_folder() / "vectors-v1" / f"{key_by_name(name, settings)}.sqlite"
         self._identity: Identity | None = None
         self._absence: BackboneError | None = None
@@ -134,16 +136,30 @@ class EmbeddingCache:
         from apl_gym.utils.devices import choose_device
 
         on_gpu = choose_device(self._settings.device).type == "cuda"
-        for jobs, vectors in _encode(self._jobs(root, wanted), backbone, recipe, on_gpu=on_gpu):
-            self._put([self._key(job.digest, view) for job in jobs for view in job.views], vectors.astype("<f2"))
+        for jobs, found in _encode(self._jobs(root, wanted), backbone, recipe, on_gpu=on_gpu, local=self._keeps_local):
+            keys, vectors = [self._key(job.digest, view) for job in jobs for view in job.views], found.astype("<f2")
+            if self._keeps_local:
+                # An embedding that other banks hold already stays as it is, to the last bit.
+                new = [row for row, key in enumerate(keys) if key not in self._store]
+                self._put([keys[row] for row in new], vectors[new, 0])
+                self._put([_LOCAL_PREFIX + key for key in keys], vectors[:, 1:])
+            else:
+                self._put(keys, vectors)
             advance(len(vectors))
 
     def image_embeddings(self, digests: Iterable[bytes], views: range) -> Iterator[np.ndarray]:
         """Yield stored fp16 embeddings in blocks of shape `(images, views, D)`. View 0 is the image itself."""
+        return self._read(digests, views, b"")
+
+    def local_features(self, digests: Iterable[bytes], views: range, dim: int) -> Iterator[np.ndarray]:
+        """Yield stored fp16 local features of width `dim`, in blocks of shape `(images, views, M, D)`."""
+        return (block.reshape(*block.shape[:2], -1, dim) for block in self._read(digests, views, _LOCAL_PREFIX))
+
+    def _read(self, digests: Iterable[bytes], views: range, prefix: bytes) -> Iterator[np.ndarray]:
         for batch in batched(digests, BLOCK_IMAGES):
             with self._store.reading():
-                content = b"".join(self._store.get(self._key(digest, view)) for digest in batch for view in views)
-            yield np.frombuffer(content, "<f2").reshape(len(batch), len(views), -1)
+                found = [self._store.get(prefix + self._key(digest, view)) for digest in batch for view in views]
+            yield np.frombuffer(b"".join(found), "<f2").reshape(len(batch), len(views), -1)
 
     def offer(self, digests: Iterable[bytes], views: range, vectors: np.ndarray) -> None:
         """Add the vectors `(images, views, D)` of a bank without a digest to those that `embed_missing` may adopt."""
@@ -195,11 +211,16 @@ class EmbeddingCache:
         return digest + self._recipe + bytes([view]) if view else digest
 
     def _jobs(self, root: Path, wanted: Iterable[WantedImage]) -> Iterator[_Job]:
+        prefix = _LOCAL_PREFIX if self._keeps_local else b""  # local features are stored after the embedding
         for batch in batched(wanted, BLOCK_IMAGES):
             with self._store.reading():
                 missing = [
-                    [view for view in itertools.chain([0], *augmented) if self._key(digest, view) not in self._store]
-                    for _, digest, augmented in batch
+                    [
+                        view
+                        for view in itertools.chain([0], *more)
+                        if prefix + self._key(digest, view) not in self._store
+                    ]
+                    for _, digest, more in batch
                 ]
             for (name, digest, _), views in zip(batch, missing, strict=True):
                 if views:
@@ -232,9 +253,12 @@ def open_embedding_cache(backbone: str, settings: BankSettings, origin: Bank | N
 
 
 def _encode(
-    jobs: Iterable[_Job], backbone: "Backbone", recipe: ViewSettings, *, on_gpu: bool
+    jobs: Iterable[_Job], backbone: "Backbone", recipe: ViewSettings, *, on_gpu: bool, local: bool = False
 ) -> Iterator[tuple[list[_Job], np.ndarray]]:
-    """Yield each batch of jobs with its embeddings, a row for every view of every job."""
+    """Yield each batch of jobs with its embeddings, a row for every view of every job.
+
+    With `local`, a row is as `Backbone.encode_local` gives it.
+    """
     import torch
 
     with ThreadPoolExecutor(thread_count()) as threads:
@@ -244,7 +268,7 @@ def _encode(
             batch, prepared = waiting.popleft()
             wait(prepared)
             pixels = torch.stack([view for views in prepared for view in views.result()])
-            return batch, backbone.encode_images(pixels).numpy()
+            return batch, (backbone.encode_local if local else backbone.encode_images)(pixels).numpy()
 
         for batch in _batch_by_views(jobs, GPU_BATCH if on_gpu else CPU_BATCH):
             waiting.append((batch, [threads.submit(_preprocess, job, backbone, recipe) for job in batch]))
@@ -268,12 +292,7 @@ def _batch_by_views(jobs: Iterable[_Job], size: int) -> Iterator[list[_Job]]:
 
 
 def _preprocess(job: _Job, backbone: "Backbone", recipe: ViewSettings) -> list["Tensor"]:
-    try:
-        content = job.file.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {job.file} any more: {error.strerror}. Run again to go on.") from None
-    if not (image := decode_known(content, job.digest)):
-        raise InputError(f"{job.file} changed while the images were being embedded. Run again to go on.")
+    image = read_known(job.file, job.digest)
     # Seeded by the pixels, a view is the same whatever the file's name, format or place in the set.
     seed = int.from_bytes(digest_of(image.resize((8, 8), 0).tobytes()))
     return [backbone.preprocess(numbered_view(image, backbone.image_size, recipe, seed, view)) for view in job.views]

@@ -13,17 +13,20 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    StringConstraints,
 )
 from pydantic.dataclasses import dataclass
 
 from apl_gym.config.learner_settings import (
     DistilledSettings,
+    PLOTSettings,
     PromptSettings,
     ResidualSettings,
     RobustSettings,
     Training,
     TransductiveSettings,
     UPLSettings,
+    XPLSettings,
 )
 from apl_gym.config.overrides import CHECKED, override
 from apl_gym.errors import InputError, unknown_name
@@ -35,6 +38,7 @@ defaults, so raise this whenever a default, or what a method does with its setti
 DEFAULT_VIEWS = 5
 JOAPR_STEPS = 30  # on the `fast` schedule, where a step is an epoch, and the partition needs many
 IMAGENET_CANDIDATES = 50_000
+PAPER_TEACHERS = ("RN101", "ViT-B/32", "ViT-B/16", "ViT-L/14")
 SHORTLIST_SIZE = 64
 OFFERED_PER_LABEL = 4  # a shortlist has at least this many candidates for each label that is wanted
 
@@ -104,6 +108,8 @@ def _check_black_first(limits: tuple[float, float]) -> tuple[float, float]:
 
 
 PixelRange = Annotated[tuple[float, float], BeforeValidator(_split_at_comma), AfterValidator(_check_black_first)]
+BackboneName = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+BackboneNames = Annotated[tuple[BackboneName, ...], BeforeValidator(_split_at_comma), Field(min_length=1)]
 Heading = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
@@ -164,6 +170,9 @@ class BankSettings:
     views: ViewCount | None = None
     train_views: ViewCount | None = None  # unless it is given, `views=0` means 0 here too
     view_recipe: ViewSettings = ViewSettings()
+    local_features: bool = False
+    keep_images: bool = False
+    teachers: BackboneNames | None = None
     pool_size: PositiveInt | None = None
     val_size: NonNegativeInt | None = None
     test_size: PositiveInt | None = None
@@ -214,6 +223,8 @@ class EnvSettings(BankSettings):
     transductive: TransductiveSettings = TransductiveSettings()
     distilled: DistilledSettings = DistilledSettings()
     upl: UPLSettings = UPLSettings()
+    plot: PLOTSettings = PLOTSettings()
+    xpl: XPLSettings = XPLSettings()
     robust: RobustSettings = RobustSettings()
     ust: SelfTrainingSettings = SelfTrainingSettings()
     hybrid: HybridSettings = HybridSettings()
@@ -253,13 +264,15 @@ def build_settings(
         raise unknown_name("preset", preset, PRESETS)
     for name in keywords.keys() & _INSTEAD:
         raise InputError(f"Unknown setting {name!r}. {_INSTEAD[name]}")
+    settings = EnvSettings()
+    for changes in filter(None, (PRESETS[preset], learner_defaults(preset))):
+        settings = override(settings, changes)
     implied: dict[str, Any] = {}
     if isinstance(training := keywords.get("training"), str) and training.startswith("joapr"):
-        implied["prompt"] = {"steps": JOAPR_STEPS}
+        implied["prompt"] = {"steps": max(JOAPR_STEPS, settings.prompt.steps)}
     if isinstance(data := keywords.get("data"), str) and data.lower() == "imagenet":
         implied["max_candidates"] = IMAGENET_CANDIDATES
-    settings = EnvSettings()
-    for changes in filter(None, (PRESETS[preset], learner_defaults(preset), implied, {**keywords, "preset": preset})):
+    for changes in filter(None, (implied, {**keywords, "preset": preset})):
         settings = override(settings, changes)
     if settings.rounds == 0 and settings.shots is None:
         raise InputError("Bad setting rounds=0: an episode without queries needs `shots`, which is 0 for zero-shot.")

@@ -53,10 +53,40 @@ class PromptSettings(ScheduleSettings):
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
 class UPLSettings:
-    """The `upl` group: unsupervised prompt learning."""
+    """The `upl` group: unsupervised prompt learning, for the learners `upl` and `upl_star`."""
 
     per_class: PositiveInt = 16
     """How many of the zero-shot classifier's most confident images of each class stand in for labels."""
+    prompts: PositiveInt = 16
+    """How many prompts are trained, each from its own random start. Their logits are averaged."""
+
+
+@dataclass(frozen=True, kw_only=True, config=CHECKED)
+class PLOTSettings:
+    """The `plot` group: several prompts for each class, matched with an image's places by optimal transport."""
+
+    prompts: PositiveInt = 4
+    """Prompts for each class."""
+    epsilon: Annotated[float, Field(ge=0.03)] = 0.1
+    """The weight of the plan's entropy. Below the limit, Sinkhorn's kernel would underflow."""
+    iterations: PositiveInt = 100
+    """The most iterations of Sinkhorn."""
+    tolerance: NonNegativeFloat = 0.01
+    """Sinkhorn stops once the places' scaling factors move by less than this on average."""
+
+
+@dataclass(frozen=True, kw_only=True, config=CHECKED)
+class XPLSettings:
+    """The `xpl` group: two prompts that teach each other. A step has `prompt.batch_size` labelled images."""
+
+    ratio: NonNegativeInt = 7
+    """Unlabelled images in a step, as a multiple of `prompt.batch_size`. With 0 only the labels teach."""
+    threshold: Annotated[float, Field(ge=0, le=1)] = 0.7
+    """The least confidence of a pseudo-label."""
+    weight: NonNegativeFloat = 1.0
+    """The weight of the loss on the unlabelled images."""
+    least_crop: Annotated[float, Field(gt=0, le=1)] = 0.08
+    """The smallest share of an image's area that a view keeps."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)
@@ -128,8 +158,10 @@ class RobustSettings:
     """The loss during the warm-up: GCE, or cross-entropy with a penalty on confidence, CE − α₁·H."""
     entropy_weight: NonNegativeFloat = 0.2
     """α₁, in the penalised loss CE − α₁·H."""
+    regulariser: Literal["prior", "entropy"] = "prior"
+    """What is added to the loss after the warm-up: KL(uniform ‖ mean prediction), or −H as on Food-101N."""
     prior_weight: NonNegativeFloat = 1.0
-    """α₂, the weight of KL(uniform ‖ mean prediction)."""
+    """α₂, the weight of that term."""
     mixup: NonNegativeFloat = 0.001
     """The shares of a mixed pair are drawn from Beta(mixup, mixup). 0 switches mixing off."""
     equal_parts: bool = False

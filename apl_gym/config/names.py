@@ -10,7 +10,7 @@ from apl_gym.config.env_settings import PRESETS, EnvSettings, build_settings
 from apl_gym.errors import InputError, unknown_name
 from apl_gym.utils.plugins import check_plugin_name, is_plugin
 
-LEARNER_NAMES = ("coop", "residual", "transductive", "distilled", "cocoop", "upl")
+LEARNER_NAMES = ("coop", "residual", "transductive", "distilled", "cocoop", "upl", "upl_star", "plot", "xpl")
 REWARD_NAMES = ("hybrid", "accuracy", "likelihood")
 RULE_NAMES = ("margin", "entropy", "novelty", "coverage", "balance", "random")
 _BUILT_IN = {"learner": LEARNER_NAMES, "reward": REWARD_NAMES, "rule": RULE_NAMES, "oracle": (), "wrapper": ()}

@@ -5,6 +5,7 @@ so it cannot leak another.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch.nn.functional import normalize, one_hot
 
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.core.learner import Learner
-from apl_gym.core.pool import Pool, Samples
+from apl_gym.core.pool import BankSamples, Pool, Samples
 from apl_gym.core.query import draw_query, row_weights
 from apl_gym.core.rules import CandidateFeatures, fill_slots, make_rule, sample_rows
 from apl_gym.core.self_training import NOTHING, Labelled, names_mislead, pseudo_label
@@ -191,7 +192,13 @@ class Episode:
         features = samples.features
         if not self.is_fitted or not len(features):
             return self.pool.classes.zero_shot.logits(features)
-        logits = torch.as_tensor(self.learner.logits_given(*samples), dtype=torch.float32, device=features.device)
+        learner, as_tensor = self.learner, partial(torch.as_tensor, dtype=torch.float32, device=features.device)
+        if learner.reads == "embeddings":
+            logits = as_tensor(learner.logits_given(*samples))
+        elif isinstance(samples, BankSamples):
+            logits = torch.cat([as_tensor(learner.logits(batch)) for batch in samples.inputs(learner.reads)])
+        else:
+            raise InputError(f"This learner reads {learner.reads}, so give it what `pool.samples(ids)` returns.")
         if logits.shape != (expected := (len(features), len(self.pool.classes))):
             raise InputError(f"The learner gave logits of shape {tuple(logits.shape)}, not {expected}.")
         if not logits.amax(dim=1).isfinite().all():
@@ -254,4 +261,4 @@ class Episode:
             self.pseudo_labelled = NOTHING
             return
         ids = self._unlabelled[~np.isin(self._unlabelled, self.answers.ids)]
-        self.pseudo_labelled = pseudo_label(self.logits, self.pool, ids, self._ust, self._ust_rng)
+        self.pseudo_labelled = pseudo_label(self.logits, self.pool, ids, self._ust, self._ust_rng, self.learner.reads)

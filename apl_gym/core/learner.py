@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from torch import Tensor
@@ -13,9 +13,11 @@ from apl_gym.backbones.base import Backbone
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.config.learner_settings import RobustSettings, Training
 from apl_gym.core.classes import TextClassifier, text_logits
-from apl_gym.core.pool import Pool, centre
+from apl_gym.core.pool import Input, Pool, centre
 from apl_gym.errors import InputError
 from apl_gym.utils.devices import dot_rows
+
+Need = Literal["local_features", "images", "teachers"]
 
 
 class Learner(ABC):
@@ -31,6 +33,10 @@ class Learner(ABC):
         rng: The generator from which every random choice must come, set by `reset`.
         junk: The pool ids that have been answered as belonging to no class, shape `(j,)`, set before each `fit`. They
             are never among its examples. A learner that makes its own use of the unlabelled pool should leave them out.
+        reads: What `logits` takes: "embeddings" `(n, D)`; "local_features" `(n, 1 + M, D)`, which is each embedding
+            followed by those of M places in the image; or "images" `(n, 3, H, W)`, as the backbone takes them.
+        needs: What else the bank must keep for `fit`: any of "local_features", "images" and "teachers". A bank that
+            is made from images then keeps it, and a ready one that lacks it is refused before any work is done.
         takes_pseudo_labels: Whether self-training adds pseudo-labels to the examples. Set it to False if the learner
             makes its own use of the unlabelled pool.
         needs_labels: Whether `fit` needs at least one example. If False, `shots=0` fits the learner at reset.
@@ -47,6 +53,8 @@ class Learner(ABC):
     pool: Pool = None  # type: ignore[assignment]  # always set by the time that `fit` and `logits` run
     rng: np.random.Generator
     junk: np.ndarray = np.zeros(0, np.int64)
+    reads: Input = "embeddings"
+    needs: tuple[Need, ...] = ()
     takes_pseudo_labels: bool = True
     needs_labels: bool = True
     takes_robust_training: bool = False
@@ -85,7 +93,8 @@ class Learner(ABC):
         """Classify embeddings, each on its own. Until an episode's first `fit`, zero-shot logits are used instead.
 
         Args:
-            features: Unit-length image embeddings, shape `(n, D)`. They need not come from the pool.
+            features: Unit-length image embeddings, shape `(n, D)`, unless `reads` names another form. They need not
+                come from the pool.
 
         Returns:
             Logits, shape `(n, K)`. A class can be ruled out with minus infinity.
@@ -165,8 +174,18 @@ class Learner(ABC):
         """
         return settings.prompt.schedule == "paper"
 
+    @classmethod  # noqa: B027 (an optional hook)
+    def check_backbone(cls, backbone: Callable[[], Backbone]) -> None:
+        """Refuse a model that the learner cannot work with, before it embeds any image.
+
+        Args:
+            backbone: Loads the model.
+        """
+
     def estimate_seconds(self, fit_sizes: Sequence[int], *, scored: int, train_views: int) -> list[float] | None:
         """Predict how long an episode's rounds take, for a learner that is too slow to be timed on a trial round.
+
+        It is called after `reset`.
 
         Args:
             fit_sizes: The number of examples in each `fit` of the episode.
@@ -192,19 +211,21 @@ class Head(ABC):
 
     Attributes:
         kind: The name under which it is saved, by default that of its class.
+        reads: What `logits` takes, as in `Learner`.
     """
 
     kind: ClassVar[str]
+    reads: ClassVar[Input] = "embeddings"
 
     def __init_subclass__(cls) -> None:
         cls.kind = vars(cls).get("kind", cls.__name__)
 
     @abstractmethod
     def logits(self, features: Tensor) -> Tensor:
-        """Classify embeddings.
+        """Classify images.
 
         Args:
-            features: Unit-length image embeddings, shape `(n, D)`.
+            features: Unit-length image embeddings, shape `(n, D)`, unless `reads` names another form.
 
         Returns:
             Logits, shape `(n, K)`.

@@ -2,25 +2,33 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
-from functools import cached_property
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from apl_gym.bank import memmap
 from apl_gym.bank.bank import Bank
+from apl_gym.bank.scan import read_known
 from apl_gym.core.alignment import alignment
 from apl_gym.core.classes import Classes
+from apl_gym.errors import InputError
 
 MIN_NORM = 1e-2  # an embedding this near the pool's mean has no reliable direction from it
 
 _RESIDENT_BYTES = {"cpu": 512 << 20, "mps": 512 << 20, "cuda": 4 << 30}  # larger arrays are converted in batches
 _BATCH_VECTORS = {"cpu": 4096, "cuda": 65_536}
 _PIECE_VALUES = 1 << 19  # few enough to stay in the cache from being read to being scaled
+_BATCH_INPUTS = 64  # images whose pixels or local features are read at once
+
+Input = Literal["embeddings", "local_features", "images"]
+"""The forms in which a classifier can take its images. `Learner.reads` gives their shapes."""
 
 
 class Samples(NamedTuple):
@@ -28,6 +36,23 @@ class Samples(NamedTuple):
 
     features: Tensor  # (..., D)
     zero_shot: Tensor  # (..., K)
+
+
+class BankSamples(Samples):
+    """Samples that can also be read in another form, for a classifier that takes more than embeddings.
+
+    Attributes:
+        inputs: Yields batches of a form, with one row for each embedding.
+    """
+
+    inputs: Callable[[Input], Iterator[Tensor]]
+
+    @classmethod
+    def of(cls, samples: Samples, inputs: Callable[[Input], Iterator[Tensor]]) -> Self:
+        """Join samples with the way to read their other forms."""
+        joined = cls(*samples)
+        joined.inputs = inputs
+        return joined
 
 
 class Pool:
@@ -120,7 +145,53 @@ class Pool:
         Returns:
             The pair `features`, shape `(n, D)`, and `zero_shot`, shape `(n, K)`.
         """
-        return self._read_samples(self._features, ids)
+        samples = self._read_samples(self._features, ids)
+        return BankSamples.of(samples, lambda form: (self.inputs(some, form) for some in _input_batches(ids)))
+
+    def inputs(self, ids: np.ndarray, form: Input) -> Tensor:
+        """Look up images in the form that a learner's `logits` takes.
+
+        Args:
+            ids: Pool ids, shape `(n,)`.
+            form: The learner's `reads`.
+
+        Returns:
+            Embeddings `(n, D)`, each embedding followed by its local features `(n, 1 + M, D)`, or the backbone's input
+                `(n, 3, H, W)`.
+
+        Raises:
+            InputError: If the bank lacks that form, since the learner did not declare it.
+        """
+        return self._read(self._features, ids, form)
+
+    def images(self, ids: np.ndarray) -> list[Image]:
+        """Read images from their files, for a learner that `needs` "images". A near copy gives its original.
+
+        Args:
+            ids: Pool ids, shape `(n,)`.
+
+        Returns:
+            Upright RGB images, at their own size.
+
+        Raises:
+            InputError: If the bank has no images, or a file has gone or changed.
+        """
+        return self._features.images(self._rows[ids])
+
+    def teacher_logits(self, ids: np.ndarray) -> Tensor:
+        """Look up other backbones' zero-shot logits, for a learner that `needs` "teachers".
+
+        Args:
+            ids: Pool ids, shape `(n,)`. A near copy has its original's logits.
+
+        Returns:
+            Shape `(n, T, K)`, in the order of the bank's `teachers`.
+
+        Raises:
+            InputError: If the bank has no teachers.
+        """
+        logits = self._features.extra("teacher_logits")[self._rows[ids]]
+        return torch.tensor(logits, dtype=torch.float32, device=self.device)
 
     def views(self, ids: np.ndarray) -> Tensor:
         """Look up the embeddings of the augmented views that self-training uses.
@@ -133,24 +204,28 @@ class Pool:
         """
         return self._views_or_plain(self._views, ids)
 
-    def train_views(self, ids: np.ndarray) -> Tensor:
+    def train_views(self, ids: np.ndarray, form: Input = "embeddings") -> Tensor:
         """Look up the embeddings of the crops and flips to train on.
 
         Args:
             ids: Pool ids, shape `(n,)`.
+            form: As for `inputs`. With "local_features", each view has the shape `(1 + M, D)`.
 
         Returns:
-            Shape `(n, L, D)`. If the bank has no training views, the image's own embedding is the only one.
+            Shape `(n, L, D)`. If the bank has no training views in that form, the image itself is the only one.
         """
-        return self._views_or_plain(self._train_views, ids)
+        return self._views_or_plain(self._train_views, ids, form)
 
-    def _views_or_plain(self, views: "Vectors | None", ids: np.ndarray) -> Tensor:
-        return self.features(ids)[:, None] if views is None else self._read(views, ids)
+    def _views_or_plain(self, views: "Vectors | None", ids: np.ndarray, form: Input = "embeddings") -> Tensor:
+        return (
+            self._read(views, ids, form) if views is not None and views.has(form) else self.inputs(ids, form)[:, None]
+        )
 
-    def _read(self, vectors: "Vectors", ids: np.ndarray) -> Tensor:
-        features = vectors.features(self._rows[ids])
-        self._mix_copies(features, vectors, ids)
-        return features
+    def _read(self, vectors: "Vectors", ids: np.ndarray, form: Input = "embeddings") -> Tensor:
+        inputs = vectors.inputs(self._rows[ids], form)
+        if form != "images":
+            self._mix_copies(inputs, vectors, ids, form)
+        return inputs
 
     def _read_samples(self, vectors: "Vectors", ids: np.ndarray) -> Samples:
         samples = vectors.samples(self._rows[ids])
@@ -158,36 +233,52 @@ class Pool:
             samples.zero_shot[places] = self.classes.zero_shot.logits(samples.features[places]).softmax(dim=-1)
         return samples
 
-    def _mix_copies(self, features: Tensor, vectors: "Vectors", ids: np.ndarray) -> np.ndarray:
+    def _mix_copies(
+        self, features: Tensor, vectors: "Vectors", ids: np.ndarray, form: Input = "embeddings"
+    ) -> np.ndarray:
         """Turn the originals of near copies among `features` into the copies, in place, and return their positions."""
         mix = self._mix[ids]
         if len(places := np.flatnonzero(mix)):
-            partners = vectors.features(self._partners[ids][places])
+            partners = vectors.inputs(self._partners[ids][places], form)
             shares = partners.new_tensor(mix[places]).view(-1, *[1] * (partners.ndim - 1))
             features[places] = normalize(features[places].lerp(partners, shares), dim=-1)
         return places
 
-    def view_batches(self, ids: np.ndarray, *, with_plain: bool = False) -> Iterator[Samples]:
+    def view_batches(
+        self, ids: np.ndarray, *, with_plain: bool = False, form: Input = "embeddings"
+    ) -> Iterator[BankSamples]:
         """Go through `views` a few thousand vectors at a time, so that a large pool fits in memory.
 
         Args:
             ids: Pool ids, shape `(n,)`.
             with_plain: Whether to put each image's own embedding before its views.
+            form: The views count only if the bank has them in this form.
 
         Yields:
             Embeddings `(batch, L, D)` with their zero-shot probabilities `(batch, L, K)`.
         """
-        for batch in (self._views or self._features).split(ids):
-            shown = [] if self._views is None else [self._read_samples(self._views, batch)]
-            if with_plain or not shown:
-                shown.insert(0, Samples(*(part[:, None] for part in self.samples(batch))))
-            if len(shown) == 1:
-                yield shown[0]
-            else:
-                yield Samples(*(torch.cat(parts, dim=1) for parts in zip(*shown, strict=True)))
+        arrays = [self._views] if self._views is not None and self._views.has(form) else []
+        if with_plain or not arrays:
+            arrays.insert(0, self._features)
+
+        def joined(parts: Iterable[Tensor]) -> Tensor:
+            shown = [part[:, None] if own is self._features else part for own, part in zip(arrays, parts, strict=True)]
+            return shown[0] if len(shown) == 1 else torch.cat(shown, dim=1)
+
+        def inputs(batch: np.ndarray, form: Input) -> Iterator[Tensor]:
+            for some in _input_batches(batch):
+                yield joined(self._read(vectors, some, form) for vectors in arrays).flatten(0, 1)
+
+        for batch in arrays[-1].split(ids):
+            parts = zip(*(self._read_samples(vectors, batch) for vectors in arrays), strict=True)
+            yield BankSamples.of(Samples(*map(joined, parts)), partial(inputs, batch))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
+
+
+def _input_batches(rows: np.ndarray) -> list[np.ndarray]:
+    return np.split(rows, range(_BATCH_INPUTS, len(rows), _BATCH_INPUTS))
 
 
 def centre(features: Tensor, mean: Tensor) -> Tensor:
@@ -251,7 +342,34 @@ class Vectors:
 
     def batches(self, rows: np.ndarray) -> Iterator[Samples]:
         """Yield these rows a few thousand vectors at a time, or one empty batch if there are none."""
-        return map(self.samples, self.split(rows))
+
+        def inputs(batch: np.ndarray, form: Input) -> Iterator[Tensor]:
+            return (self.inputs(some, form) for some in _input_batches(batch))
+
+        return (BankSamples.of(self.samples(batch), partial(inputs, batch)) for batch in self.split(rows))
+
+    def has(self, form: Input) -> bool:
+        """Say whether the bank has these images in a form."""
+        suffix = {"embeddings": "", "local_features": "_local", "images": "_files"}[form]
+        return self._part + suffix in self._bank.arrays
+
+    def inputs(self, rows: np.ndarray, form: Input) -> Tensor:
+        """Return a copy of these rows in a form."""
+        if form == "images":
+            return torch.stack(list(map(self._classes.backbone.preprocess, self.images(rows)))).to(self.device)
+        if form == "local_features":
+            return torch.cat([self.features(rows)[..., None, :], self._convert(self.extra("local")[rows])], dim=-2)
+        return self.features(rows)
+
+    def images(self, rows: np.ndarray) -> list[Image]:
+        """Read these rows' files."""
+        return [read_known(Path(path), bytes.fromhex(digest)) for path, digest in self.extra("files")[rows].tolist()]
+
+    def extra(self, suffix: str) -> np.ndarray:
+        """Return an array that the bank keeps beside this one, if the learner has declared that it needs it."""
+        if (array := self._bank.arrays.get(name := f"{self._part}_{suffix}")) is None:
+            raise InputError(f"The bank has no {name!r}. A learner must declare what it uses, in `needs` or `reads`.")
+        return array
 
     def split(self, rows: np.ndarray) -> list[np.ndarray]:
         """Split row numbers into batches."""

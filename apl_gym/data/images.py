@@ -1,6 +1,6 @@
 """Decoding image files, and making their augmented views.
 
-torchvision's random transforms draw from torch's global generator, so the draws for a view are made here instead.
+torchvision's random transforms draw from torch's global generator, so a view's draws are made or seeded here.
 """
 
 import contextlib
@@ -149,6 +149,16 @@ def make_view(image: Image.Image, size: int, recipe: ViewSettings, rng: np.rando
     if rng.random() < recipe.flip:
         view = view.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     return view.resize((size, size), Image.Resampling.BICUBIC).convert("RGB")
+
+
+def strongly_augmented(image: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """Apply two of RandAugment's 14 operations, at torchvision's usual strength."""
+    import torch
+    from torchvision.transforms import InterpolationMode, RandAugment
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(rng.integers(1 << 63)))
+        return RandAugment(num_ops=2, interpolation=InterpolationMode.BILINEAR)(image)
 
 
 def crop_box(

@@ -16,12 +16,14 @@ from apl_gym.bank.scan import ScannedImages
 from apl_gym.config.env_settings import EnvSettings, HybridSettings, Precision, SelfTrainingSettings, ViewSettings
 from apl_gym.config.learner_settings import (
     DistilledSettings,
+    PLOTSettings,
     PromptSettings,
     ResidualSettings,
     RobustSettings,
     Training,
     TransductiveSettings,
     UPLSettings,
+    XPLSettings,
 )
 from apl_gym.core.classes import Classes, chosen_descriptions
 from apl_gym.core.episode import Episode
@@ -38,7 +40,7 @@ from apl_gym.envs.keywords import NOT_GIVEN, Changes, EnvKeywords, PathLike, Wra
 from apl_gym.envs.plugin_wrappers import apply_wrappers, load_wrapper
 from apl_gym.envs.step_limit import RoundsEnv
 from apl_gym.errors import InputError, unknown_name
-from apl_gym.learners.registry import check_learner_choice, check_training, make_learner
+from apl_gym.learners.registry import check_learner_choice, check_learners_data, check_training, make_learner
 from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.devices import choose_device
 
@@ -97,6 +99,10 @@ class ActivePromptEnv(RoundsEnv):
         train_views: Cropped and flipped views of each pool image, to train on. By default there are none, or as
             many as `views` if the learner is on the `paper` schedule.
         view_recipe: How an augmented view is made.
+        local_features: Also embed up to 49 places of each image and view. It is on if the learner needs them.
+        keep_images: Keep the way to each image's file in the bank. It is on if the learner needs the images.
+        teachers: Other backbones, whose zero-shot logits for the pool the bank keeps. A learner that needs them gets
+            a ready bank's own by default, or else those of RN101, ViT-B/32, ViT-B/16 and ViT-L/14.
         pool_size: Keep a seeded subset of this many pool images, and embed only those. By default all are kept.
         val_size: The same for the validation images.
         test_size: The same for the test images.
@@ -108,8 +114,8 @@ class ActivePromptEnv(RoundsEnv):
         pixel_range: The values that are black and white in 16-bit and float images. By default the images decide.
         device: "auto" (the default, which is CUDA where there is one), "cpu", "cuda", "cuda:N" or "mps".
         precision: Of the backbone: "auto" (the default, which is bf16 where the hardware has it), "fp32" or "bf16".
-        learner: "coop" (the default), "residual", "transductive", "distilled", "cocoop", "upl", or your own
-            `Learner` as `"module:Class"`, a class or an object.
+        learner: "coop" (the default), "residual", "transductive", "distilled", "cocoop", "upl", "upl_star", "plot",
+            "xpl", or your own `Learner` as `"module:Class"`, a class or an object.
         training: "plain" (the default), or "gce", "joapr" or "joapr_star", which withstand wrong labels.
         descriptions: Sentences about each class: "builtin", a JSON file or a mapping. By default there are none.
         rounds: Steps in an episode, 8 by default. It may be 0 with `shots`.
@@ -146,11 +152,13 @@ class ActivePromptEnv(RoundsEnv):
             innermost. Agents find the keys in `State.extras`. Only `gym.make` and `make_env` can apply them.
         evaluate_on: Where `info["accuracy"]` is measured: "test" (the default), or "val" for choosing settings.
         preset: "default", or "paper" for the published protocol.
-        prompt: The prompts of the "coop", "cocoop", "upl" and "distilled" learners, and their training.
+        prompt: The layout of a learner's prompts, and their training.
         residual: The settings of the "residual" learner.
         transductive: The settings of the "transductive" learner.
         distilled: The settings of the "distilled" learner.
-        upl: The settings of the "upl" learner.
+        upl: The settings of the "upl" and "upl_star" learners.
+        plot: The settings of the "plot" learner.
+        xpl: The settings of the "xpl" learner.
         robust: The settings of GCE and JoAPR.
         ust: The settings of self-training.
         hybrid: The settings of the paper's reward.
@@ -184,6 +192,9 @@ class ActivePromptEnv(RoundsEnv):
         views: int | None = NOT_GIVEN,
         train_views: int | None = NOT_GIVEN,
         view_recipe: ViewSettings | Changes = NOT_GIVEN,
+        local_features: bool = NOT_GIVEN,
+        keep_images: bool = NOT_GIVEN,
+        teachers: str | Sequence[str] | None = NOT_GIVEN,
         pool_size: int | None = NOT_GIVEN,
         val_size: int | None = NOT_GIVEN,
         test_size: int | None = NOT_GIVEN,
@@ -224,6 +235,8 @@ class ActivePromptEnv(RoundsEnv):
         transductive: TransductiveSettings | Changes = NOT_GIVEN,
         distilled: DistilledSettings | Changes = NOT_GIVEN,
         upl: UPLSettings | Changes = NOT_GIVEN,
+        plot: PLOTSettings | Changes = NOT_GIVEN,
+        xpl: XPLSettings | Changes = NOT_GIVEN,
         robust: RobustSettings | Changes = NOT_GIVEN,
         ust: SelfTrainingSettings | Changes = NOT_GIVEN,
         hybrid: HybridSettings | Changes = NOT_GIVEN,
@@ -238,6 +251,9 @@ class ActivePromptEnv(RoundsEnv):
             "views": views,
             "train_views": train_views,
             "view_recipe": view_recipe,
+            "local_features": local_features,
+            "keep_images": keep_images,
+            "teachers": teachers,
             "pool_size": pool_size,
             "val_size": val_size,
             "test_size": test_size,
@@ -278,6 +294,8 @@ class ActivePromptEnv(RoundsEnv):
             "transductive": transductive,
             "distilled": distilled,
             "upl": upl,
+            "plot": plot,
+            "xpl": xpl,
             "robust": robust,
             "ust": ust,
             "hybrid": hybrid,
@@ -418,6 +436,14 @@ class ActivePromptEnv(RoundsEnv):
         dropped = {} if self._episode is None else {id(self._episode.fit_cache): None}
         return copy.deepcopy(self, {id(part): part for part in shared} | dropped)
 
+    def estimate_seconds(self, fit_sizes: Sequence[int], *, scored: int, train_views: int) -> list[float] | None:
+        """Ask the learner for its `estimate_seconds`, on a pool of an episode's size. Any running episode ends."""
+        self._is_running = False
+        self.learner.reset(
+            self._pool.reordered(np.arange(self.family.size) % self._pool.size), np.random.default_rng(0)
+        )
+        return self.learner.estimate_seconds(fit_sizes, scored=scored, train_views=train_views)
+
     def _load(self, settings: EnvSettings) -> None:
         """Open or embed the data, and make the parts that all episodes share."""
         check_learner_choice(settings.learner)
@@ -437,6 +463,7 @@ class ActivePromptEnv(RoundsEnv):
         self._checked_initial_labels(settings.initial_labels)
         classes = Classes.of(bank, settings, device)
         self.learner = make_learner(classes, settings)
+        check_learners_data(self.learner, settings, bank)  # what a plain factory makes is known only now
         self.weights_digest = classes.weights_digest  # for a run's id: a bank may know its model only by name
         self._pool = Pool(bank, classes)
         self._annotator = make_annotator(settings, bank.class_names, len(bank.pool))
@@ -554,6 +581,7 @@ def _with_confusion_among(settings: EnvSettings, class_names: Sequence[str], kep
 def check_against_data(settings: EnvSettings, found: Bank | ScannedImages) -> None:
     """Refuse settings that cannot work with the data, before any image is embedded."""
     check_training(settings)
+    check_learners_data(settings.learner, settings, found)
     if isinstance(found, Bank):
         name, class_names = found.name, found.class_names
         labels = found.labels

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from apl_gym.bank.bank import Bank
+from apl_gym.bank.bank import TEACHER_LOGITS, Bank
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.core.oracle import first_of_each_class, ranks_within
 from apl_gym.data.junk import JUNK
@@ -252,11 +252,13 @@ def with_classes(bank: Bank, kept: np.ndarray) -> Bank:
     numbers[kept] = np.arange(len(kept))
     changes: dict[str, Any] = {}
     for part, labels in bank.labels.items():
-        changes[f"{part}_labels"] = labels = numbers[labels]
-        if part != "pool":
-            stays = labels != JUNK
-            arrays = {part: np.asarray(bank.embeddings[part][stays]), f"{part}_labels": labels[stays]}
-            changes |= arrays if stays.any() else dict.fromkeys(arrays)
+        if part == "pool":
+            changes["pool_labels"] = numbers[labels]
+        else:
+            stays = np.flatnonzero(numbers[labels] != JUNK)
+            changes |= bank.rows_of(part, stays) | {f"{part}_labels": numbers[labels[stays]] if len(stays) else None}
+    if bank.pool_teacher_logits is not None:
+        changes[TEACHER_LOGITS] = bank.pool_teacher_logits[..., kept]
     names = tuple(bank.class_names[number] for number in kept)
     return dataclasses.replace(bank, **changes, text=bank.text[kept], class_names=names)
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from apl_gym.config.env_settings import (
     DEFAULT_VIEWS,
+    PAPER_TEACHERS,
     EnvSettings,
     HybridSettings,
     Precision,
@@ -18,19 +19,21 @@ from apl_gym.config.env_settings import (
 )
 from apl_gym.config.learner_settings import (
     DistilledSettings,
+    PLOTSettings,
     PromptSettings,
     ResidualSettings,
     RobustSettings,
     Training,
     TransductiveSettings,
     UPLSettings,
+    XPLSettings,
 )
 from apl_gym.config.overrides import override
 from apl_gym.core.learner import Learner
 from apl_gym.core.oracle import Annotator
 from apl_gym.core.rewards import Reward
 from apl_gym.core.rules import RuleChoice
-from apl_gym.learners.registry import learner_class
+from apl_gym.learners.registry import declared_needs, learner_class
 
 PathLike = str | os.PathLike[str]
 Changes = Mapping[str, Any]
@@ -55,6 +58,9 @@ class EnvKeywords(TypedDict, total=False):
     views: int | None
     train_views: int | None
     view_recipe: ViewSettings | Changes
+    local_features: bool
+    keep_images: bool
+    teachers: str | Sequence[str] | None
     pool_size: int | None
     val_size: int | None
     test_size: int | None
@@ -95,6 +101,8 @@ class EnvKeywords(TypedDict, total=False):
     transductive: TransductiveSettings | Changes
     distilled: DistilledSettings | Changes
     upl: UPLSettings | Changes
+    plot: PLOTSettings | Changes
+    xpl: XPLSettings | Changes
     robust: RobustSettings | Changes
     ust: SelfTrainingSettings | Changes
     hybrid: HybridSettings | Changes
@@ -110,8 +118,15 @@ def resolve_settings(**keywords: Any) -> EnvSettings:
     """
     learner = learner_class(keywords.get("learner", EnvSettings.learner))
     settings = build_settings(keywords, learner.default_settings)
-    # A `Bank` or an embedding file keeps the views that it has.
-    is_embedded = not isinstance(settings.data, str | os.PathLike | None) or str(settings.data).lower().endswith(".npz")
-    if settings.train_views is None and not is_embedded and learner.trains_on_views(settings):
-        return override(settings, {"train_views": DEFAULT_VIEWS if settings.views is None else settings.views})
-    return settings
+    if not isinstance(settings.data, str | os.PathLike | None) or str(settings.data).lower().endswith(".npz"):
+        return settings  # a `Bank` or an embedding file keeps what it has
+    needs = declared_needs(settings.learner)
+    implied: dict[str, Any] = {
+        "local_features": settings.local_features or "local_features" in needs,
+        "keep_images": settings.keep_images or "images" in needs,
+    }
+    if settings.teachers is None and "teachers" in needs:
+        implied["teachers"] = PAPER_TEACHERS
+    if settings.train_views is None and learner.trains_on_views(settings):
+        implied["train_views"] = DEFAULT_VIEWS if settings.views is None else settings.views
+    return override(settings, implied)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from apl_gym.bank.bank import VIEWS, Bank, name_notes
+from apl_gym.bank.bank import TEACHER_LOGITS, VECTORS, Bank, name_notes
 from apl_gym.core.alignment import alignment
 from apl_gym.core.rewards import validation_rows
 from apl_gym.data.junk import JUNK
@@ -81,17 +81,18 @@ class DrawnTask:
     def bank(self) -> Bank:
         """The task as a small bank, with its faults in it, but for the wrong answers."""
         whole = self.source.bank
-        parts: dict[str, Any] = dict.fromkeys(("val", "val_labels", "test", "test_labels"))
-        for part, (rows, labels) in self.held_out.items():
-            parts[part], parts[f"{part}_labels"] = np.asarray(whole.embeddings[part][rows]), labels
-        for name in ("pool", *VIEWS):
-            if (array := whole.arrays.get(name)) is not None:
-                parts[name] = self._with_copies(array)
+        parts: dict[str, Any] = whole.rows_of("pool", self.rows) | {"pool_labels": self.labels}
+        for part in ("val", "test"):
+            rows, labels = self.held_out.get(part, (self.rows[:0], None))
+            parts |= whole.rows_of(part, rows) | {f"{part}_labels": labels}
+        for name in parts.keys() & VECTORS if self.copies else ():
+            if name.startswith("pool"):
+                parts[name] = self._with_copies(whole.arrays[name])
+        if TEACHER_LOGITS in parts:
+            parts[TEACHER_LOGITS] = parts[TEACHER_LOGITS][..., self.members[self.named]].mean(axis=-1)
         return dataclasses.replace(
             whole,
             **parts,
-            pool_labels=self.labels,
-            pool_names=None if whole.pool_names is None else np.asarray(whole.pool_names[self.rows]),
             text=self.text,
             class_names=tuple(" or ".join(whole.class_names[n] for n in group) for group in self.members[self.named]),
             alignment=self.source.alignment,
@@ -99,11 +100,9 @@ class DrawnTask:
         )
 
     def _with_copies(self, array: np.ndarray) -> np.ndarray:
-        vectors = np.asarray(array[self.rows])
-        if self.copies is None:
-            return vectors
+        assert self.copies is not None
         places, others, blends = self.copies
-        vectors, blends = _unit(vectors), blends.reshape(-1, *[1] * (array.ndim - 1))
+        vectors, blends = _unit(np.asarray(array[self.rows])), blends.reshape(-1, *[1] * (array.ndim - 1))
         vectors[places] = _unit((1 - blends) * vectors[places] + blends * _unit(array[others]))
         return vectors
 

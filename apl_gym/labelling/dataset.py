@@ -47,7 +47,7 @@ from apl_gym.labelling.store import (
     Question,
     QuestionTable,
 )
-from apl_gym.learners.registry import check_training, make_learner
+from apl_gym.learners.registry import NEEDS, check_training, declared_needs, make_learner
 from apl_gym.utils.files import absolute
 from apl_gym.utils.text import check_class_count, first_few, folded, shown
 
@@ -196,6 +196,11 @@ class LabelledDataset:
         chosen = choose_keywords(stored_keywords, given, is_embedded=location.is_embedded)
         self.settings = resolve_settings(**chosen)
         check_training(self.settings)
+        if needs := declared_needs(self.settings.learner):
+            raise InputError(
+                f"This learner needs {NEEDS[needs[0]].words}, and the labelling tool keeps only embeddings. Label with "
+                "another, and give the exported labels to the environment as `data`."
+            )
         self.seed: int = stored.get("seed", 0) if seed is None else int(seed)
         root = images or (stored.get("images") if location.is_embedded else None)
         if not any(choices) or (table and table.path != location.data):

@@ -24,7 +24,7 @@ DEFAULTS = {"learner": "transductive", "query_size": 10, "max_candidates": 10_00
 SIMULATION_ONLY = (
     *("data_root", "pool_size", "val_size", "test_size", "skip_unreadable", "evaluate_on"),
     *("rounds", "initial_labels", "shots", "reward", "noise", "noise_rate", "oracle"),
-    *("wrappers", "rules", "shortlist_size"),
+    *("wrappers", "rules", "shortlist_size", "local_features", "keep_images", "teachers", "plot", "xpl"),
     *("long_tail", "junk", "near_copies", "misleading_names", "pool_share", "balanced"),
 )
 """The environment's keywords that mean nothing when a person labels."""

@@ -4,9 +4,11 @@ import contextlib
 import copy
 import json
 import random
+import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,19 +16,17 @@ import torch
 from torch import Tensor
 
 from apl_gym.backbones.loading import load_backbone
-from apl_gym.bank.bank import Bank
 from apl_gym.config.env_settings import EnvSettings, build_settings
 from apl_gym.core.classes import Classes
 from apl_gym.core.learner import Head, Learner
-from apl_gym.core.pool import Pool
+from apl_gym.core.pool import Pool, Vectors
 from apl_gym.errors import InputError
+from apl_gym.learners.made_up import NAMES, POOL_SIZE, TEST_SIZE, made_up_bank
 from apl_gym.learners.prompts import Prompts
-from apl_gym.learners.registry import learner_class, make_learner
+from apl_gym.learners.registry import declared_needs, learner_class, make_learner
 from apl_gym.utils.devices import choose_device
 
-_NAMES = ("dog", "fox", "owl", "cat")
-_DIM, _POOL_SIZE, _TEST_SIZE, _VIEWS = 16, 40, 11, 2  # all different, so that a transposed shape shows
-_SPREAD = 0.5  # the length of the noise around a class's unit centre
+_DIM = 16  # unlike the other sizes, so that a transposed shape shows
 _TOLERANCE = 1e-4  # of the largest log-probability
 _DEFAULTS = {"device": "cpu", "precision": "fp32", "descriptions": None}
 _GLOBAL_GENERATORS = ("torch", "numpy.random", "random")
@@ -48,7 +48,8 @@ class _Fault(Exception):
 def check_learner(learner: str | type[Learner] | Learner, **keywords: Any) -> None:
     """Test that a learner works with the environment, as Gymnasium's `check_env` tests an environment.
 
-    The learner is trained about thirty times on a made-up pool of 40 images in 4 classes. The checks are that:
+    The learner is trained about thirty times on a made-up pool of 40 images in 4 classes, with whatever it
+    declares that it needs. The checks are that:
 
     - `logits` gives numbers of the right shape and type, and scores each image on its own;
     - `fit` copes with absent classes, a single example, a fully labelled pool, soft targets and weights;
@@ -63,17 +64,18 @@ def check_learner(learner: str | type[Learner] | Learner, **keywords: Any) -> No
         learner: What the environment's `learner` keyword takes: a subclass of `Learner`, an instance, a
             `"module:Class"`, or a name in `LEARNERS`. An instance is copied, and left as it is.
         **keywords: Other keywords of the environment that the learner depends on, such as `training="gce"`.
-            A learner that uses the text encoder needs `backbone`. The device is the CPU unless one is given.
+            A learner that uses the text encoder or reads images needs `backbone`. The device is the CPU unless one is
+            given.
 
     Raises:
         InputError: At the first fault, saying what it is. If the learner's code raised, that is the error's cause.
     """
     kind = learner_class(learner)
     name = learner if isinstance(learner, str) else kind.__name__
-    checker = _Checker(build_settings(_DEFAULTS | keywords | {"learner": learner}, kind.default_settings))
+    settings = build_settings(_DEFAULTS | keywords | {"learner": learner}, kind.default_settings)
     try:
-        with _keeping_global_generators():
-            doubts = checker.run()
+        with _keeping_global_generators(), tempfile.TemporaryDirectory() as folder:
+            doubts = _Checker(settings, Path(folder)).run()
     except _Fault as fault:
         raise InputError(f"The learner {name} {fault}") from fault.__cause__
     for doubt in doubts:
@@ -83,14 +85,14 @@ def check_learner(learner: str | type[Learner] | Learner, **keywords: Any) -> No
 class _Checker:
     """The made-up task, and the checks. Each check makes learners of its own."""
 
-    def __init__(self, settings: EnvSettings) -> None:
+    def __init__(self, settings: EnvSettings, folder: Path) -> None:
         self._settings = settings
         device, name = choose_device(settings.device), settings.backbone
         dim = _DIM if name is None else load_backbone(name, settings.device, settings.precision).dim
-        bank = _made_up_bank(dim)
+        bank = made_up_bank(dim, declared_needs(settings.learner), folder)
         self._pool = Pool(bank, Classes.of(bank, settings, device))
-        self._test = torch.tensor(bank.test, device=device)
-        self._one_hot = torch.eye(len(_NAMES), device=device)[np.arange(_POOL_SIZE) % len(_NAMES)]
+        self._held_out = Vectors(bank, "test", self._pool.classes)
+        self._one_hot = torch.eye(len(NAMES), device=device)[np.arange(POOL_SIZE) % len(NAMES)]
         self._first = self._examples(np.arange(8), "two examples of each class")
         self._second = self._examples(np.arange(13), "more examples in a second round")
         self._mislabelled = self._second._replace(targets=self._second.targets.roll(1, dims=1))
@@ -115,17 +117,17 @@ class _Checker:
                 "numbers or change the learner. If it uses dropout, call `eval()` at the end of `fit`."
             )
         for rows in ([0], [7, 2, 5]):
-            if not _agree(self._logits(learner, self._test[rows]), logits[rows]):
+            if not _agree(self._logits(learner, rows), logits[rows]):
                 raise _Fault(
                     "gave logits for an image that depend on the other images in the batch. The environment scores "
                     "images in batches of any size, so take statistics such as a mean from `self.pool` instead."
                 )
-        features, zero_shot = self._test.clone(), self._pool.classes.zero_shot.logits(self._test).softmax(dim=1)
-        given = {"features": features, "zero_shot": zero_shot}
-        with self._calling("`logits_given`", given), torch.no_grad():
-            shortcut = learner.logits_given(features, zero_shot)
-        if not _agree(_checked_logits(shortcut, "`logits_given`", len(features)), logits):
-            raise _Fault("gave other logits from `logits_given` than from `logits`.")
+        if learner.reads == "embeddings":
+            samples = self._held_out.samples(np.arange(TEST_SIZE))
+            with self._calling("`logits_given`", samples._asdict()), torch.no_grad():
+                shortcut = learner.logits_given(*samples)
+            if not _agree(_checked_logits(shortcut, "`logits_given`", TEST_SIZE), logits):
+                raise _Fault("gave other logits from `logits_given` than from `logits`.")
         if not isinstance(learner.prompts, Prompts | None):
             raise _Fault("keeps something in `prompts` that is not an `apl_gym.Prompts`. Give that another name.")
         if learner.takes_robust_training and type(learner).set_training is Learner.set_training:
@@ -154,7 +156,7 @@ class _Checker:
 
     def _check_reset(self) -> None:
         used = self._new()
-        self._reset(used, self._pool.reordered(np.arange(_POOL_SIZE)[::-1].copy()), seed=1)
+        self._reset(used, self._pool.reordered(np.arange(POOL_SIZE)[::-1].copy()), seed=1)
         self._fit(used, self._second)
         self._logits(used)
         self._reset(used, self._pool)
@@ -169,9 +171,9 @@ class _Checker:
         cases = [
             self._examples(np.array([4, 1, 0, 5]), "classes that have no example"),
             self._examples(np.array([2]), "a single example"),
-            self._examples(np.arange(_POOL_SIZE), "every image of the pool labelled"),
+            self._examples(np.arange(POOL_SIZE), "every image of the pool labelled"),
             self._weighted(),
-            self._second._replace(targets=0.8 * self._second.targets + 0.2 / len(_NAMES), situation="soft targets"),
+            self._second._replace(targets=0.8 * self._second.targets + 0.2 / len(NAMES), situation="soft targets"),
         ]
         if not self._new().needs_labels:
             cases.append(self._examples(np.arange(0), "no examples, which `needs_labels = False` allows"))
@@ -293,12 +295,12 @@ class _Checker:
     def _logits(
         self,
         classifier: Learner | Head,
-        features: Tensor | None = None,
+        rows: Sequence[int] = range(TEST_SIZE),
         *,
         after: _Examples | None = None,
         called: str = "`logits`",
     ) -> Tensor:
-        features = (self._test if features is None else features).clone()
+        features = self._held_out.inputs(np.array(rows), classifier.reads)
         called += f" after a fit with {after.situation}" if after else ""
         with self._calling(called, {"features": features}), torch.no_grad():
             logits = classifier.logits(features)
@@ -324,28 +326,11 @@ class _Checker:
                 raise _Fault(f"changed `{name}` in {called}. The environment still needs it, so work on a copy.")
 
 
-def _made_up_bank(dim: int) -> Bank:
-    """Make clusters around random centres. Row i is of class i mod K, and the class embeddings are a little off."""
-    rng = np.random.default_rng(0)
-
-    def near(vectors: np.ndarray, spread: float) -> np.ndarray:
-        moved = vectors + spread * rng.normal(size=vectors.shape) / np.sqrt(dim)
-        return (moved / np.linalg.norm(moved, axis=-1, keepdims=True)).astype(np.float32)
-
-    centres = near(np.zeros((len(_NAMES), dim)), 1)
-    pool, test = (near(centres[np.arange(size) % len(_NAMES)], _SPREAD) for size in (_POOL_SIZE, _TEST_SIZE))
-    views = near(pool[:, None].repeat(_VIEWS, axis=1), _SPREAD / 4)
-    text = near(centres, 2 * _SPREAD)
-    return Bank(
-        pool=pool, pool_views=views, pool_train_views=views, test=test, text=text, class_names=_NAMES, logit_scale=20.0
-    )
-
-
 def _checked_logits(logits: object, called: str, count: int) -> Tensor:
     """Return a copy in fp32 on the CPU, if the environment can use these logits."""
     if not isinstance(logits, Tensor | np.ndarray):
         raise _Fault(f"returned {_type_of(logits)} from {called}, and not a tensor.")
-    expected = (count, len(_NAMES))
+    expected = (count, len(NAMES))
     if logits.shape != expected:
         raise _Fault(
             f"returned shape {tuple(logits.shape)} from {called}, and not {expected}: a row for each image and a "

@@ -13,13 +13,15 @@ import gymnasium
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from PIL import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from apl_gym.backbones.base import Backbone
 from apl_gym.bank.bank import Bank, backbone_name, unit_rows
-from apl_gym.bank.unlabelled import Pictures, embed_pictures
-from apl_gym.bank.vectors import EmbeddingCache, open_embedding_cache
+from apl_gym.bank.scan import batched
+from apl_gym.bank.unlabelled import Pictures, embed_pictures, read_pictures
+from apl_gym.bank.vectors import CPU_BATCH, EmbeddingCache, open_embedding_cache
 from apl_gym.config.env_settings import BankSettings
 from apl_gym.config.overrides import override
 from apl_gym.core.episode import Episode
@@ -29,6 +31,8 @@ from apl_gym.data.pixel_scale import PixelScale
 from apl_gym.errors import AplError, InputError
 from apl_gym.learners.cocoop import ConditionalHead
 from apl_gym.learners.junk_detector import JunkDetector
+from apl_gym.learners.plot import TransportHead
+from apl_gym.learners.xpl import VisualHead
 from apl_gym.utils.determinism import deterministic_cuda
 from apl_gym.utils.devices import choose_device
 from apl_gym.utils.files import absolute
@@ -37,7 +41,9 @@ from apl_gym.utils.tensor_files import TensorFormat, load_tensors, save_tensors
 
 FORMAT = TensorFormat("apl-gym classifier", 1, "a classifier from `apl export` or `Classifier.save`")
 MODEL_NAME = "classifier.safetensors"  # in an export's folder
-HEADS: dict[str, type[Head]] = {head.kind: head for head in (TextHead, LinearHead, ConditionalHead)}
+HEADS: dict[str, type[Head]] = {
+    head.kind: head for head in (TextHead, LinearHead, ConditionalHead, TransportHead, VisualHead)
+}
 _BATCH = 4096
 _CHECKED_IMAGES = 8
 _TOLERANCE = 0.02  # as a share of the logits' range, which leaves room for bf16's rounding
@@ -130,8 +136,14 @@ class Classifier:
             BackboneError: If the backbone cannot be loaded.
         """
         settings = override(self._settings, {"path_column": path_column, "sheet": sheet, "pixel_range": pixel_range})
+        scale = PixelScale.from_text(self._origin.pixel_scale)
+        if self._head.reads != "embeddings":
+            backbone = _own_backbone(self._origin, settings)
+            paths, pictures = read_pictures(images, settings, scale)
+            best = (guess for batch in batched(pictures, CPU_BATCH) for guess in self._guess_images(batch, backbone))
+            return [Prediction(path, *guess) for path, guess in zip(paths, best, strict=True)]
         with _open_cache(self._origin, settings) as vectors:
-            paths, features = embed_pictures(images, vectors, settings, PixelScale.from_text(self._origin.pixel_scale))
+            paths, features = embed_pictures(images, vectors, settings, scale)
         return self.predictions(paths, features) if paths else []
 
     def predictions(self, paths: Sequence[str | None], features: np.ndarray) -> list[Prediction]:
@@ -145,11 +157,9 @@ class Classifier:
             A prediction for each image.
         """
         batches = (features[start : start + _BATCH] for start in range(0, len(paths), _BATCH))
-        best = (guess for batch in batches for guess in self._best_guesses(batch))
+        best = (guess for batch in batches for guess in self._best_guesses(self.probabilities(batch), batch))
         return [Prediction(path, *guess) for path, guess in zip(paths, best, strict=True)]
 
-    @torch.no_grad()
-    @deterministic_cuda()
     def probabilities(self, features: ArrayLike) -> np.ndarray:
         """Return class probabilities for embeddings. Only a `cocoop` classifier needs the model for this.
 
@@ -162,9 +172,12 @@ class Classifier:
             Probabilities, shape `(n, K)`.
 
         Raises:
-            InputError: If the shape is wrong, or a row is zero or not finite.
+            InputError: If the shape is wrong, or a row is zero or not finite; or if the classifier reads more than
+                embeddings, as those of `plot` and `xpl` do.
         """
-        return self._head.logits(self._unit(features).to(self._device)).softmax(dim=-1).cpu().numpy()
+        if (form := self._head.reads) != "embeddings":
+            raise InputError(f"This classifier reads {form}, and not embeddings. Give the images to `predict`.")
+        return self._softmax(self._unit(features))
 
     def junk_probabilities(self, features: ArrayLike) -> np.ndarray:
         """Return the chance that each image belongs to no class. It is 0 if no image was answered so.
@@ -258,7 +271,7 @@ class Classifier:
                 lambda: _own_backbone(origin, settings),
             )
             classifier = cls(loaded, origin, settings, JunkDetector.from_tensors(junk) if junk else None)
-            probe = classifier.probabilities(text[:1]) * classifier.junk_probabilities(text[:1])
+            probe = classifier._softmax(classifier._any_input()) * classifier.junk_probabilities(text[:1])
         except AplError:
             raise
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
@@ -273,9 +286,31 @@ class Classifier:
             raise InputError(f"The classifier takes embeddings of shape (n, {dim}), not {vectors.shape}.")
         return normalize(torch.tensor(unit_rows(vectors, "features")).float(), dim=-1)
 
-    def _best_guesses(self, features: np.ndarray) -> Iterator[tuple[str, float]]:
+    @torch.no_grad()
+    @deterministic_cuda()
+    def _softmax(self, inputs: Tensor) -> np.ndarray:
+        return self._head.logits(inputs.to(self._device)).softmax(dim=-1).cpu().numpy()
+
+    def _any_input(self) -> Tensor:
+        """Make up one image in the form that the head reads."""
+        if self._head.reads == "images":
+            backbone = _own_backbone(self._origin, self._settings)
+            return backbone.preprocess(Image.new("RGB", (backbone.image_size,) * 2))[None]
+        vector = self._unit(self._origin.text[:1])
+        return vector if self._head.reads == "embeddings" else torch.stack([vector, vector], dim=1)
+
+    def _guess_images(self, images: Sequence[Image.Image], backbone: Backbone) -> Iterator[tuple[str, float]]:
+        pixels = torch.stack(list(map(backbone.preprocess, images)))
+        if self._head.reads == "local_features":
+            inputs = backbone.encode_local(pixels)
+            return self._best_guesses(self._softmax(inputs), inputs[:, 0].numpy())
+        return self._best_guesses(self._softmax(pixels), backbone.encode_images(pixels).numpy() if self._junk else None)
+
+    def _best_guesses(self, probabilities: np.ndarray, features: np.ndarray | None) -> Iterator[tuple[str, float]]:
+        """Pick each image's label. Only the junk detector needs the embeddings."""
+        chances = np.zeros(len(probabilities)) if features is None else self.junk_probabilities(features)
         threshold = float(self._junk.threshold) if self._junk else 1.0
-        for row, junk in zip(self.probabilities(features), self.junk_probabilities(features).tolist(), strict=True):
+        for row, junk in zip(probabilities, chances.tolist(), strict=True):
             yield (
                 (NONE_OF_THESE, junk)
                 if junk > threshold
@@ -287,8 +322,9 @@ class Classifier:
 def _checked_head(learner: Learner) -> Head:
     """Return the learner's head, after trying it on a few images, since a wrong export would go unnoticed."""
     head, pool = learner.head(), learner.pool
-    features = pool.features(np.arange(min(pool.size, _CHECKED_IMAGES)))
-    exported, own = (torch.as_tensor(each.logits(features)).float().log_softmax(-1).cpu() for each in (head, learner))
+    ids = np.arange(min(pool.size, _CHECKED_IMAGES))
+    logits = (each.logits(pool.inputs(ids, each.reads)) for each in (head, learner))
+    exported, own = (torch.as_tensor(each).float().log_softmax(-1).cpu() for each in logits)
     finite = own[own.isfinite()].numpy()
     allowed = _TOLERANCE * float(np.ptp(finite)) if finite.size else 0
     if exported.shape != own.shape or not torch.allclose(exported, own, rtol=1e-4, atol=allowed):

@@ -1,4 +1,4 @@
-"""CoOp (Zhou et al. 2022) and UPL (Huang et al. 2022): context vectors trained through the frozen text encoder."""
+"""CoOp (Zhou et al. 2022): context vectors trained through the frozen text encoder."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -7,17 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.nn.functional import one_hot
 from typing_extensions import override
 
-from apl_gym.config.env_settings import EnvSettings
 from apl_gym.config.learner_settings import PromptSettings
 from apl_gym.core.classes import Classes, ClassTexts, TextClassifier
 from apl_gym.core.learner import Head, TextHead, is_oracle_label
 from apl_gym.core.pool import Pool
-from apl_gym.core.self_training import Labelled
 from apl_gym.core.trust import trust_in_names
 from apl_gym.errors import InputError
 from apl_gym.learners.gradient import GradientLearner, schedule_length
@@ -26,8 +22,9 @@ from apl_gym.utils.timing import work_seconds
 
 FORWARD_COST = 0.5  # the cost of a text pass without gradients, against one with them
 _BIAS_WEIGHT = 6.0  # chosen on validation data; much more, and a few Adam steps cannot settle
-_RANDOM_LENGTH, _RANDOM_STD = 16, 0.02
-_BATCH = 4096
+PUBLISHED_LENGTH = 16
+_RANDOM_STD = 0.02
+_NUDGE_STD = 0.002
 
 _pass_seconds: dict[tuple[object, ...], float] = {}  # a pass can take a minute, and runs often share their prompts
 
@@ -36,6 +33,11 @@ class CoOp(GradientLearner):
     """Learns context vectors around each class name, by cross-entropy on the labels.
 
     The `fast` schedule carries the context over from the last round, and the `paper` schedule starts afresh.
+
+    Args:
+        classes: The classes.
+        settings: The `prompt` group.
+        least_length: Unless the settings give a length, random vectors fill a shorter template up to this one.
 
     Attributes:
         layout: Where the context vectors stand in each class's texts.
@@ -48,14 +50,14 @@ class CoOp(GradientLearner):
     is_slow = True
     trains_once = False
 
-    def __init__(self, classes: Classes, settings: PromptSettings) -> None:
+    def __init__(self, classes: Classes, settings: PromptSettings, least_length: int = 0) -> None:
         self.settings = settings
         self.schedule_name = settings.schedule
         tower = classes.backbone.text_tower
         template = {"template": classes.template, "random": "{}."}.get(settings.start, settings.start)
         texts = ClassTexts(tower, template, classes.words, classes.descriptions, classes.join)
         words = texts.before + texts.after
-        self.length = settings.length or len(words) or _RANDOM_LENGTH
+        self.length = settings.length or max(len(words), least_length) or PUBLISHED_LENGTH
         if self.length < len(words):
             raise InputError(
                 f"prompt.length is {self.length}, but the template {template!r} has {len(words)} tokens. "
@@ -91,6 +93,13 @@ class CoOp(GradientLearner):
         shape = (self._n_contexts, self.length - len(self._words), self._words.shape[1])
         random = self._words.new_tensor(rng.normal(scale=_RANDOM_STD, size=shape))
         return torch.cat([random, self._words.expand(self._n_contexts, -1, -1)], dim=1).flatten(0, 1)
+
+    def first_contexts(self, count: int) -> Tensor:
+        """Return several untrained contexts `(count, contexts · length, width)`, which differ."""
+        contexts = torch.stack([self.first_context(self.rng) for _ in range(count)])
+        if count > 1 and self.length == len(self._words):  # training would keep equal ones equal
+            contexts += contexts.new_tensor(self.rng.normal(scale=_NUDGE_STD, size=contexts.shape))
+        return contexts
 
     @override
     def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
@@ -175,34 +184,6 @@ class CoOp(GradientLearner):
         return FORWARD_COST
 
 
-class UPL(CoOp):
-    """CoOp trained once an episode on zero-shot's most confident predictions. It ignores every label."""
-
-    takes_pseudo_labels = False
-    needs_labels = False
-    takes_robust_training = False
-    trains_once = True
-
-    def __init__(self, classes: Classes, settings: EnvSettings) -> None:
-        super().__init__(classes, settings.prompt)
-        self._per_class = settings.upl.per_class
-
-    @classmethod
-    def default_settings(cls, preset: str) -> dict[str, Any]:
-        """Learn one shared context, with no pull toward zero-shot."""
-        return {"prompt": {"context": "shared", "anchor": 0.0}}
-
-    @override
-    def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
-        if self.prompts is None and len(guessed := most_confident(self.pool, self._per_class, self.junk)):
-            guesses = one_hot(torch.tensor(guessed.labels, device=self.pool.device), len(self.pool.classes)).float()
-            super().fit(guessed.ids, guesses, guesses.new_ones(len(guessed)))
-
-    @override
-    def text_passes(self, examples: int) -> int:
-        return super().text_passes(self._per_class * len(self.layout.class_names))
-
-
 def drift(weights: Tensor, zero_shot: Tensor, mean: Tensor) -> Tensor:
     """Return the squared distance between two sets of class embeddings `(K, D)`, in units of the pool's variance.
 
@@ -218,16 +199,3 @@ def _context_owners(sharing: str, counts: list[int]) -> np.ndarray:
     """Return the index of the context that each text uses."""
     classes = np.repeat(np.arange(len(counts)), counts)
     return {"shared": np.zeros_like(classes), "class": classes, "description": np.arange(len(classes))}[sharing]
-
-
-def most_confident(pool: Pool, per_class: int, junk: ArrayLike = ()) -> Labelled:
-    """Pick each class's most confident zero-shot predictions outside `junk`. One never predicted gets none."""
-    batches = np.split(np.arange(pool.size), range(_BATCH, pool.size, _BATCH))
-    logits = (pool.classes.by_texts.logits(pool.features(ids)).cpu().double() for ids in batches)
-    best = [each.log_softmax(dim=1).max(dim=1) for each in logits]  # in fp32, many probabilities would tie at 1
-    confidence, predicted = (torch.cat(parts).numpy() for parts in zip(*best, strict=True))
-    order = np.lexsort((-confidence, predicted))
-    order = order[~np.isin(order, junk)]
-    ranks = np.arange(len(order)) - np.searchsorted(predicted[order], predicted[order])
-    ids = order[ranks < per_class]
-    return Labelled(ids, predicted[ids])

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import numpy as np
@@ -67,9 +67,9 @@ class GradientLearner(Learner):
 
         Args:
             parameters: The tensors to train, such as `[self.rows]` or `net.parameters()`. They are changed in place.
-            model: Returns the classifier for the parameters' present values, as a function from embeddings `(n, D)`
-                to logits `(n, K)`. It is called once a step. Work that does not depend on the images, such as a pass
-                through the text encoder, belongs in it: JoAPR's scoring then shares that work.
+            model: Returns the classifier for the parameters' present values, as a function from what the learner
+                `reads` to logits `(n, K)`. It is called once a step. Work that does not depend on the images, such as a
+                pass through the text encoder, belongs in it: JoAPR's scoring then shares that work.
             ids: As passed to `fit`, shape `(m,)`.
             targets: As passed to `fit`, shape `(m, K)`.
             weights: As passed to `fit`, shape `(m,)`.
@@ -83,13 +83,16 @@ class GradientLearner(Learner):
             raise InputError(f"{type(self).__name__}.settings must be an apl_gym.ScheduleSettings(...).")
         if model == self.logits:
             raise InputError("`descend` takes a function that returns the classifier: pass `lambda: self.logits`.")
+        if self.reads == "images":
+            raise InputError("`descend` trains on embeddings or local features. For images, write your own loop.")
         if not len(ids):
             return
-        features = self.pool.features(ids)
-        views = None if self.settings.schedule == "fast" else self.pool.train_views(ids)
+        inputs = self.pool.inputs(ids, self.reads)
+        views = None if self.settings.schedule == "fast" else self.pool.train_views(ids, self.reads)
         epochs, batches = schedule_length(self.settings, len(ids))
         examples = TrainingSet(
-            features=features,
+            features=self.pool.features(ids),
+            inputs=inputs,
             views=views,
             targets=targets,
             weights=weights,
@@ -114,7 +117,7 @@ class GradientLearner(Learner):
 
         parameters = [parameter.requires_grad_() for parameter in _as_list(parameters)]
         if views is None:
-            train_fast(parameters, loss, features, self.settings)
+            train_fast(parameters, loss, inputs, self.settings)
         else:
             train_paper(parameters, loss, views, self.settings, self.rng)
         if objective.estimates_clean_labels:
@@ -126,31 +129,48 @@ def train_fast(parameters: Parameters, loss: Loss, features: Tensor, settings: S
 
     A pass through the text encoder costs the same for 32 images as for all, so small batches would save nothing.
     """
-    optimiser = torch.optim.Adam(_as_list(parameters), settings.learning_rate, settings.betas)
     batch = torch.arange(len(features), device=features.device)
-    with track_steps(_PROGRESS_TEXT, settings.steps) as advance:
-        for step in range(settings.steps):
-            _step(optimiser, loss(features, batch), _cosine(settings.learning_rate, step / settings.steps))
-            advance()
+    optimise(parameters, settings, 1, lambda: [loss(features, batch)])
 
 
 def train_paper(
     parameters: Parameters, loss: Loss, views: Tensor, settings: ScheduleSettings, rng: np.random.Generator
 ) -> None:
     """Run the `paper` schedule: CoOp's SGD, which sees each example as a random one of its `views` `(m, L, D)`."""
-    optimiser = torch.optim.SGD(
-        _as_list(parameters), settings.learning_rate, momentum=_MOMENTUM, weight_decay=_WEIGHT_DECAY
-    )
     count, n_views = views.shape[:2]
     batches = paper_batches(count, settings.batch_size)
-    with track_steps(_PROGRESS_TEXT, settings.epochs * batches) as advance:
-        for epoch in range(settings.epochs):
-            # CoOp's cosine waits for the warm-up, so the second epoch has the full rate.
-            rate = _cosine(settings.learning_rate, (epoch - 1) / settings.epochs) if epoch else _WARM_UP_RATE
-            order = torch.as_tensor(rng.permutation(count), device=views.device)
-            chosen = torch.as_tensor(rng.integers(n_views, size=count), device=views.device)
-            for batch in order.split(settings.batch_size)[:batches]:
-                _step(optimiser, loss(views[batch, chosen[batch]], batch), rate)
+
+    def epoch() -> Iterator[Tensor]:
+        order = torch.as_tensor(rng.permutation(count), device=views.device)
+        chosen = torch.as_tensor(rng.integers(n_views, size=count), device=views.device)
+        return (loss(views[batch, chosen[batch]], batch) for batch in order.split(settings.batch_size)[:batches])
+
+    optimise(parameters, settings, batches, epoch)
+
+
+def optimise(
+    parameters: Parameters, settings: ScheduleSettings, batches: int, epoch: Callable[[], Iterable[Tensor]]
+) -> None:
+    """Run a schedule's optimiser and rates. `epoch` yields the losses of its `batches`, each after the last one's step.
+
+    On the `fast` schedule there is an epoch for each of the `steps`.
+    """
+    parameters, peak = _as_list(parameters), settings.learning_rate
+    optimiser: torch.optim.Optimizer
+    if settings.schedule == "fast":
+        optimiser = torch.optim.Adam(parameters, peak, settings.betas)
+        rates = [_cosine(peak, step / settings.steps) for step in range(settings.steps)]
+    else:
+        optimiser = torch.optim.SGD(parameters, peak, momentum=_MOMENTUM, weight_decay=_WEIGHT_DECAY)
+        # CoOp's cosine waits for the warm-up, so the second epoch has the full rate.
+        rates = [_WARM_UP_RATE, *(_cosine(peak, done / settings.epochs) for done in range(settings.epochs - 1))]
+    with track_steps(_PROGRESS_TEXT, len(rates) * batches) as advance:
+        for rate in rates:
+            optimiser.param_groups[0]["lr"] = rate
+            for loss in epoch():
+                optimiser.zero_grad()
+                loss.backward()
+                optimiser.step()
                 advance()
 
 
@@ -172,10 +192,3 @@ def _as_list(parameters: Parameters) -> list[Tensor]:
 
 def _cosine(peak: float, progress: float) -> float:
     return peak * (1 + math.cos(math.pi * progress)) / 2
-
-
-def _step(optimiser: torch.optim.Optimizer, loss: Tensor, rate: float) -> None:
-    optimiser.param_groups[0]["lr"] = rate
-    optimiser.zero_grad()
-    loss.backward()
-    optimiser.step()

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from itertools import islice
 from numbers import Integral
 from os import PathLike
 from typing import Any, NamedTuple, Self
@@ -57,15 +58,17 @@ class PromptLayout:
         """Return a classifier for each of the contexts `(n, vectors, width)`, in one pass."""
         tower, (count, vectors, _) = self.backbone.text_tower, contexts.shape
         if count not in self._copies:
-            self._copies[count] = tower.prepare(
-                [
-                    [symbol - copy * vectors * (symbol < 0) for symbol in text]
-                    for copy in range(count)
-                    for text in self.symbols
-                ]
-            )
+            shifted = [_shifted(text, copy * vectors) for copy in range(count) for text in self.symbols]
+            self._copies[count] = tower.prepare(shifted)
         embeddings = tower(self._copies[count], contexts.flatten(0, 1)).split(len(self.symbols))
         return [TextClassifier(each, self.counts, self.logit_scale, self.combine) for each in embeddings]
+
+    def ensemble(self, count: int, vectors: int) -> Self:
+        """Return the layout in which a class has its texts once for each of `count` contexts of `vectors` vectors."""
+        texts = iter(self.symbols)
+        by_class = [list(islice(texts, size)) for size in self.counts]
+        symbols = [_shifted(text, copy * vectors) for own in by_class for copy in range(count) for text in own]
+        return replace(self, symbols=symbols, counts=[count * size for size in self.counts])
 
     def reproduces(self, context: Tensor, check: Tensor) -> bool:
         """Say whether a saved context still gives `check` as the first class's weights, as only its own model does."""
@@ -131,7 +134,8 @@ class NearestWords(NamedTuple):
 class Prompts:
     """Learned prompts: a classifier that needs only its backbone, and can be saved.
 
-    Get them from `env.unwrapped.learner.prompts` once `coop`, `upl` or `distilled` has been trained, or from `load`.
+    Get them from `env.unwrapped.learner.prompts` once `coop`, `distilled`, `upl` or `upl_star` has been trained, or
+    from `load`.
 
     Attributes:
         context: The learned vectors, shape `(vectors, width)`, where width is that of the token embeddings.
@@ -244,6 +248,11 @@ class Prompts:
                 "as it was then."
             )
         return cls(layout, context)
+
+
+def _shifted(text: list[int], by: int) -> list[int]:
+    """Return a text whose context vectors are those `by` rows further on."""
+    return [symbol - by * (symbol < 0) for symbol in text]
 
 
 @torch.no_grad()

@@ -5,17 +5,23 @@ The keyword is a name in `LEARNERS`, a `"module:Class"` plug-in, a subclass of `
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
+from apl_gym.backbones.loading import DEFAULT_BACKBONE, load_backbone
+from apl_gym.bank.bank import TEACHER_LOGITS, Bank
+from apl_gym.bank.scan import ScannedImages
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.config.names import LEARNER_NAMES, unknown_choice
 from apl_gym.core.classes import Classes
-from apl_gym.core.learner import Learner
-from apl_gym.errors import InputError
+from apl_gym.core.learner import Learner, Need
+from apl_gym.core.pool import Input
+from apl_gym.errors import InputError, unknown_name
 from apl_gym.learners.cocoop import CoCoOp
-from apl_gym.learners.coop import UPL
+from apl_gym.learners.plot import PLOT
 from apl_gym.learners.residual import GradientResidual, Residual, needs_gradient
 from apl_gym.learners.transductive import CoOpOrDistilled, Distilled, Transductive
+from apl_gym.learners.upl import UPL, UPLStar
+from apl_gym.learners.xpl import XPL
 from apl_gym.utils.plugins import is_plugin, make_plugin, plugin_class
 
 Factory = Callable[[Classes, EnvSettings], Learner]
@@ -43,8 +49,32 @@ LEARNERS: dict[str, Factory] = {
     "distilled": _BuiltIn(Distilled, Distilled),
     "cocoop": _BuiltIn(CoCoOp, lambda classes, settings: CoCoOp(classes, settings.prompt)),
     "upl": _BuiltIn(UPL, UPL),
+    "upl_star": _BuiltIn(UPLStar, UPLStar),
+    "plot": _BuiltIn(PLOT, PLOT),
+    "xpl": _BuiltIn(XPL, XPL),
 }
 """Each learner's name, with its `factory(classes, settings)`. Add an entry to give your own learner a name."""
+
+
+class _Kept(NamedTuple):
+    """What a learner can need of a bank: in words, as the bank's array, and how a user comes by it."""
+
+    words: str
+    array: str
+    advice: str
+
+
+NEEDS: dict[Need, _Kept] = {
+    "local_features": _Kept(
+        "local features", "pool_local", "Give the images as `data`, or a file from `apl embed --local-features`."
+    ),
+    "images": _Kept("the images themselves", "pool_files", "Give the images as `data`, and not their embeddings."),
+    "teachers": _Kept(
+        "the logits of other backbones",
+        TEACHER_LOGITS,
+        "Give the images as `data`, or a file from `apl embed --teachers`.",
+    ),
+}
 
 
 def learner_class(choice: Any) -> type[Learner]:
@@ -86,6 +116,28 @@ def check_learner_choice(choice: Any) -> None:
     learner_class(choice)
 
 
+def declared_needs(choice: Any) -> list[Need]:
+    """List what a bank must keep for a learner, by its `needs` and its `reads`, without making the learner."""
+    learner = _instance_or_class(choice)
+    if learner.reads not in get_args(Input):
+        raise unknown_name("`reads` of a learner", str(learner.reads), get_args(Input))
+    needs = [learner.needs] if isinstance(learner.needs, str) else list(learner.needs)  # as ("images") is
+    if unknown := [need for need in needs if need not in NEEDS]:
+        raise unknown_name("need of a learner", str(unknown[0]), NEEDS)
+    return [need for need in NEEDS if need in (*needs, learner.reads)]
+
+
+def check_learners_data(choice: Any, settings: EnvSettings, found: Bank | ScannedImages) -> None:
+    """Refuse a ready bank that lacks what a learner needs, or a model that does not suit it before it embeds."""
+    if isinstance(found, ScannedImages):
+        name = settings.backbone or DEFAULT_BACKBONE
+        _instance_or_class(choice).check_backbone(lambda: load_backbone(name, settings.device, settings.precision))
+        return
+    for words, array, advice in map(NEEDS.__getitem__, declared_needs(choice)):
+        if array not in found.arrays:
+            raise InputError(f"The learner {_name_of(settings)!r} needs {words}, which {found.name!r} lacks. {advice}")
+
+
 def check_training(settings: EnvSettings) -> None:
     """Refuse a `training` that the learner would ignore, before any image is embedded."""
     learner = _instance_or_class(settings.learner)
@@ -113,13 +165,16 @@ def _instance_or_class(choice: Any) -> Learner | type[Learner]:
     return choice if isinstance(choice, Learner) else learner_class(choice)
 
 
+def _name_of(settings: EnvSettings) -> str:
+    return settings.learner if isinstance(settings.learner, str) else learner_class(settings.learner).__name__
+
+
 def _check_takes_training(learner: Learner | type[Learner], settings: EnvSettings) -> None:
     if settings.training == "plain" or learner.takes_robust_training:
         return
     able = [name for name in LEARNERS if learner_class(name).takes_robust_training]
-    name = settings.learner if isinstance(settings.learner, str) else learner_class(settings.learner).__name__
     raise InputError(
         f"training={settings.training!r} needs a learner that takes gradient steps on the labels: "
         f"{', '.join(able)}, or a subclass of apl_gym.GradientLearner. "
-        f"{name!r} does not, so leave `training` out for it."
+        f"{_name_of(settings)!r} does not, so leave `training` out for it."
     )

@@ -33,7 +33,7 @@ class JoAPR(GCE):
     @override
     def begin_epoch(self, epoch: int, classifier: LogitsFunction) -> None:
         examples, is_first = self.examples, self._refurbished is None
-        log_p = classifier(examples.features).log_softmax(dim=1)
+        log_p = classifier(examples.inputs).log_softmax(dim=1)
         if not log_p.isfinite().all():
             raise DivergenceError("Training gave NaN or infinite logits. Lower the learning rate.")
         if is_first and not self._warm_up.is_over(epoch, log_p):
@@ -57,6 +57,8 @@ class JoAPR(GCE):
         )
         log_p = classifier(normalize(features, dim=-1)).log_softmax(dim=1)
         fit = losses.weighted_mean(losses.cross_entropy(log_p, targets), weights)
+        if self.settings.regulariser == "entropy":
+            return fit - self.settings.prior_weight * losses.weighted_mean(losses.entropy(log_p), weights)
         return fit + self.settings.prior_weight * losses.prior_penalty(log_p, weights)  # L_Retrain
 
     def _warm_up_loss(self, classifier: LogitsFunction, features: Tensor, batch: Tensor) -> Tensor:

@@ -23,7 +23,8 @@ class TrainingSet:
     """One round's examples, with what robust training needs to judge their labels."""
 
     features: Tensor  # (m, D)
-    views: Tensor | None  # (m, L, D), where the schedule trains on views
+    inputs: Tensor  # what the classifier takes: `features`, or (m, 1 + M, D) with the local ones
+    views: Tensor | None  # (m, L, …) of the same form, where the schedule trains on views
     targets: Tensor  # (m, K)
     weights: Tensor  # (m,)
     zero_shot: LogitsFunction

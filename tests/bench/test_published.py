@@ -97,5 +97,5 @@ def test_a_shipped_experiment_ranks_all_its_rows_and_lists_its_departures(name):
             ours = runs.settings
             expected = {"descriptions"} if ours["descriptions"] else set()
             expected |= {"views", "ust.per_class"} if ours["self_training"] else set()
-            expected |= {"train_views"} if ours["shots"] != 0 or ours["learner"] == "upl" else set()
+            expected |= {"train_views"} if ours["shots"] != 0 or ours["learner"].startswith("upl") else set()
             assert {each.name for each in protocol.of_the_settings(quote, runs)} == expected, quote.name

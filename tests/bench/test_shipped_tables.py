@@ -2,15 +2,19 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
 import open_clip
 import pytest
-from support import made_up_bank
+from commands import apl
+from support import COLOURS, made_up_bank
 
 import apl_agents
-from apl_bench.experiment import read_experiment, shipped_experiments
+from apl_bench.analysis.sources import read_sources
+from apl_bench.experiment import SHIPPED, read_experiment, shipped_experiments
+from apl_bench.report import published
 from apl_bench.runner.grid import all_quotes, expand
 from apl_gym.backbones.loading import canonical_name
 from apl_gym.config.overrides import deep_merge
@@ -21,7 +25,7 @@ from apl_gym.envs.keywords import resolve_settings
 PAPERS = Path(__file__).resolve().parents[3] / "shared" / "papers"
 PSP_TABLES = [f"psp-table{number}" for number in range(1, 12)]
 PUBLISHED = [*PSP_TABLES, "psp-figure3", "joapr-table6"]
-QUOTED_ONLY = {"psp-table4": {"UPL*", "XPL"}, "joapr-table6": {"PLOT", "PLOT + JoAPR"}}
+ON_IMAGES = ["psp-table4", "joapr-table6"]
 BANK = made_up_bank(per_class=40, views=3, noise=0.45)
 
 
@@ -32,7 +36,7 @@ def test_every_published_figure_has_its_row_its_set_and_its_table(name):
     rows, quotes = expand(experiment), all_quotes(experiment)
     assert set(experiment.data) <= set(NAMED_SETS)
     assert {resolve_settings(**row.keywords).preset for row in rows} == {"paper"}
-    assert {quote.name for quote in quotes} - {row.name for row in rows} == QUOTED_ONLY.get(name, set())
+    assert {quote.name for quote in quotes} <= {row.name for row in rows}
     for quote in quotes:
         assert list(quote.accuracy or quote.by_round) == experiment.data
         assert quote.when in [row.condition.values for row in rows]
@@ -98,7 +102,8 @@ def small_env(row, backbone, **changes):
 
 def test_every_distinct_setting_makes_an_env_and_an_agent(tiny_clip):
     envs, agents = {}, set()
-    for row in (row for name in [*PUBLISHED, "ablations-prompts"] for row in expand(read_experiment(name))):
+    names = [name for name in [*PUBLISHED, "ablations-prompts"] if name not in ON_IMAGES]
+    for row in (row for name in names for row in expand(read_experiment(name))):
         key = json.dumps(row.keywords | {"backbone": None}, sort_keys=True)
         if key not in envs:
             envs[key] = small_env(row, tiny_clip)
@@ -107,7 +112,38 @@ def test_every_distinct_setting_makes_an_env_and_an_agent(tiny_clip):
             made = apl_agents.make(row.agent, envs[key], 0, **row.agent_settings)
             made = getattr(made, "base", made)
             assert all(getattr(made.settings, name) == value for name, value in row.agent_settings.items())
-    assert {env.settings.learner for env in envs.values()} == {"coop", "cocoop", "upl"}
+    assert {env.settings.learner for env in envs.values()} == {"coop", "cocoop"}
+
+
+@pytest.mark.usefixtures("untimed_runs")
+@pytest.mark.parametrize("name", ON_IMAGES)
+def test_a_table_on_images_runs_whole_beside_its_published_figures(name, painted, tiny_clip, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    experiment = read_experiment(name)
+    shutil.copytree(painted, "dtd-painted")
+    Path("words.json").write_text(json.dumps({colour: ["is bright"] for colour in COLOURS}))
+    small = "--set prompt.epochs=2 --set upl.prompts=2 --set xpl.ratio=1 --set val_size=0 --seeds 1"
+    if name == "psp-table4":
+        small += f" --set teachers={tiny_clip} --descriptions words.json"
+    # A row's own backbone goes over the flag.
+    Path("table.toml").write_text(
+        (SHIPPED / f"{name}.toml").read_text("utf-8").replace(' backbone = "RN50",', ""), "utf-8"
+    )
+    flags = ["compare", "table.toml", "--data", "dtd-painted", "--backbone", tiny_clip, *small.split()]
+    assert "Estimated time" in apl(*flags, "--dry-run")
+    apl(*flags)
+    [source] = read_sources(Path("results"))
+    assert len(source.comparisons()) == len({row.condition.label for row in expand(experiment)})
+    for comparison in source.comparisons():
+        assert {name for name, _ in comparison.runs} == {quote.name for quote in all_quotes(experiment)}
+        quotes = published.quotes_for(source.manifest.quotes, source.manifest.conditions[comparison.condition])
+        [table] = published.tables(comparison, quotes)
+        shown = {row[0].text: [cell.text for cell in row[1:]] for group in table.groups for row in group}
+        for quote in quotes:
+            ours, theirs = shown[quote.name]
+            assert float(ours) == pytest.approx(100 * comparison.runs[quote.name, "dtd-painted"]["final"][0], abs=0.06)
+            assert theirs.startswith(f"{quote.accuracy['dtd']:.2f}")
+    apl("replay", "results")
 
 
 def course(row, env):

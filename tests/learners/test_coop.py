@@ -113,7 +113,9 @@ def test_the_paper_schedule_is_sgd_with_warm_up_cosine_and_full_batches_of_singl
         assert torch.equal(features[:, 0] // 3, examples.float())
         return 5 * context.square().sum()
 
-    train_paper(context, loss, views, PromptSettings(learning_rate=0.002, epochs=4), np.random.default_rng(0))
+    train_paper(
+        context, loss, views, PromptSettings(schedule="paper", learning_rate=0.002, epochs=4), np.random.default_rng(0)
+    )
     value, velocity = 1.0, 0.0
     for rate in np.repeat([1e-5, *(0.001 * (1 + math.cos(math.pi * epoch / 4)) for epoch in (0, 1, 2))], 2):
         velocity = 0.9 * velocity + 10 * value + 5e-4 * value

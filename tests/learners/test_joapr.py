@@ -32,7 +32,9 @@ def model(features):
 
 def training_set(**changes):
     parts = {"targets": torch.eye(2)[[0, 0, 0]], "weights": torch.tensor([1, 1, 0.5]), "pool_mean": torch.zeros(3)}
-    return replace(TrainingSet(features=IMAGES, views=None, zero_shot=model, epochs=10, **parts), **changes)
+    return replace(
+        TrainingSet(features=IMAGES, inputs=IMAGES, views=None, zero_shot=model, epochs=10, **parts), **changes
+    )
 
 
 def objective(kind, views=None, **settings):
@@ -72,6 +74,15 @@ def test_two_epochs_of_retraining_by_hand(equal_parts, weights, with_views, monk
         expected = fit + 2 * entropy([0.5, 0.5], weights @ P)
         assert float(built.loss(model, IMAGES, ALL)) == pytest.approx(expected, rel=1e-5)
     np.testing.assert_allclose(built.clean_probabilities(), [1, 0.7, 0.28], rtol=1e-5)
+
+
+def test_on_food101n_the_entropy_takes_the_priors_place():
+    def loss(**settings):
+        (built := objective(joapr.JoAPR, warm_up=0, mixup=0, **settings)).begin_epoch(0, model)
+        return float(built.loss(model, IMAGES, ALL))
+
+    added = loss(regulariser="entropy", prior_weight=2) - loss(prior_weight=0)
+    assert added == pytest.approx(-2 * entropy(P, axis=1) @ [0.4, 0.4, 0.2], rel=1e-5)
 
 
 @pytest.mark.parametrize("clean", [0.0, 1.0])

@@ -1,4 +1,4 @@
-"""CoCoOp, UPL, and prompts under the robust ways of training."""
+"""CoCoOp, and prompts under the robust ways of training."""
 
 import json
 import pickle
@@ -17,7 +17,6 @@ from apl_gym.backbones.loading import load_backbone
 from apl_gym.errors import InputError
 from apl_gym.learners.classifier import HEADS
 from apl_gym.learners.cocoop import CoCoOpParameters, ConditionalHead
-from apl_gym.learners.coop import most_confident
 
 NAMES = ("dog", "brown fox", "thing", "quick dog")
 DESCRIPTIONS = {"dog": ["is lazy", "has a texture"], "brown fox": ["is quick"], "thing": [], "quick dog": ["is brown"]}
@@ -137,31 +136,20 @@ def test_joapr_shields_prompts_from_wrong_labels(tiny_clip):
     assert env.learner.clean_probabilities[is_right].mean() > env.learner.clean_probabilities[~is_right].mean() + 0.5
 
 
-def test_upl_is_coop_on_each_classs_surest_guesses_whatever_the_labels(tiny_clip):
-    keywords = {"prompt": {"steps": 3}, "upl": {"per_class": 5}}
-    coop = prompt_env(tiny_clip, "coop", prompt={"steps": 3, "context": "shared", "anchor": 0})
-    features = coop.reset(seed=0)[0]["features"]
-    guesses = softmax(20 * features.astype(float) @ coop.bank.text.T, axis=1)
-    surest = sorted(range(120), key=lambda row: -guesses[row].max())
-    ids = np.array([row for label in range(4) for row in [row for row in surest if guesses[row].argmax() == label][:5]])
-    np.testing.assert_array_equal(most_confident(coop.learner.pool, 5).ids, ids)
-    targets = torch.eye(4, device=coop.learner.pool.device)[guesses[ids].argmax(axis=1)]
-    coop.learner.fit(ids, targets, targets.sum(dim=1))
-    unlabelled = prompt_env(tiny_clip, "upl", shots=0, rounds=0, **keywords)
-    unlabelled.reset(seed=0)
-    misled = prompt_env(tiny_clip, "upl", noise_rate=1, **keywords)
-    assert play(misled)[-1][2]["pseudo_labels"] == 0
-    for env in (unlabelled, misled):
-        assert torch.equal(env.learner.prompts.context, coop.learner.prompts.context)
-
-
 @pytest.mark.parametrize(
     ("learner", "training", "preset"),
     [("residual", "joapr", "paper"), ("cocoop", "joapr", "default"), ("upl", "plain", "default")],
 )
 def test_on_a_stand_in_device_the_episode_is_the_cpus(tiny_clip, learner, training, preset, monkeypatch):
     monkeypatch.setitem(text_tower._CHUNK_ROWS, "cpu", 32)
-    keywords = {"prompt": {"steps": 2}, "residual": {"epochs": 3}, "rounds": 1, **SMALL, "test_size": 4}
+    keywords = {
+        "prompt": {"steps": 2},
+        "upl": {"prompts": 2},
+        "residual": {"epochs": 3},
+        "rounds": 1,
+        **SMALL,
+        "test_size": 4,
+    }
 
     def on(device):
         env = prompt_env(tiny_clip, learner, training=training, preset=preset, device=device, **keywords)

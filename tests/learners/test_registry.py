@@ -65,8 +65,9 @@ def test_what_a_factory_returns_is_checked(made, message, monkeypatch):
 
 
 def test_what_the_learners_declare_is_known_without_making_them():
-    assert [name for name in LEARNERS if is_slow_learner(name)] == ["coop", "distilled", "cocoop", "upl"]
-    assert [name for name in LEARNERS if learner_class(name).takes_robust_training] == ["coop", "residual", "cocoop"]
+    assert [name for name in LEARNERS if not is_slow_learner(name)] == ["residual", "transductive"]
+    robust = [name for name in LEARNERS if learner_class(name).takes_robust_training]
+    assert robust == ["coop", "residual", "cocoop", "plot"]
     assert [name for name in LEARNERS if "descriptions" in learner_class(name).default_settings("paper")] == ["coop"]
     assert not is_slow_learner(Probe)
 
@@ -91,7 +92,7 @@ def test_only_prompt_learners_name_a_schedule_and_estimate_their_time(tiny_clip)
     assert [learner(name).schedule_name for name in ("coop", "distilled", "residual")] == ["paper", "fast", "none"]
     assert seconds("residual") is None
     assert np.divide(*seconds("coop")) == pytest.approx(3.5 / 6.5)  # steps, and half a pass to score
-    assert np.divide(*seconds("upl")) == pytest.approx(6.5 / 0.5)
+    assert np.divide(*seconds("upl")) == pytest.approx((16 * 6 + 0.5) / 0.5)
 
 
 @pytest.mark.parametrize(

@@ -28,18 +28,20 @@ MARKS = {
 }
 """The kinds of difference, by the letter that marks a published figure."""
 
-_LEARNER_GROUPS = ("residual", "transductive", "distilled", "upl")
+_LEARNER_GROUPS = ("residual", "transductive", "distilled", "upl", "plot", "xpl")
+_UNSUPERVISED = ("upl", "upl_star")  # they share the group `upl`
 _KEYWORDS = {
     "D": ("descriptions", "template"),
     "V": ("views", "train_views", "view_recipe"),
     "U": ("self_training", "ust"),
-    "L": ("learner", "training", "prompt", "robust", *_LEARNER_GROUPS),
+    "L": ("learner", "training", "prompt", "robust", "teachers", *_LEARNER_GROUPS),
     "Q": ("budget",),
     "N": ("noise",),
 }
 _POOL = ("long_tail", "junk", "near_copies", "misleading_names", "pool_share", "pool_size", "val_size", "test_size")
 # B, S and T have their own checks, which need no record of the settings.
 _NOT_COMPARED = (*HARDWARE, *_POOL, "data", "backbone", "evaluate_on", "prompt.schedule", "residual.schedule")
+_IMPLIED = ("local_features", "keep_images")  # by the learner
 _OTHER_POOL = re.compile("long tail|junk|near copies|misleading names")
 
 
@@ -78,7 +80,7 @@ def of_the_settings(quote: Quote, runs: Runs) -> Iterator[Difference]:
         usual = dotted(to_jsonable_python(EnvSettings())) | dotted(PRESETS.get(theirs["preset"], {}))
         theirs = usual | {key: "as published" for key in ours if key.startswith("agent.")} | theirs
     for key, value in theirs.items():
-        if key in _NOT_COMPARED or not _has_effect(key, ours, facts):
+        if key in (*_NOT_COMPARED, *_IMPLIED) or not _has_effect(key, ours, facts):
             continue
         if key not in ours:
             if key in dotted(quote.settings):
@@ -91,10 +93,12 @@ def _has_effect(key: str, ours: Mapping[str, Any], facts: Result) -> bool:
     group = key.partition(".")[0]
     if group in ("ust", "views", "view_recipe"):
         return facts.self_training
+    if group == "teachers":
+        return facts.learner == "upl_star"
     if group in ("prompt", "train_views"):
         return facts.schedule != "none" and _is_trained(facts)
     if group in _LEARNER_GROUPS:
-        return facts.learner == group
+        return facts.learner in (_UNSUPERVISED if group == "upl" else [group])
     if group == "robust":
         return ours.get("training", "plain") != "plain"
     if group in ("reward", "hybrid", "sampling", "query_size", "agent"):
@@ -103,7 +107,7 @@ def _has_effect(key: str, ours: Mapping[str, Any], facts: Result) -> bool:
 
 
 def _is_trained(facts: Result) -> bool:
-    return not (facts.is_bound and facts.labels == 0) or facts.learner == "upl"
+    return not (facts.is_bound and facts.labels == 0) or facts.learner in _UNSUPERVISED
 
 
 def _mark_of(key: str) -> str:

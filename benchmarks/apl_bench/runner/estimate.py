@@ -198,7 +198,7 @@ def _learners_estimate(env: ActivePromptEnv) -> list[float] | None:
     views = 1 if bank.pool_views is None else bank.pool_views.shape[1] + settings.ust.plain_view
     candidates = min(settings.max_candidates or task.pool_size, task.pool_size)
     fits_at_reset = first > 0 or (settings.shots == 0 and not learner.needs_labels)
-    seconds = learner.estimate_seconds(
+    seconds = env.estimate_seconds(
         [first] * fits_at_reset + [int(min(count + pseudo_labels, task.pool_size)) for count in label_counts],
         scored=candidates * (1 + views * self_trains) + len(bank.embeddings[settings.evaluate_on]),
         train_views=1 if bank.pool_train_views is None else bank.pool_train_views.shape[1],

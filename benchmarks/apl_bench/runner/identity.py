@@ -21,7 +21,7 @@ from pydantic_core import to_jsonable_python
 
 from apl_agents.registry import SKACTIVEML_PREFIX
 from apl_gym.backbones.loading import backbone_identity
-from apl_gym.bank.bank import LABELS, VECTORS, Bank
+from apl_gym.bank.bank import FILES, LABELS, TEACHER_LOGITS, VECTORS, Bank
 from apl_gym.config.env_settings import BankSettings, EnvSettings
 from apl_gym.config.names import plugin_names
 from apl_gym.config.overrides import flatten_keys
@@ -108,7 +108,8 @@ def file_digest(path: Path) -> str:
 def bank_fingerprint(bank: Bank) -> str:
     """Return a digest of all that an episode can read from a bank. The bank's name and place do not count."""
     contents, arrays = hashlib.sha256(), bank.arrays
-    for name in (*VECTORS, *LABELS):
+    arrays |= {name: np.array(arrays[name][:, 1].tolist()) for name in FILES if name in arrays}  # not the paths
+    for name in (*VECTORS, *LABELS, TEACHER_LOGITS, *FILES):
         if (array := arrays.get(name)) is not None:
             contents.update(f"{name} {array.dtype} {array.shape}".encode())
             for start in range(0, len(array), _BLOCK_ROWS):

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from rich.console import Console
 from typing_extensions import override
 
@@ -25,24 +23,21 @@ from apl_bench.runner.folder import Folder
 from apl_bench.runner.grid import Row, expand, plugins_beside
 from apl_bench.runner.identity import digest, versions
 from apl_bench.runner.planning import SEEDS, SEEDS_WHEN_SLOW, Plan, Planner, check_rows
-from apl_gym.backbones.loading import DEFAULT_BACKBONE, load_backbone
+from apl_bench.runner.stand_in import embedding_seconds, stand_in_bank
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.build import inspect_data
-from apl_gym.config.env_settings import DEFAULT_VIEWS, EnvSettings
-from apl_gym.data.class_names import plain_names
+from apl_gym.config.env_settings import EnvSettings
+from apl_gym.envs.active_prompt import check_against_data
 from apl_gym.envs.keywords import resolve_settings
 from apl_gym.errors import AplError, InputError
 from apl_gym.learners.registry import is_slow_learner
 from apl_gym.utils.code_digest import changed_code
 from apl_gym.utils.devices import choose_device
 from apl_gym.utils.progress import ProgressBar, progress_bar
-from apl_gym.utils.timing import work_seconds
 
 PAPER_SECONDS = 1.91 * 3600  # PSP's Table 9: an episode on DTD, on an RTX 3090
 MAX_QUIET_SECONDS = 30  # a log that has had no line for this long gets one for the next round that ends
 
-_MAX_RANDOM_ROWS = 20_000
-_TRIAL_IMAGES = 4
 
 CellsByRun = dict[tuple[str, int], list[Cell]]
 """For a setup's id and a seed, the cells that this run serves."""
@@ -415,21 +410,6 @@ class _DryRunPlanner(Planner):
         found = inspect_data(settings, download=False)
         if isinstance(found, Bank) or source in self._embedded:
             return super().open_bank(settings, source)
-        backbone = load_backbone(settings.backbone or DEFAULT_BACKBONE, settings.device, settings.precision)
-        views = DEFAULT_VIEWS if settings.views is None else settings.views
-        view_counts = {"pool_views": views, "pool_train_views": settings.train_views or 0}
-        images = torch.zeros(_TRIAL_IMAGES, 3, backbone.image_size, backbone.image_size)
-        backbone.encode_images(images[:1])  # the first call lays out the weights
-        trial, _ = work_seconds(lambda: backbone.encode_images(images))
-        count = sum(map(len, found.parts.values())) + sum(view_counts.values()) * len(found.parts.get("pool", ()))
-        self.embedding_seconds += count * trial / _TRIAL_IMAGES
-
-        rng, names = np.random.default_rng(0), found.source.class_names
-        template = settings.template or found.source.template
-        arrays: dict[str, Any] = {}
-        for part, listed in found.parts.items():
-            arrays[f"{part}_labels"] = labels = rng.permutation(listed.labels)[:_MAX_RANDOM_ROWS]
-            arrays[part] = rng.standard_normal((len(labels), backbone.dim), np.float32)
-        arrays |= {name: np.repeat(arrays["pool"][:, None], each, axis=1) for name, each in view_counts.items() if each}
-        text = backbone.encode_text([template.replace("{}", name) for name in plain_names(names)]).numpy()
-        return Bank(**arrays, text=text, class_names=names, backbone=backbone.name, template=template, plain_words=True)
+        check_against_data(settings, found)
+        self.embedding_seconds += embedding_seconds(found, settings)
+        return stand_in_bank(found, settings)
