@@ -80,7 +80,8 @@ def embed_data(found: Bank | ScannedImages, settings: BankSettings) -> Bank:
     """Turn what `inspect_data` found into the bank: embed its images, or a ready bank's classes in another template."""
     if isinstance(found, ScannedImages):
         bank = _with_copy_groups(build_bank(found, settings), found)
-        return dataclasses.replace(bank, **image_files(found)) if settings.keep_images else bank
+        files = image_files(found) if settings.keep_images else {}
+        return dataclasses.replace(bank, notes=tuple(found.notes), **files)
     if settings.template is None or (settings.template == found.template and not found.lacks_plain_words):
         return found
     if found.teachers:

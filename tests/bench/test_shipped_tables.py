@@ -140,7 +140,7 @@ def test_a_table_on_images_runs_whole_beside_its_published_figures(name, painted
         [table] = published.tables(comparison, quotes)
         shown = {row[0].text: [cell.text for cell in row[1:]] for group in table.groups for row in group}
         for quote in quotes:
-            ours, theirs = shown[quote.name]
+            ours, theirs = shown[comparison.label(quote.name)]
             assert float(ours) == pytest.approx(100 * comparison.runs[quote.name, "dtd-painted"]["final"][0], abs=0.06)
             assert theirs.startswith(f"{quote.accuracy['dtd']:.2f}")
     apl("replay", "results")

@@ -259,5 +259,5 @@ def test_an_export_predicts_from_images_what_the_learner_does(make, painted, tmp
     if has_junk:
         assert classifier.predict(data / "train/(none of these)/0.png")[0].label == "(none of these)"
     elif learner != "upl_star":
-        with pytest.raises(InputError, match="not embeddings. Give the images to `predict`"):
+        with pytest.raises(InputError, match=r"not embeddings\. Give the images to `predict`"):
             classifier.probabilities(env.bank.test)

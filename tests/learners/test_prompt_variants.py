@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load, save
-from scipy.special import softmax
 from stand_in_device import StandIn, send_envs_elsewhere
 from support import made_up_bank, made_up_env, play
 from torch.nn.functional import cross_entropy

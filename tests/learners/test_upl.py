@@ -111,7 +111,7 @@ def test_a_ready_bank_gives_the_teachers_that_are_asked_for():
     logits = np.random.default_rng(0).normal(size=(120, 2, 4))
     bank = replace(BANK, teachers=("RN101:openai", "ViT-B-16:openai"), pool_teacher_logits=logits)
     np.testing.assert_array_equal(made_up_env(bank, teachers="ViT-B/16").bank.pool_teacher_logits, logits[:, 1:])
-    with pytest.raises(InputError, match="no logits of RN50:openai. Its teachers are RN101"):
+    with pytest.raises(InputError, match=r"no logits of RN50:openai\. Its teachers are RN101"):
         made_up_env(bank, teachers="RN50")
     with pytest.raises(InputError, match="saw another template"):
         made_up_env(bank, template="a sketch of {}.")

@@ -89,7 +89,7 @@ def test_a_strong_view_follows_its_generator_and_leaves_torchs_alone():
 
 
 def test_what_it_cannot_work_with_is_refused(painted_env, tiny_siglip, monkeypatch):
-    with pytest.raises(InputError, match="prompt.context must be 'shared'"):
+    with pytest.raises(InputError, match=r"prompt\.context must be 'shared'"):
         painted_env("xpl", prompt={"context": "class"})
     monkeypatch.setattr(EmbeddingCache, "embed_missing", lambda *_: pytest.fail("it began to embed"))
     with pytest.raises(BackboneError, match="Visual prompts need CLIP's kind"):
