@@ -10,8 +10,8 @@ from support import bank_with_junk, made_up_env, play
 from apl_gym import Annotator, State
 from apl_gym.core.state import OPTIONAL_KEYS
 from apl_gym.data.junk import JUNK
-from apl_gym.learners.coop import most_confident
 from apl_gym.learners.residual import Residual
+from apl_gym.learners.upl import most_confident
 
 BANK = bank_with_junk(class_names=("dog", "brown fox", "thing", "quick dog"))
 JUNK_ROWS = np.arange(90, 120)
@@ -92,8 +92,13 @@ def test_the_mixture_leaves_out_junk_that_is_found_after_its_first_fit():
 def test_upl_takes_the_next_most_confident_in_place_of_junk():
     env = made_up_env(BANK)
     env.reset(seed=0)
-    best, two = (most_confident(env.episode.pool, count) for count in (1, 2))
-    np.testing.assert_array_equal(most_confident(env.episode.pool, 1, best.ids).ids, two.ids[1::2])
+    pool = env.episode.pool
+
+    def zero_shot(ids):
+        return pool.samples(ids).zero_shot.log()[:, None]
+
+    best, two = (most_confident(pool, zero_shot, count) for count in (1, 2))
+    np.testing.assert_array_equal(most_confident(pool, zero_shot, 1, best.ids).ids, two.ids[1::2])
 
 
 def answers_by_row(**keywords):
