@@ -48,6 +48,12 @@ from apl_gym.errors import AplError
 from apl_gym.learners.classifier import Classifier
 from apl_gym.utils.determinism import deterministic_cuda
 
+_WORKER_ENVIRONMENT = {
+    # Jobs with several threads each share the cores, where a thread that spins would starve the others.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    # loky would take a model or a bank for a leak, and start a new process after every run.
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",
+}
 _SECONDS_BETWEEN_PROGRESS_CHECKS = 0.25
 
 # Of this process, if it is a worker.
@@ -257,8 +263,7 @@ class _Worker:
             context=get_context("loky_init_main" if needs_main else "loky"),
             initializer=_start_worker,
             initargs=(lifeline, self._rounds_out),
-            # Jobs with several threads each share the cores, where a thread that spins would starve the others.
-            env={"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")},
+            env={name: os.environ.get(name, usual) for name, usual in _WORKER_ENVIRONMENT.items()},
         )
         self._pool, self.has_died = self._new_pool(), False
 
