@@ -81,7 +81,7 @@ def embed(
         bool, typer.Option("--local-features", help="Also keep 49 local features of each image and view, for plot.")
     ] = False,
     teachers: Annotated[
-        str | None, option("Other backbones, with commas between, whose zero-shot logits upl_star learns from.", "none")
+        str | None, option("Other backbones, with commas between, whose zero-shot logits upl_star learns from.")
     ] = None,
     pool_size: Size = None,
     val_size: Size = None,
@@ -185,7 +185,8 @@ def _catalogue(data_root: Path | None) -> Group:
     for folder, bank in cached_banks():
         size = decimal(sum(file.stat().st_size for file in folder.iterdir()))
         views = " + ".join(map(str, _view_counts(bank))).removesuffix(" + 0")
-        cells = (bank.name, bank.backbone or "unknown", f"{len(bank.pool):,}", views, size, folder.name[:8])
+        extras = " + local" * (bank.pool_local is not None) + " + teachers" * bool(bank.teachers)
+        cells = (bank.name, (bank.backbone or "unknown") + extras, f"{len(bank.pool):,}", views, size, folder.name[:8])
         banks.add_row(*map(_text, cells))
     return Group(
         _text(f"Named sets in {root}", "bold"),
@@ -203,11 +204,19 @@ def _describe_bank(bank: "Bank", everything: bool) -> Iterator[RenderableType]:
     views = "{} views, {} training views".format(*_view_counts(bank))
     yield _text(f"Backbone: {bank.backbone or 'unknown'}; {bank.pool.shape[1]} dimensions, {views}")
     yield _text(f"Template: {bank.template or 'unknown'}")
+    yield from (_text(f"It also keeps {extra}.") for extra in _extras(bank))
     yield from _scale(PixelScale.from_text(bank.pixel_scale))
     yield _class_counts(bank.class_names, bank.labels, everything)
     if missing := [name for name in ("pool_labels", "test") if name not in bank.arrays]:
         yield _note(f"It has no {' and no '.join(missing)}, which a simulated episode needs.")
     yield from map(_note, bank.notes)
+
+
+def _extras(bank: "Bank") -> Iterator[str]:
+    if bank.pool_local is not None:
+        yield f"{bank.pool_local.shape[1]} local features of each image"
+    if bank.teachers:
+        yield f"the logits of the teachers {', '.join(bank.teachers)}"
 
 
 def _describe_images(images: "ScannedImages", everything: bool) -> Iterator[RenderableType]:

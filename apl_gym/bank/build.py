@@ -84,8 +84,6 @@ def embed_data(found: Bank | ScannedImages, settings: BankSettings) -> Bank:
         return dataclasses.replace(bank, notes=tuple(found.notes), **files)
     if settings.template is None or (settings.template == found.template and not found.lacks_plain_words):
         return found
-    if found.teachers:
-        raise InputError(f"The teachers of {found.name} saw another template. To change it, embed the images again.")
     name = backbone_name(found, settings.backbone)
     if name is None:
         raise InputError(f"{found.name} does not name its backbone, so another template needs `backbone` too.")
@@ -93,6 +91,8 @@ def embed_data(found: Bank | ScannedImages, settings: BankSettings) -> Bank:
         text = vectors.of_classes(settings.template, plain_names(found.class_names))
     if text.shape != found.text.shape:
         raise InputError(f"{name} gives {text.shape[1]} dimensions, but {found.name} has {found.text.shape[1]}.")
+    if settings.template != found.template:  # the teachers' logits are for the old one
+        found = dataclasses.replace(found, teachers=(), pool_teacher_logits=None)
     return dataclasses.replace(found, text=text, template=settings.template, plain_words=True)
 
 

@@ -210,7 +210,8 @@ def _read_shapes(archive: NpzReader) -> dict[str, tuple[int, ...]]:
     for name in (name for name in archive.members if name not in FILES):
         shape = archive.shape(name) if name in _ARRAYS else ()
         if 0 not in shape or name in ("pool", "text", "class_names"):
-            shapes[name] = (math.prod(shape),) if name in _LISTS and len(shape) == 2 and 1 in shape else shape
+            is_list = name == "teachers" or (name in _LISTS and len(shape) == 2 and 1 in shape)
+            shapes[name] = (math.prod(shape),) if is_list else shape
     return shapes
 
 

@@ -10,7 +10,7 @@ from apl_gym.backbones.loading import canonical_name
 from apl_gym.bank.scan import ScannedImages
 from apl_gym.bank.vectors import EmbeddingCache, open_embedding_cache
 from apl_gym.config.env_settings import BankSettings
-from apl_gym.errors import BackboneError
+from apl_gym.errors import BackboneError, InputError
 
 
 def teacher_keys(settings: BankSettings) -> list[str]:
@@ -22,6 +22,8 @@ def teacher_keys(settings: BankSettings) -> list[str]:
                 keys.append(vectors.key)
         except BackboneError as error:
             raise BackboneError(f"{error} It is a teacher: choose others with `teachers`.") from error
+    if len(set(keys)) < len(keys):
+        raise InputError(f"One model is among the `teachers` twice: {', '.join(settings.teachers or ())}.")
     return keys
 
 

@@ -175,10 +175,11 @@ class Learner(ABC):
         return settings.prompt.schedule == "paper"
 
     @classmethod  # noqa: B027 (an optional hook)
-    def check_backbone(cls, backbone: Callable[[], Backbone]) -> None:
-        """Refuse a model that the learner cannot work with, before it embeds any image.
+    def check_settings(cls, settings: EnvSettings, backbone: Callable[[], Backbone]) -> None:
+        """Refuse settings or a model that the learner cannot work with. It is called before images are embedded.
 
         Args:
+            settings: The environment's settings.
             backbone: Loads the model.
         """
 

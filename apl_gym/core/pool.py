@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from apl_gym.bank.bank import Bank
 from apl_gym.bank.scan import read_known
 from apl_gym.core.alignment import alignment
 from apl_gym.core.classes import Classes
-from apl_gym.errors import InputError
+from apl_gym.errors import InputError, unknown_name
 
 MIN_NORM = 1e-2  # an embedding this near the pool's mean has no reliable direction from it
 
@@ -350,16 +350,27 @@ class Vectors:
 
     def has(self, form: Input) -> bool:
         """Say whether the bank has these images in a form."""
-        suffix = {"embeddings": "", "local_features": "_local", "images": "_files"}[form]
-        return self._part + suffix in self._bank.arrays
+        return self._part + {"local_features": "_local", "images": "_files"}.get(form, "") in self._bank.arrays
 
     def inputs(self, rows: np.ndarray, form: Input) -> Tensor:
         """Return a copy of these rows in a form."""
-        if form == "images":
-            return torch.stack(list(map(self._classes.backbone.preprocess, self.images(rows)))).to(self.device)
-        if form == "local_features":
-            return torch.cat([self.features(rows)[..., None, :], self._convert(self.extra("local")[rows])], dim=-2)
-        return self.features(rows)
+        if form == "embeddings":
+            return self.features(rows)
+        if form not in get_args(Input):
+            raise unknown_name("form of images", str(form), get_args(Input))
+        # One image at a time, since photos at their own size, or a second copy of local features, would take gigabytes.
+        read = self._pixels if form == "images" else self._local_features
+        first = read(rows[:1] if len(rows) else np.zeros(1, np.int64))
+        inputs = first.new_empty(len(rows), *first.shape[1:])
+        for place in range(len(rows)):
+            inputs[place] = (read(rows[place : place + 1]) if place else first)[0]
+        return inputs
+
+    def _pixels(self, rows: np.ndarray) -> Tensor:
+        return torch.stack(list(map(self._classes.backbone.preprocess, self.images(rows)))).to(self.device)
+
+    def _local_features(self, rows: np.ndarray) -> Tensor:
+        return torch.cat([self.features(rows)[..., None, :], self._convert(self.extra("local")[rows])], dim=-2)
 
     def images(self, rows: np.ndarray) -> list[Image]:
         """Read these rows' files."""

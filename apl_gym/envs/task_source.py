@@ -135,7 +135,7 @@ class TaskSource:
         initial_labels: int = 0,
     ) -> None:
         self._rows = {part: _rows_by_class(bank, part) for part in ("pool", *sorted(held_out))}
-        self.bank = bank if "test" in held_out else dataclasses.replace(bank, test=None, test_labels=None)
+        self.bank = bank if "test" in held_out else dataclasses.replace(bank, **bank.rows_of("test", np.arange(0)))
         self.ranges, self._fixed, self._query_size = ranges, dict(fixed or {}), query_size
         self._junk_rows = np.flatnonzero(bank.labels["pool"] == JUNK)
         self._sizes = np.array([len(rows) for rows in self._rows["pool"]])

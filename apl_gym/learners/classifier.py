@@ -140,7 +140,8 @@ class Classifier:
         if self._head.reads != "embeddings":
             backbone = _own_backbone(self._origin, settings)
             paths, pictures = read_pictures(images, settings, scale)
-            best = (guess for batch in batched(pictures, CPU_BATCH) for guess in self._guess_images(batch, backbone))
+            pixels = map(torch.stack, batched(map(backbone.preprocess, pictures), CPU_BATCH))
+            best = (guess for batch in pixels for guess in self._guess_images(batch, backbone))
             return [Prediction(path, *guess) for path, guess in zip(paths, best, strict=True)]
         with _open_cache(self._origin, settings) as vectors:
             paths, features = embed_pictures(images, vectors, settings, scale)
@@ -299,8 +300,7 @@ class Classifier:
         vector = self._unit(self._origin.text[:1])
         return vector if self._head.reads == "embeddings" else torch.stack([vector, vector], dim=1)
 
-    def _guess_images(self, images: Sequence[Image.Image], backbone: Backbone) -> Iterator[tuple[str, float]]:
-        pixels = torch.stack(list(map(backbone.preprocess, images)))
+    def _guess_images(self, pixels: Tensor, backbone: Backbone) -> Iterator[tuple[str, float]]:
         if self._head.reads == "local_features":
             inputs = backbone.encode_local(pixels)
             return self._best_guesses(self._softmax(inputs), inputs[:, 0].numpy())

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from apl_gym.core.learner import Learner
 from apl_gym.core.pool import Pool
 from apl_gym.errors import InputError
 from apl_gym.training.joapr import JoAPR, JoAPRStar
-from apl_gym.training.losses import GCE, LogitsFunction, Objective, TrainingSet
+from apl_gym.training.losses import GCE, LargeViews, LogitsFunction, Objective, TrainingSet
 from apl_gym.utils.progress import track_steps
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -88,7 +89,10 @@ class GradientLearner(Learner):
         if not len(ids):
             return
         inputs = self.pool.inputs(ids, self.reads)
-        views = None if self.settings.schedule == "fast" else self.pool.train_views(ids, self.reads)
+        views: Tensor | LargeViews | None = None
+        if self.settings.schedule == "paper":
+            read = partial(self.pool.train_views, form=self.reads)
+            views = read(ids) if self.reads == "embeddings" else LargeViews(read, ids)
         epochs, batches = schedule_length(self.settings, len(ids))
         examples = TrainingSet(
             features=self.pool.features(ids),
@@ -134,7 +138,7 @@ def train_fast(parameters: Parameters, loss: Loss, features: Tensor, settings: S
 
 
 def train_paper(
-    parameters: Parameters, loss: Loss, views: Tensor, settings: ScheduleSettings, rng: np.random.Generator
+    parameters: Parameters, loss: Loss, views: Tensor | LargeViews, settings: ScheduleSettings, rng: np.random.Generator
 ) -> None:
     """Run the `paper` schedule: CoOp's SGD, which sees each example as a random one of its `views` `(m, L, D)`."""
     count, n_views = views.shape[:2]

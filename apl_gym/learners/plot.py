@@ -1,6 +1,6 @@
 """PLOT (Chen et al. 2023): several prompts for each class, matched with an image's places by optimal transport."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,17 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
+from torch.utils.checkpoint import checkpoint
 from typing_extensions import override
 
+from apl_gym.backbones.base import LOCAL_GRID
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.config.learner_settings import Combine
 from apl_gym.core.classes import Classes
 from apl_gym.core.learner import Head, TextHead
 from apl_gym.core.pool import Pool
 from apl_gym.learners.coop import PUBLISHED_LENGTH, CoOp
+from apl_gym.learners.gradient import schedule_length
 from apl_gym.utils.devices import dot_rows
+from apl_gym.utils.timing import work_seconds
 
 _BLOCK_COSINES = 1 << 21  # that are matched at once
+_KEPT_COSINES = 1 << 27  # beyond this, plans are computed again in the backward pass
+_TRIAL_IMAGES = 16
 
 
 @torch.no_grad()
@@ -60,14 +66,18 @@ class TransportHead(Head):
 
     @override
     def logits(self, features: Tensor) -> Tensor:
-        places, prompts = features[:, 1:], self.prompts.flatten(0, 1)
-        blocks = places.split(max(1, _BLOCK_COSINES // (places.shape[1] * len(prompts))))
-        # (images, K, M, N)
-        cosines = (dot_rows(block, prompts).unflatten(2, self.prompts.shape[:2]).transpose(1, 2) for block in blocks)
-        return self.scale * torch.cat([(self._plan(each) * each).sum(dim=(2, 3)) for each in cosines])
+        places = features[:, 1:]
+        per_image = places.shape[1] * self.prompts.shape[:2].numel()
+        blocks = places.split(max(1, _BLOCK_COSINES // per_image))
+        if self.prompts.requires_grad and torch.is_grad_enabled() and len(places) * per_image > _KEPT_COSINES:
+            return torch.cat([checkpoint(self._block, block, use_reentrant=False) for block in blocks])
+        return torch.cat([self._block(block) for block in blocks])
 
-    def _plan(self, cosines: Tensor) -> Tensor:
-        return transport_plan(cosines, self.epsilon, self.iterations, self.tolerance)
+    def _block(self, places: Tensor) -> Tensor:
+        flat = dot_rows(places, self.prompts.flatten(0, 1))
+        cosines = flat.unflatten(2, self.prompts.shape[:2]).transpose(1, 2)  # (images, K, M, N)
+        plan = transport_plan(cosines, self.epsilon, self.iterations, self.tolerance)
+        return self.scale * (plan * cosines).sum(dim=(2, 3))
 
 
 class PLOT(CoOp):
@@ -85,8 +95,9 @@ class PLOT(CoOp):
 
     @classmethod
     def default_settings(cls, preset: str) -> dict[str, Any]:
-        """Return the settings of the PLOT paper, and more steps on the `fast` schedule."""
-        return {"prompt": {"context": "shared", "anchor": 0.0, "steps": 100, "epochs": 50, "batch_size": 128}}
+        """Return the settings of the PLOT paper. On validation data, the `fast` schedule needed more steps."""
+        steps = {} if preset == "paper" else {"steps": 100}
+        return {"prompt": {"context": "shared", "anchor": 0.0, "epochs": 50, "batch_size": 128, **steps}}
 
     @override
     def reset(self, pool: Pool, rng: np.random.Generator) -> None:
@@ -136,3 +147,19 @@ class PLOT(CoOp):
     @override
     def text_passes(self, examples: int) -> int:
         return self._plot.prompts * super().text_passes(examples)
+
+    @override
+    def estimate_seconds(self, fit_sizes: Sequence[int], *, scored: int, train_views: int) -> list[float] | None:
+        """Add the matching of places and prompts, which outweighs the text encoder where there are many classes."""
+        of_texts = super().estimate_seconds(fit_sizes, scored=scored, train_views=train_views) or []
+        judged = self.objective.estimates_clean_labels * (1 + train_views * (self.settings.schedule == "paper"))
+        images = [schedule_length(self.settings, size)[0] * size * (1 + judged) + scored for size in fit_sizes]
+        per_image = self._seconds_per_image()
+        return [seconds + count * per_image for seconds, count in zip(of_texts, images, strict=True)]
+
+    def _seconds_per_image(self) -> float:
+        rng = np.random.default_rng(0)
+        head = self.head_of(torch.stack([self.first_context(rng) for _ in range(self._plot.prompts)]))
+        shape = (_TRIAL_IMAGES, 1 + LOCAL_GRID**2, self.pool.dim)
+        images = normalize(head.prompts.new_tensor(rng.normal(size=shape)), dim=-1)
+        return min(work_seconds(lambda: head.logits(images).sum().item())[0] for _ in range(2)) / _TRIAL_IMAGES

@@ -121,19 +121,24 @@ def declared_needs(choice: Any) -> list[Need]:
     learner = _instance_or_class(choice)
     if learner.reads not in get_args(Input):
         raise unknown_name("`reads` of a learner", str(learner.reads), get_args(Input))
-    needs = [learner.needs] if isinstance(learner.needs, str) else list(learner.needs)  # as ("images") is
+    needs = [learner.needs] if isinstance(learner.needs, str) else list(learner.needs or ())  # as ("images") is
     if unknown := [need for need in needs if need not in NEEDS]:
         raise unknown_name("need of a learner", str(unknown[0]), NEEDS)
     return [need for need in NEEDS if need in (*needs, learner.reads)]
 
 
 def check_learners_data(choice: Any, settings: EnvSettings, found: Bank | ScannedImages) -> None:
-    """Refuse a ready bank that lacks what a learner needs, or a model that does not suit it before it embeds."""
+    """Refuse a ready bank that lacks what a learner needs, or settings that do not suit it before embedding."""
     if isinstance(found, ScannedImages):
         name = settings.backbone or DEFAULT_BACKBONE
-        _instance_or_class(choice).check_backbone(lambda: load_backbone(name, settings.device, settings.precision))
+        _instance_or_class(choice).check_settings(
+            settings, lambda: load_backbone(name, settings.device, settings.precision)
+        )
         return
-    for words, array, advice in map(NEEDS.__getitem__, declared_needs(choice)):
+    for need in declared_needs(choice):
+        words, array, advice = NEEDS[need]
+        if need not in declared_needs(settings.learner):
+            advice += " If you did, declare `reads` and `needs` in the learner's class, so that they are known in time."
         if array not in found.arrays:
             raise InputError(f"The learner {_name_of(settings)!r} needs {words}, which {found.name!r} lacks. {advice}")
 

@@ -30,8 +30,7 @@ class UPL(CoOp):
 
     def __init__(self, classes: Classes, settings: EnvSettings) -> None:
         self._per_class, self._n_prompts = settings.upl.per_class, settings.upl.prompts
-        # The members of an ensemble differ by their random vectors.
-        super().__init__(classes, settings.prompt, PUBLISHED_LENGTH if self._n_prompts > 1 else 0)
+        super().__init__(classes, settings.prompt, PUBLISHED_LENGTH)
 
     @classmethod
     def default_settings(cls, preset: str) -> dict[str, Any]:

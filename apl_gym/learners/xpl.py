@@ -90,28 +90,28 @@ class XPL(CoOp):
     _head: VisualHead | None = None
 
     def __init__(self, classes: Classes, settings: EnvSettings) -> None:
-        if settings.prompt.context != "shared":
-            raise InputError("xpl makes one set of visual tokens for all classes, so prompt.context must be 'shared'.")
+        self.check_settings(settings, lambda: classes.backbone)
         super().__init__(classes, settings.prompt, PUBLISHED_LENGTH)
         self._short = CoOp(classes, replace(settings.prompt, length=None), max(1, self.length // 2))
         self._xpl, self._backbone = settings.xpl, classes.backbone
         self._weak = without_colour(ViewSettings(crop_scale=(settings.xpl.least_crop, 1.0)))
-        self.check_backbone(lambda: self._backbone)
 
     @classmethod
     def default_settings(cls, preset: str) -> dict[str, Any]:
-        """Return the settings of the XPL paper, and more steps on the `fast` schedule."""
-        rate = {"learning_rate": 0.005} if preset == "paper" else {}
-        return {"prompt": {"context": "shared", "anchor": 0.0, "steps": 50, "epochs": 250, "batch_size": 40, **rate}}
+        """Return the settings of the XPL paper, or more steps than CoOp's. It draws its own views."""
+        own = {"learning_rate": 0.005} if preset == "paper" else {"steps": 50}
+        return {"views": 0, "prompt": {"context": "shared", "anchor": 0.0, "epochs": 250, "batch_size": 40, **own}}
 
     @classmethod
     @override
     def trains_on_views(cls, settings: EnvSettings) -> bool:
-        return False  # it draws its own
+        return False
 
     @classmethod
     @override
-    def check_backbone(cls, backbone: Callable[[], Backbone]) -> None:
+    def check_settings(cls, settings: EnvSettings, backbone: Callable[[], Backbone]) -> None:
+        if settings.prompt.context != "shared":
+            raise InputError("xpl makes one set of visual tokens for all classes, so prompt.context must be 'shared'.")
         backbone().image_weights()
 
     @override

@@ -9,7 +9,7 @@ from typing_extensions import override
 from apl_gym.config.learner_settings import RobustSettings
 from apl_gym.errors import DivergenceError
 from apl_gym.training import losses
-from apl_gym.training.losses import GCE, LogitsFunction, TrainingSet
+from apl_gym.training.losses import GCE, LargeViews, LogitsFunction, TrainingSet
 from apl_gym.training.partition import Partition
 from apl_gym.training.warm_up import WarmUp
 
@@ -88,8 +88,10 @@ class JoAPRStar(JoAPR):
         return losses.cross_entropy(log_p, self.examples.targets)
 
 
-def mean_prediction(classifier: LogitsFunction, views: Tensor) -> Tensor:
-    """Return p̄ `(m, K)`, the mean prediction over views `(m, L, D)`."""
+def mean_prediction(classifier: LogitsFunction, views: Tensor | LargeViews) -> Tensor:
+    """Return p̄ `(m, K)`, the mean prediction over views `(m, L, …)`."""
+    if isinstance(views, LargeViews):
+        return torch.cat([mean_prediction(classifier, block) for block in views.blocks()])
     return classifier(views.flatten(0, 1)).softmax(dim=1).unflatten(0, views.shape[:2]).mean(dim=1)
 
 

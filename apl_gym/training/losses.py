@@ -4,7 +4,7 @@ Throughout, `log_p` is log-probabilities `(m, K)`, `targets` is class probabilit
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,28 @@ from apl_gym.config.learner_settings import RobustSettings
 
 LogitsFunction = Callable[[Tensor], Tensor]
 """A classifier: it maps unit embeddings `(n, D)` to logits `(n, K)`."""
+_BLOCK_EXAMPLES = 32
+
+
+class LargeViews:
+    """Examples' views `(m, L, …)` that would take gigabytes as one tensor, and so are read whenever they are used.
+
+    Args:
+        read: Gives the views of some pool ids.
+        ids: The examples' pool ids.
+    """
+
+    def __init__(self, read: Callable[[np.ndarray], Tensor], ids: np.ndarray) -> None:
+        self._read, self._ids, first = read, ids, read(ids[:1])
+        self.shape, self.device = (len(ids), *first.shape[1:]), first.device
+
+    def __getitem__(self, index: tuple[Tensor, Tensor]) -> Tensor:
+        examples, views = index
+        return self._read(self._ids[examples.cpu().numpy()])[torch.arange(len(views), device=self.device), views]
+
+    def blocks(self) -> Iterator[Tensor]:
+        """Yield all the views, a few examples at a time."""
+        return map(self._read, np.split(self._ids, range(_BLOCK_EXAMPLES, len(self._ids), _BLOCK_EXAMPLES)))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -24,7 +46,7 @@ class TrainingSet:
 
     features: Tensor  # (m, D)
     inputs: Tensor  # what the classifier takes: `features`, or (m, 1 + M, D) with the local ones
-    views: Tensor | None  # (m, L, …) of the same form, where the schedule trains on views
+    views: Tensor | LargeViews | None  # (m, L, …) of the same form, where the schedule trains on views
     targets: Tensor  # (m, K)
     weights: Tensor  # (m,)
     zero_shot: LogitsFunction

@@ -58,7 +58,8 @@ def test_embed_fills_the_cache_that_the_environment_reads(tmp_path, model, opene
     with pytest.warns(UserWarning, match="not the published one|has 3 classes"):
         bank = opened("dtd", data_root=root, backbone="some/model", views=1, pool_size=9)
     assert (model.loads, bank.template) == (0, "{} texture.")
-    assert_same(load_bank(tmp_path / "out.npz"), bank)
+    assert_same(load_bank(tmp_path / "out.npz"), bank, but=("name", "notes"))
+    assert "is our own, not the published one" in bank.notes[0]
     output, _ = run("data", "--data-root", root)
     assert f"dtd 47 {root / 'dtd/images'} pets 37 absent" in output
     assert "dtd some/model 9 1" in output

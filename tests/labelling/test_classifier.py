@@ -22,7 +22,7 @@ from apl_gym.errors import BackboneError, InputError
 from apl_gym.labelling import embeddings
 from apl_gym.learners import classifier
 from apl_gym.learners.classifier import Classifier
-from apl_gym.learners.registry import LEARNERS
+from apl_gym.learners.registry import LEARNERS, declared_needs
 
 
 def run(*words):
@@ -36,7 +36,7 @@ def saved(start, tmp_path):
     return labeller.export(tmp_path / "out")[-1]
 
 
-@pytest.mark.parametrize("learner", LEARNERS)
+@pytest.mark.parametrize("learner", [name for name in LEARNERS if not declared_needs(name)])
 def test_a_simulated_episodes_learner_gives_the_same_probabilities_after_saving(tiny_clip, tmp_path, learner):
     bank = made_up_bank(per_class=6)
     text = load_backbone(tiny_clip).encode_text([f"a photo of a {name}." for name in bank.class_names]).numpy()

@@ -268,13 +268,16 @@ def test_an_instance_and_the_global_generators_are_left_as_they_were():
         *((name, {}) for name in LEARNERS),
         ("coop", {"training": "joapr"}),
         ("coop", {"preset": "paper"}),
+        ("plot", {"training": "joapr", "preset": "paper"}),
         ("residual", {"training": "gce"}),
         ("residual", {"training": "joapr", "preset": "paper"}),
     ],
 )
 def test_our_learners_pass(name, keywords, tiny_clip):
     short = {"steps": 2, "epochs": 2}
-    check_learner(name, backbone=tiny_clip, prompt=short, residual=short, distilled={"steps": 2}, **keywords)
+    groups = {"distilled": {"steps": 2}, "upl": {"prompts": 2}, "xpl": {"ratio": 1, "threshold": 0.3}}
+    prompt = short | ({"batch_size": 3} if name == "xpl" else {})
+    check_learner(name, backbone=tiny_clip, prompt=prompt, residual=short, **groups, **keywords)
 
 
 @pytest.mark.parametrize(

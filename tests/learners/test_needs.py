@@ -1,6 +1,7 @@
 """Learners that need more than embeddings: what the bank keeps for them, the refusals, and their exports."""
 
 import copy
+import itertools
 import pickle
 import shutil
 from dataclasses import replace
@@ -9,18 +10,21 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from commands import apl
 from PIL import Image
 from stand_in_device import StandIn, send_envs_elsewhere
 from support import COLOURS, made_up_bank, made_up_env, paint_data_set, play
 
 from apl_agents import Labeller
 from apl_bench.runner.identity import bank_fingerprint
+from apl_bench.runner.planning import locate_files
 from apl_gym import Classifier, Learner, check_learner
 from apl_gym.backbones.base import Backbone
 from apl_gym.bank.bank import check_bank
 from apl_gym.bank.npz import load_bank, save_bank
 from apl_gym.core.pool import Samples
 from apl_gym.errors import InputError
+from apl_gym.learners.plot import PLOT
 
 QUICK = {"prompt": {"steps": 2, "batch_size": 3}, "upl": {"prompts": 2}, "xpl": {"ratio": 1, "threshold": 0.4}}
 LEARNERS = ["upl_star", "plot", "xpl"]
@@ -51,11 +55,6 @@ def make(painted_env, tiny_siglip):
 @pytest.fixture
 def full_bank(painted_env, tiny_siglip):
     return painted_env("residual", local_features=True, keep_images=True, teachers=tiny_siglip, train_views=2).bank
-
-
-@pytest.mark.parametrize("learner", LEARNERS)
-def test_each_passes_check_learner(learner, tiny_clip):
-    check_learner(learner, backbone=tiny_clip, **QUICK | {"prompt": {"steps": 1, "batch_size": 3}})
 
 
 def test_a_plug_in_gets_the_images_that_it_declares(painted_env, tiny_clip):
@@ -146,6 +145,77 @@ def test_all_that_is_kept_stays_with_its_image(full_bank, tiny_clip, keywords):
         np.testing.assert_allclose(
             model.encode_local(model.preprocess(Image.open(path))[None])[0, 1:], local, atol=0.02
         )
+
+
+def test_each_view_has_its_own_places(tmp_path, monkeypatch, painted_env):
+    monkeypatch.setenv("APL_CACHE", str(tmp_path))
+    monkeypatch.setattr(
+        Backbone, "encode_local", lambda model, images: model.encode_images(images)[:, None].repeat(1, 3, 1)
+    )
+    bank = painted_env("plot", views=2, train_views=2, pool_size=4, val_size=0, test_size=2).bank
+    for name in ("pool", "pool_views", "pool_train_views", "test"):
+        np.testing.assert_array_equal(bank.arrays[f"{name}_local"][..., 0, :], bank.arrays[name], err_msg=name)
+
+
+def test_a_drawn_task_treats_places_and_teachers_as_it_treats_embeddings_and_names(full_bank):
+    vectors = {name: array for name, array in full_bank.arrays.items() if f"{name}_local" in full_bank.arrays}
+    places = {f"{name}_local": array[..., None, :] for name, array in vectors.items()}
+    bank = replace(full_bank, **places, pool_teacher_logits=np.tile(full_bank.text[:, 0], (36, 1, 1)))
+    env = gymnasium.make("APL-Tasks-v0", data=bank, tasks={"classes": 3}, near_copies=0.3, misleading_names=1)
+    env.reset(seed=0)
+    task = env.unwrapped.current.bank
+    np.testing.assert_allclose(task.pool_local[:, 0], task.pool, atol=1e-6)
+    np.testing.assert_array_equal(task.pool_teacher_logits[0, 0], task.text[:, 0])
+    assert not [name for name in env.unwrapped.sources[0].bank.arrays if name.startswith("test")]
+
+
+@pytest.mark.parametrize("learner", ["plot", "xpl"])
+@pytest.mark.parametrize("schedule", ["fast", "paper"])
+def test_only_the_fast_schedule_carries_the_prompts_over(make, learner, schedule):
+    prompt = {"schedule": schedule, "steps": 1, "epochs": 1, "learning_rate": 1e-5, "batch_size": 30}
+    (env := make(learner, shots=1, prompt=prompt)).reset(seed=0)
+    before = env.learner.snapshot()
+    env.step(np.ones(36))
+    after = env.learner.snapshot()
+    assert all(torch.allclose(after[name], before[name], atol=1e-3) for name in before) == (schedule == "fast")
+
+
+def test_no_images_are_an_empty_batch_and_a_misspelt_form_is_refused(full_bank):
+    (env := made_up_env(full_bank)).reset(seed=0)
+    assert env.episode.pool.inputs(np.arange(0), "images").shape == (0, 3, 32, 32)
+    with pytest.raises(InputError, match=r"'local'.*local_features"):
+        env.episode.pool.inputs(np.arange(2), "local")
+
+
+def test_deep_images_are_predicted_at_the_scale_of_training(make, tmp_path):
+    rng = np.random.default_rng(0)
+    for part, name, number in itertools.product(("train", "test"), ("dark", "light"), range(3)):
+        (folder := tmp_path / "deep" / part / name).mkdir(parents=True, exist_ok=True)
+        values = rng.integers(200, size=(8, 8)) + 3000 * (name == "light")
+        Image.fromarray(values.astype(np.uint16)).save(folder / f"{number}.png")
+    (env := make("xpl", data=tmp_path / "deep", shots=3, rounds=0)).reset(seed=0)
+    expected = env.episode.logits(env.episode.pool.samples(env.episode.answers.ids)).softmax(dim=1).amax(dim=1)
+    found = Classifier.of(env).predict(env.bank.pool_files[env.labelled_rows, 0].tolist())
+    np.testing.assert_allclose([each.confidence for each in found], expected, atol=1e-4)
+
+
+def test_the_commands_embed_show_and_study_what_a_learner_needs(painted, tiny_clip, tiny_siglip, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = f"--backbone {tiny_clip} --local-features --teachers {tiny_siglip} --views 0 --out all.npz"
+    apl("embed", str(painted), *flags.split())
+    shown = " ".join(apl("data", "all.npz").split())
+    assert "16 local features of each image" in shown
+    assert "the logits of the teachers" in shown
+    monkeypatch.setattr(PLOT, "default_settings", lambda preset: {"prompt": {"context": "shared", "steps": 31}})
+    flags = "--data all.npz --learner plot --training plain --noise symmetric --noise-rate 0 --shots 1 --seeds 1"
+    apl("noise", *flags.split())
+    assert '""prompt.steps"": 31' in next(tmp_path.rglob("noise.csv")).read_text()
+
+
+def test_teachers_are_found_beside_an_experiments_file(tmp_path):
+    (tmp_path / "mine").mkdir()
+    located, _ = locate_files({"teachers": ["./mine", "ViT-B/16"]}, tmp_path / "experiment.toml")
+    assert located == {"teachers": [str(tmp_path / "mine"), "ViT-B/16"]}
 
 
 def test_a_near_copy_mixes_its_places_as_it_mixes_its_embedding(full_bank):

@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 
 from apl_gym.learners import plot
 from apl_gym.learners.plot import TransportHead, transport_plan
+from apl_gym.training import losses
 
 NAMES = ("dog", "brown fox", "thing", "quick dog")
 
@@ -47,7 +48,9 @@ def test_opposite_vectors_do_not_underflow_at_the_least_epsilon():
     np.testing.assert_allclose(plan.sum(dim=0), 0.5, rtol=1e-4)
 
 
-def test_a_logit_weighs_the_cosines_by_a_plan_that_takes_no_gradient(monkeypatch):
+@pytest.mark.parametrize("kept", [0, 1000])
+def test_a_logit_weighs_the_cosines_by_a_plan_that_takes_no_gradient(monkeypatch, kept):
+    monkeypatch.setattr(plot, "_KEPT_COSINES", kept)
     monkeypatch.setattr(plot, "_BLOCK_COSINES", 150)
     torch.manual_seed(0)
     prompts, features = (
@@ -83,6 +86,27 @@ def test_joapr_finds_its_wrong_labels(tiny_clip):
     env.reset(seed=0)
     clean, is_right = env.learner.clean_probabilities, env.episode.answers.labels == env.right_answers
     assert clean[is_right].mean() > clean[~is_right].mean() + 0.5
+    snapshot = env.learner.snapshot()
+    env.learner.reset(env.learner.pool, env.learner.rng)
+    env.learner.restore(snapshot)
+    np.testing.assert_array_equal(env.learner.clean_probabilities, clean)
+
+
+def test_its_estimate_of_the_time_counts_four_prompts_and_every_image(tiny_clip, monkeypatch):
+    env = plot_env(tiny_clip, preset="paper", training="joapr", prompt={"epochs": 3, "batch_size": 10})
+    env.reset(seed=0)
+    assert env.learner._seconds_per_image() > 0
+    monkeypatch.setattr(env.learner, "_seconds_per_pass", lambda: 1000)
+    monkeypatch.setattr(env.learner, "_seconds_per_image", lambda: 1)
+    assert env.estimate_seconds([20], scored=7, train_views=5) == [1000 * (4 * 3 * 2 + 0.5) + 3 * 20 * (1 + 1 + 5) + 7]
+
+
+def test_the_views_that_are_read_on_demand_are_the_pools(monkeypatch):
+    monkeypatch.setattr(losses, "_BLOCK_EXAMPLES", 2)
+    held, ids = torch.randn(9, 3, 4, 2), np.array([7, 0, 4, 2, 8])
+    views, index = losses.LargeViews(held.__getitem__, ids), (torch.tensor([3, 0]), torch.tensor([1, 2]))
+    assert torch.equal(views[index], held[ids][index])
+    assert torch.equal(torch.cat(list(views.blocks())), held[ids])
 
 
 @pytest.mark.parametrize("has_views", [True, False])

@@ -25,7 +25,7 @@ def trained(env):
 
 
 def test_one_prompt_is_coop_on_each_classs_surest_guesses_whatever_the_labels(tiny_clip):
-    keywords = {"backbone": tiny_clip, "prompt": {"steps": 3}, "upl": {"per_class": 5, "prompts": 1}}
+    keywords = {"backbone": tiny_clip, "prompt": {"steps": 3, "length": 4}, "upl": {"per_class": 5, "prompts": 1}}
     coop = made_up_env(BANK, learner="coop", backbone=tiny_clip, prompt={"steps": 3, "context": "shared", "anchor": 0})
     features = coop.reset(seed=0)[0]["features"]
     guesses = softmax(20 * features.astype(float) @ BANK.text.T, axis=1)
@@ -113,5 +113,15 @@ def test_a_ready_bank_gives_the_teachers_that_are_asked_for():
     np.testing.assert_array_equal(made_up_env(bank, teachers="ViT-B/16").bank.pool_teacher_logits, logits[:, 1:])
     with pytest.raises(InputError, match=r"no logits of RN50:openai\. Its teachers are RN101"):
         made_up_env(bank, teachers="RN50")
-    with pytest.raises(InputError, match="saw another template"):
-        made_up_env(bank, template="a sketch of {}.")
+
+
+def test_the_teachers_do_not_outlast_their_template(painted_env, tiny_siglip):
+    again = {"data": painted_env("residual", teachers=tiny_siglip).bank, "template": "a sketch of {}."}
+    assert painted_env("residual", **again).bank.pool_teacher_logits is None
+    with pytest.raises(InputError, match="needs the logits of other backbones"):
+        painted_env("upl_star", **again)
+
+
+def test_no_teacher_counts_twice(painted_env, tiny_siglip):
+    with pytest.raises(InputError, match="among the `teachers` twice"):
+        painted_env("upl_star", teachers=[tiny_siglip, f"{tiny_siglip}/"])

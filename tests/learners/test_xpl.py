@@ -40,6 +40,7 @@ def test_a_steps_gradient_is_that_of_the_plain_loss(painted_env, monkeypatch):
     learner.fit(np.arange(3), torch.eye(3)[[1, 1, 1]], torch.ones(3))
     (parameters, gradients), (labelled, weak, strong) = found, shown
     assert [len(each) for each in (*parameters[:2], labelled, weak, strong)] == [16, 8, 3, 15, 15]
+    assert (weak != strong).flatten(1).any(dim=1).sum() > 10
     loss, passed = 0, []
     for path in (0, 1):
         confidence, guesses = plain_logits(learner, parameters, 1 - path, weak).softmax(dim=1).max(dim=1)
@@ -89,8 +90,8 @@ def test_a_strong_view_follows_its_generator_and_leaves_torchs_alone():
 
 
 def test_what_it_cannot_work_with_is_refused(painted_env, tiny_siglip, monkeypatch):
-    with pytest.raises(InputError, match=r"prompt\.context must be 'shared'"):
-        painted_env("xpl", prompt={"context": "class"})
     monkeypatch.setattr(EmbeddingCache, "embed_missing", lambda *_: pytest.fail("it began to embed"))
+    with pytest.raises(InputError, match=r"prompt\.context must be 'shared'"):
+        painted_env("xpl", prompt={"context": "class"}, views=7)
     with pytest.raises(BackboneError, match="Visual prompts need CLIP's kind"):
         painted_env("xpl", backbone=tiny_siglip, views=7)

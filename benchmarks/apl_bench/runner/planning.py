@@ -59,7 +59,7 @@ SEEDS, SEEDS_WHEN_SLOW = 5, 1
 _MAX_VALUES_FOR_ONE_THREAD = 1 << 24
 _BUILT_IN_VALUES = {"noise": ("symmetric", "pair"), "descriptions": ("builtin",)}  # any other value is a file
 _FILE_SETTINGS = (*_BUILT_IN_VALUES, "checkpoint", "weights")
-_FOLDER_SETTINGS = ("backbone", "data_root")
+_FOLDER_SETTINGS = ("backbone", "teachers", "data_root")
 _TINY_TASK = Task(
     pool_size=2,
     n_classes=2,
@@ -296,9 +296,14 @@ def locate_files(settings: Mapping[str, Any], home: Path | None) -> tuple[dict[s
     """
     files = dict(_named_files(settings, _search_folders(home)))
     located = replace_paths(settings, {value: str(path) for value, path in files.items()})
-    for name in _FOLDER_SETTINGS:
-        if home and isinstance(value := settings.get(name), str) and os.path.isdir(home.parent / value):  # noqa: PTH112 (never raises)
-            located[name] = str(home.parent / value)
+
+    def beside_home(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(beside_home, value))
+        is_there = home and isinstance(value, str) and os.path.isdir(home.parent / value)  # noqa: PTH112 (never raises)
+        return str(home.parent / value) if home and is_there else value
+
+    located |= {name: beside_home(settings[name]) for name in _FOLDER_SETTINGS if name in settings}
     return located, list(files.values())
 
 

@@ -50,7 +50,7 @@ from apl_bench.studies.noise_grid import (
     NoiseCondition,
     check_study_keywords,
 )
-from apl_gym.config.env_settings import JOAPR_STEPS, REVISION, EnvSettings
+from apl_gym.config.env_settings import REVISION, EnvSettings
 from apl_gym.config.overrides import deep_merge
 from apl_gym.core.classes import chosen_descriptions
 from apl_gym.envs.active_prompt import ActivePromptEnv
@@ -62,8 +62,6 @@ from apl_gym.utils.text import as_cell, from_cell
 
 FORMAT_VERSION = 1
 RUNS_FOLDER = "noise-runs"
-# Every way of training gets the same model and the same number of steps.
-_EQUAL_TRAINING = {"residual": {"by_gradient": True}, "prompt": {"steps": JOAPR_STEPS}}
 
 
 class TrialKey(NamedTuple):
@@ -251,7 +249,9 @@ def run_study(
     check_study_keywords(keywords, trainings)
     for training in trainings:  # before any image is embedded
         check_training(resolve_settings(**keywords, training=training))
-    keywords = deep_merge(_EQUAL_TRAINING, keywords, EnvSettings)
+    # Every way of training gets the same model, and the number of steps that JoAPR has.
+    steps = resolve_settings(**keywords, training="joapr").prompt.steps
+    keywords = deep_merge({"residual": {"by_gradient": True}, "prompt": {"steps": steps}}, keywords, EnvSettings)
     with NoiseFile(out) as file, _each_warning_once():
         datasets = {each.setup: each for each in (_Dataset(source, keywords) for source in data)}
         wanted = list(itertools.starmap(TrialKey, itertools.product(datasets, conditions, trainings, range(seeds))))

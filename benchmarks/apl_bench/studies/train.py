@@ -457,7 +457,8 @@ def _to_json(value: Any) -> Any:
 def _training_fingerprint(bank: Bank) -> str:
     """Digest the parts of a bank that training reads. The test part may change, or be absent."""
     digest = hashlib.sha256()
-    for array in (bank.pool, bank.pool_labels, bank.val, bank.val_labels, bank.text):
+    extras = (bank.pool_local, bank.val_local, bank.pool_teacher_logits)
+    for array in (bank.pool, bank.pool_labels, bank.val, bank.val_labels, bank.text, *extras):
         if array is not None:
             digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:16]
