@@ -10,6 +10,8 @@ import hashlib
 import numpy as np
 from PIL import Image
 
+from apl_gym.utils.arrays import in_blocks
+
 VERSION = 1  # Raise it when a sketch or a threshold changes, since the cache holds sketches and groups.
 SIDE = 16
 SKETCH = np.dtype(
@@ -73,7 +75,7 @@ def _join_near_copies(sketches: np.ndarray, leaders: np.ndarray, strict: bool) -
     """Return the last row of each row's group. `leaders` gives that for the groups so far, and is changed."""
     from scipy.spatial import KDTree
 
-    blocks = np.split(sketches, range(_BLOCK_ROWS, len(sketches), _BLOCK_ROWS))
+    blocks = in_blocks(sketches, _BLOCK_ROWS)
     coarse = np.concatenate([_coarse_look(block) for block in blocks])
     detail = np.concatenate([np.linalg.norm(block["grey"] @ _weights(), axis=1) for block in blocks])
     # A blank image has nothing to tell its copies by, other than its pixels.

@@ -23,6 +23,7 @@ from apl_gym.labelling.settings import to_json
 from apl_gym.labelling.store import SKIPPED, Answer, Database, Guesses, SnapshotTable
 from apl_gym.learners.junk_detector import JunkDetector
 from apl_gym.learners.registry import make_learner
+from apl_gym.utils.arrays import in_blocks
 from apl_gym.utils.code_digest import digest_code
 from apl_gym.utils.determinism import deterministic_cuda
 
@@ -186,5 +187,5 @@ def best_guesses(fit: Fit, rows: Sequence[int], samples: Samples) -> list[Guesse
 
 
 def _junk_probabilities(detector: JunkDetector, pool: Pool) -> np.ndarray:
-    blocks = np.split(np.arange(pool.size), range(_BLOCK_ROWS, pool.size, _BLOCK_ROWS))
+    blocks = in_blocks(np.arange(pool.size), _BLOCK_ROWS)
     return np.concatenate([detector.probabilities(pool.features(ids)) for ids in blocks])

@@ -12,10 +12,12 @@ from typing_extensions import override
 
 from apl_gym.config.env_settings import EnvSettings
 from apl_gym.core.classes import Classes
+from apl_gym.core.oracle import ranks_within
 from apl_gym.core.pool import Pool
 from apl_gym.core.self_training import Labelled
 from apl_gym.learners.coop import PUBLISHED_LENGTH, CoOp
 from apl_gym.learners.prompts import Prompts
+from apl_gym.utils.arrays import in_blocks
 
 _BATCH = 4096
 
@@ -79,12 +81,11 @@ def most_confident(
 
     A class that is never predicted gets none.
     """
-    batches = np.split(np.arange(pool.size), range(_BATCH, pool.size, _BATCH))
+    batches = in_blocks(np.arange(pool.size), _BATCH)
     logits = (teachers(ids).cpu().double() for ids in batches)  # in fp32, many probabilities would tie at 1
     best = [each.log_softmax(dim=2).logsumexp(dim=1).max(dim=1) for each in logits]
     confidence, predicted = (torch.cat(parts).numpy() for parts in zip(*best, strict=True))
     order = np.lexsort((-confidence, predicted))
     order = order[~np.isin(order, junk)]
-    ranks = np.arange(len(order)) - np.searchsorted(predicted[order], predicted[order])
-    ids = order[ranks < per_class]
+    ids = order[ranks_within(predicted[order]) < per_class]
     return Labelled(ids, predicted[ids])

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
-from torch.nn.functional import cross_entropy, linear, normalize
+from torch.nn.functional import cross_entropy, linear, normalize, one_hot
 from typing_extensions import override
 
 from apl_gym.backbones.base import Backbone
@@ -21,7 +21,8 @@ from apl_gym.core.pool import Pool
 from apl_gym.data.images import make_view, strongly_augmented, without_colour
 from apl_gym.errors import InputError
 from apl_gym.learners.coop import PUBLISHED_LENGTH, CoOp
-from apl_gym.learners.gradient import optimise, paper_batches
+from apl_gym.learners.gradient import optimise, paper_batches, schedule_length
+from apl_gym.utils.arrays import in_blocks
 from apl_gym.utils.timing import work_seconds
 
 _TRIAL_IMAGES = 4
@@ -166,12 +167,11 @@ class XPL(CoOp):
         easy, hard = self._pixels(weak), self._pixels([strongly_augmented(view, self.rng) for view in weak])
         lessons = []
         for teacher in reversed(paths):
-            probabilities = teacher.logits(easy).softmax(dim=1)
-            confidence, guesses = probabilities.max(dim=1)
+            confidence, guesses = teacher.logits(easy).softmax(dim=1).max(dim=1)
             sure = confidence >= self._xpl.threshold
-            one_hot = torch.eye(probabilities.shape[1], device=easy.device)[guesses[sure]]
-            weights = one_hot.new_full((len(one_hot),), self._xpl.weight / len(ids))
-            lessons.append([Lesson(hard[sure], one_hot, weights)] if len(one_hot) else [])
+            targets = one_hot(guesses, len(self.pool.classes))[sure].float()
+            weights = targets.new_full((len(targets),), self._xpl.weight / len(ids))
+            lessons.append([Lesson(hard[sure], targets, weights)] if len(targets) else [])
         return lessons
 
     def _weak_views(self, ids: np.ndarray) -> list[Image]:
@@ -216,8 +216,8 @@ class XPL(CoOp):
         """Count the passes through the image encoder, as if every guess were confident."""
         forward, both = self._seconds_per_image()
         settings, seconds = self.settings, []
-        epochs = settings.steps if settings.schedule == "fast" else settings.epochs
         for size in fit_sizes:
+            epochs, _ = schedule_length(settings, size)
             others = self.pool.size - size
             labelled, unlabelled = min(size, settings.batch_size), min(others, self._xpl.ratio * settings.batch_size)
             step = 2 * (self._seconds_per_pass() + labelled * both + unlabelled * (forward + both))
@@ -261,4 +261,4 @@ def _batches(count: int, size: int, rng: np.random.Generator) -> Iterator[np.nda
     if not count or not size:
         yield from itertools.repeat(np.zeros(0, np.int64))
     while True:
-        yield from np.split(rng.permutation(count), range(size, count, size))[: paper_batches(count, size)]
+        yield from in_blocks(rng.permutation(count), size)[: paper_batches(count, size)]

@@ -13,6 +13,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from apl_gym.config.learner_settings import RobustSettings
+from apl_gym.utils.arrays import in_blocks
 
 LogitsFunction = Callable[[Tensor], Tensor]
 """A classifier: it maps unit embeddings `(n, D)` to logits `(n, K)`."""
@@ -37,7 +38,7 @@ class LargeViews:
 
     def blocks(self) -> Iterator[Tensor]:
         """Yield all the views, a few examples at a time."""
-        return map(self._read, np.split(self._ids, range(_BLOCK_EXAMPLES, len(self._ids), _BLOCK_EXAMPLES)))
+        return map(self._read, in_blocks(self._ids, _BLOCK_EXAMPLES))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
