@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, get_args
 
@@ -19,6 +19,7 @@ from apl_gym.bank.scan import read_known
 from apl_gym.core.alignment import alignment
 from apl_gym.core.classes import Classes
 from apl_gym.errors import InputError, unknown_name
+from apl_gym.utils.arrays import in_blocks
 
 MIN_NORM = 1e-2  # an embedding this near the pool's mean has no reliable direction from it
 
@@ -39,20 +40,25 @@ class Samples(NamedTuple):
 
 
 class BankSamples(Samples):
-    """Samples that can also be read in another form, for a classifier that takes more than embeddings.
+    """Samples that can also be read in another form, for a classifier that takes more than embeddings."""
 
-    Attributes:
-        inputs: Yields batches of a form, with one row for each embedding.
-    """
-
-    inputs: Callable[[Input], Iterator[Tensor]]
+    _images: np.ndarray
+    _read: Callable[[np.ndarray, Input], Tensor]
 
     @classmethod
-    def of(cls, samples: Samples, inputs: Callable[[Input], Iterator[Tensor]]) -> Self:
-        """Join samples with the way to read their other forms."""
+    def of(cls, samples: Iterable[Tensor], images: np.ndarray, read: Callable[[np.ndarray, Input], Tensor]) -> Self:
+        """Join samples with their images' numbers, for some of which `read` gives a row for each embedding."""
         joined = cls(*samples)
-        joined.inputs = inputs
+        joined._images, joined._read = images, read
         return joined
+
+    def inputs(self, form: Input) -> Iterator[Tensor]:
+        """Yield the samples in a form, a few images at a time."""
+        return (self._read(some, form) for some in in_blocks(self._images, _BATCH_INPUTS))
+
+    def flattened(self) -> Self:
+        """Return samples of shape `(n, L, …)` with a row for each view."""
+        return self.of((part.flatten(0, 1) for part in self), self._images, self._read)
 
 
 class Pool:
@@ -145,8 +151,7 @@ class Pool:
         Returns:
             The pair `features`, shape `(n, D)`, and `zero_shot`, shape `(n, K)`.
         """
-        samples = self._read_samples(self._features, ids)
-        return BankSamples.of(samples, lambda form: (self.inputs(some, form) for some in _input_batches(ids)))
+        return BankSamples.of(self._read_samples(self._features, ids), ids, self.inputs)
 
     def inputs(self, ids: np.ndarray, form: Input) -> Tensor:
         """Look up images in the form that a learner's `logits` takes.
@@ -265,20 +270,15 @@ class Pool:
             shown = [part[:, None] if own is self._features else part for own, part in zip(arrays, parts, strict=True)]
             return shown[0] if len(shown) == 1 else torch.cat(shown, dim=1)
 
-        def inputs(batch: np.ndarray, form: Input) -> Iterator[Tensor]:
-            for some in _input_batches(batch):
-                yield joined(self._read(vectors, some, form) for vectors in arrays).flatten(0, 1)
+        def inputs(some: np.ndarray, form: Input) -> Tensor:
+            return joined(self._read(vectors, some, form) for vectors in arrays).flatten(0, 1)
 
         for batch in arrays[-1].split(ids):
             parts = zip(*(self._read_samples(vectors, batch) for vectors in arrays), strict=True)
-            yield BankSamples.of(Samples(*map(joined, parts)), partial(inputs, batch))
+            yield BankSamples.of(map(joined, parts), batch, inputs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
-
-
-def _input_batches(rows: np.ndarray) -> list[np.ndarray]:
-    return np.split(rows, range(_BATCH_INPUTS, len(rows), _BATCH_INPUTS))
 
 
 def centre(features: Tensor, mean: Tensor) -> Tensor:
@@ -342,11 +342,7 @@ class Vectors:
 
     def batches(self, rows: np.ndarray) -> Iterator[Samples]:
         """Yield these rows a few thousand vectors at a time, or one empty batch if there are none."""
-
-        def inputs(batch: np.ndarray, form: Input) -> Iterator[Tensor]:
-            return (self.inputs(some, form) for some in _input_batches(batch))
-
-        return (BankSamples.of(self.samples(batch), partial(inputs, batch)) for batch in self.split(rows))
+        return (BankSamples.of(self.samples(batch), batch, self.inputs) for batch in self.split(rows))
 
     def has(self, form: Input) -> bool:
         """Say whether the bank has these images in a form."""
@@ -360,17 +356,19 @@ class Vectors:
             raise unknown_name("form of images", str(form), get_args(Input))
         # One image at a time, since photos at their own size, or a second copy of local features, would take gigabytes.
         read = self._pixels if form == "images" else self._local_features
-        first = read(rows[:1] if len(rows) else np.zeros(1, np.int64))
-        inputs = first.new_empty(len(rows), *first.shape[1:])
-        for place in range(len(rows)):
-            inputs[place] = (read(rows[place : place + 1]) if place else first)[0]
+        first = read(rows[0] if len(rows) else 0)
+        inputs = first.new_empty(len(rows), *first.shape)
+        for place, row in enumerate(rows):
+            inputs[place] = read(row) if place else first
         return inputs
 
-    def _pixels(self, rows: np.ndarray) -> Tensor:
-        return torch.stack(list(map(self._classes.backbone.preprocess, self.images(rows)))).to(self.device)
+    def _pixels(self, row: int) -> Tensor:
+        [image] = self.images(np.array([row]))
+        return self._classes.backbone.preprocess(image).to(self.device)
 
-    def _local_features(self, rows: np.ndarray) -> Tensor:
-        return torch.cat([self.features(rows)[..., None, :], self._convert(self.extra("local")[rows])], dim=-2)
+    def _local_features(self, row: int) -> Tensor:
+        [whole] = self.features(np.array([row]))
+        return torch.cat([whole[..., None, :], self._convert(self.extra("local")[row])], dim=-2)
 
     def images(self, rows: np.ndarray) -> list[Image]:
         """Read these rows' files."""
@@ -385,7 +383,7 @@ class Vectors:
     def split(self, rows: np.ndarray) -> list[np.ndarray]:
         """Split row numbers into batches."""
         size = max(1, _BATCH_VECTORS.get(self.device.type, 4096) // int(np.prod(self._array.shape[1:-1])))
-        return np.split(rows, range(size, len(rows), size))
+        return in_blocks(rows, size)
 
     @cached_property
     def mean(self) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from apl_gym.config.env_settings import SelfTrainingSettings
-from apl_gym.core.pool import BankSamples, Input, Pool, Samples
+from apl_gym.core.pool import Input, Pool, Samples
 from apl_gym.core.trust import trust_in_names
 from apl_gym.data.junk import JUNK
 
@@ -67,10 +67,10 @@ def pseudo_label(
     """Run Algorithm 2 on the unlabelled pool `ids`. `teacher` gives the logits of a batch, which it reads in `form`."""
     if not len(ids):
         return NOTHING
-    scored = []
-    for views in pool.view_batches(ids, with_plain=settings.plain_view, form=form):
-        flat = BankSamples.of(Samples(*(part.flatten(0, 1) for part in views)), views.inputs)
-        scored.append(score_views(teacher(flat).unflatten(0, views.features.shape[:2])))
+    scored = [
+        score_views(teacher(views.flattened()).unflatten(0, views.features.shape[:2]))
+        for views in pool.view_batches(ids, with_plain=settings.plain_view, form=form)
+    ]
     log_probabilities, uncertainty = (torch.cat(parts).cpu().numpy() for parts in zip(*scored, strict=True))
     confidence = np.exp(log_probabilities.max(axis=1), dtype=np.float64)
     size = settings.batch_size
