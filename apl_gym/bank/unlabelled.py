@@ -107,10 +107,11 @@ class ImageCollection:
     def wanted(self, settings: BankSettings) -> list[WantedImage]:
         """List the images in the order of the rows, with the views that the settings ask for."""
         views = view_numbers(settings.views or 0, settings.train_views or 0).values()
-        return [
-            (first, bytes.fromhex(image) + self.scale.mark(self.depths.get(first)), views)
-            for image, (first, *_) in self.names.items()
-        ]
+        return [(first, self.digest(first), views) for first, *_ in self.names.values()]
+
+    def digest(self, name: str) -> bytes:
+        """Return the digest of a file's content, with the scale's mark after it if the image is deep."""
+        return bytes.fromhex(self.ids[name]) + self.scale.mark(self.depths.get(name))
 
     def embed(self, vectors: EmbeddingCache, settings: BankSettings) -> dict[str, np.ndarray]:
         """Embed the images, computing only what the cache lacks, and return them as `read_vectors` does."""
@@ -168,8 +169,7 @@ def read_pictures(
     def read(item: tuple[str, str] | Image) -> Image:
         if isinstance(item, Image):
             return upright_rgb(item, files.scale)
-        place = item[1]
-        return read_known(Path(place), bytes.fromhex(files.ids[place]) + files.scale.mark(files.depths.get(place)))
+        return read_known(Path(item[1]), files.digest(item[1]))
 
     return _paths(items), map(read, items)
 
