@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -93,7 +94,7 @@ class ScannedImages:
         """Return the group of each image in a part, which may be absent."""
         return [self.groups[self.digests[name]] for name in self.parts[part].names] if part in self.parts else []
 
-    @property
+    @cached_property
     def notes(self) -> list[str]:
         """What the user should know: the source's notes, copies of test images, and classes without images."""
         notes = list(self.source.notes)

@@ -87,7 +87,7 @@ class DrawnTask:
             parts |= whole.rows_of(part, rows) | {f"{part}_labels": labels}
         for name in parts.keys() & VECTORS if self.copies else ():
             if name.startswith("pool"):
-                parts[name] = self._with_copies(whole.arrays[name])
+                parts[name] = self._with_copies(parts[name], whole.arrays[name])
         if TEACHER_LOGITS in parts:
             parts[TEACHER_LOGITS] = parts[TEACHER_LOGITS][..., self.members[self.named]].mean(axis=-1)
         return dataclasses.replace(
@@ -99,10 +99,11 @@ class DrawnTask:
             notes=(),
         )
 
-    def _with_copies(self, array: np.ndarray) -> np.ndarray:
+    def _with_copies(self, drawn: np.ndarray, array: np.ndarray) -> np.ndarray:
+        """Blend the near copies among the `drawn` rows of one of the bank's arrays."""
         assert self.copies is not None
         places, others, blends = self.copies
-        vectors, blends = _unit(np.asarray(array[self.rows])), blends.reshape(-1, *[1] * (array.ndim - 1))
+        vectors, blends = _unit(drawn), blends.reshape(-1, *[1] * (array.ndim - 1))
         vectors[places] = _unit((1 - blends) * vectors[places] + blends * _unit(array[others]))
         return vectors
 

@@ -95,7 +95,7 @@ class GradientLearner(Learner):
             views = read(ids) if self.reads == "embeddings" else LargeViews(read, ids)
         epochs, batches = schedule_length(self.settings, len(ids))
         examples = TrainingSet(
-            features=self.pool.features(ids),
+            features=inputs if self.reads == "embeddings" else self.pool.features(ids),
             inputs=inputs,
             views=views,
             targets=targets,
