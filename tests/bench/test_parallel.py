@@ -41,6 +41,20 @@ class Mine(apl_agents.Agent):
         warnings.warn("Mine is in doubt.")
         return score(state) * self.rng.random(len(state.indices))
 """
+LARGE_AGENT = """
+import functools, os, time, apl_agents
+
+@functools.cache
+def model():
+    time.sleep(1.1)  # loky looks at the memory once a second
+    with open("loads", "a") as file:
+        print(os.getpid(), file=file)
+    return b"1" * 400_000_000
+
+class Large(apl_agents.Agent):
+    def weights(self, state):
+        return self.rng.random(len(state.indices)) * len(model())
+"""
 FLAGS = "--agents psp,badge_pcb,own.agent:Mine --noise noise.csv --seeds 3 --keep-models --set psp.hidden=8"
 ONLY_MINE = "--agents own.agent:Mine --noise noise.csv --seeds 8 --keep-models"
 PLUGIN_EXPERIMENT = """
@@ -112,6 +126,13 @@ def test_jobs_give_the_serial_results_and_a_process_that_dies_fails_only_its_run
     assert "died with code -9, also when alone" in failed["error"]
     assert len(models("results")) == 8
     assert models("results").items() < models("serial").items()
+
+
+def test_a_process_that_has_loaded_a_model_is_kept_for_its_next_run():
+    Path("large.py").write_text(LARGE_AGENT)
+    compare("--agents large:Large --seeds 4 --jobs 2")
+    assert len(results(status="finished")) == 4 * 4
+    assert len({*Path("loads").read_text().split()} - {str(os.getpid())}) <= 2
 
 
 def test_a_script_plays_plugins_of_every_kind_in_jobs_whose_processes_end_with_it(folder):
