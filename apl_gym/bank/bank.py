@@ -243,8 +243,7 @@ def check_shapes(shapes: Mapping[str, tuple[int, ...]]) -> None:
         if name in shapes and (len(shapes[name]) != 2 or 0 in shapes[name]):
             raise InputError(f"{name!r} must have a row for each vector, but its shape is {shapes[name]}.")
     for part in ("val", "test"):
-        if (part in shapes) != (f"{part}_labels" in shapes):
-            raise InputError(f"{part!r} and '{part}_labels' go together, but only one is there.")
+        _check_together(part, f"{part}_labels", shapes)
     (n_pool, dim), n_classes = shapes["pool"], shapes["text"][0]
     check_class_count(n_classes)
     wanted = {
@@ -426,10 +425,14 @@ def _check_extras(shapes: Collection[str]) -> None:
     for names in (LOCAL, FILES):
         for name in names if any(each in shapes for each in names) else ():
             owner = name.rpartition("_")[0]
-            if (name in shapes) != (owner in shapes) and (owner in PARTS or name in shapes):
-                raise InputError(f"{owner!r} and {name!r} go together, but only one is there.")
-    if (TEACHER_LOGITS in shapes) != ("teachers" in shapes):
-        raise InputError(f"'teachers' and {TEACHER_LOGITS!r} go together, but only one is there.")
+            if owner in PARTS or name in shapes:
+                _check_together(owner, name, shapes)
+    _check_together("teachers", TEACHER_LOGITS, shapes)
+
+
+def _check_together(one: str, other: str, present: Collection[str]) -> None:
+    if (one in present) != (other in present):
+        raise InputError(f"{one!r} and {other!r} go together, but only one is there.")
 
 
 def _with_teachers(bank: Bank, asked: Sequence[str] | None) -> Bank:

@@ -144,20 +144,14 @@ def build_bank(images: ScannedImages, settings: BankSettings) -> Bank:
                 vectors.offer(digests("pool"), numbers, old.arrays[array])
         vectors.embed_missing(source.root, wanted)
         for part, listed in images.parts.items():
-            writer.add_blocks(
-                part, len(listed), (rows[:, 0] for rows in vectors.image_embeddings(digests(part), range(1)))
-            )
             writer.add(f"{part}_labels", listed.labels)
+            for array, numbers in {part: range(1), **(augmented if part == "pool" else {})}.items():
+                forms = {array: vectors.image_embeddings(digests(part), numbers)}
+                if settings.local_features:
+                    forms[f"{array}_local"] = vectors.local_features(digests(part), numbers, text.shape[1])
+                for name, blocks in forms.items():
+                    writer.add_blocks(name, len(listed), (rows[:, 0] if array == part else rows for rows in blocks))
         names = images.parts["pool"].names
-        for array, numbers in augmented.items():
-            writer.add_blocks(array, len(names), vectors.image_embeddings(digests("pool"), numbers))
-        if settings.local_features:
-            for part, listed in images.parts.items():
-                blocks = vectors.local_features(digests(part), range(1), text.shape[1])
-                writer.add_blocks(f"{part}_local", len(listed), (rows[:, 0] for rows in blocks))
-            for array, numbers in augmented.items():
-                blocks = vectors.local_features(digests("pool"), numbers, text.shape[1])
-                writer.add_blocks(f"{array}_local", len(names), blocks)
         if settings.teachers:
             writer.add_blocks(TEACHER_LOGITS, len(names), teacher_logits(images, template, words, settings))
         text_type = f"<U{max(map(len, names))}"
