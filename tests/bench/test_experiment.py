@@ -189,3 +189,36 @@ def test_a_dry_run_embeds_no_image(tiny_clip, monkeypatch):
     assert "embedding, unless it is cached" in output
     flags = f"--data photos --backbone {tiny_clip} --device cpu --dry-run --train-views 2 --preset paper"
     assert "photos: 2 to play, about" in apl("compare", *flags.split(), "--descriptions", "none")
+
+
+def test_a_dry_run_counts_once_the_vectors_that_rows_share(painted, tiny_clip, tiny_siglip, monkeypatch):
+    monkeypatch.setattr("apl_bench.runner.stand_in._seconds_per_image", lambda _: 60.0)
+    flags = f"--data {painted} --backbone {tiny_clip} --device cpu --dry-run --views 0 --pool-size 10"
+    flags += " --val-size 0 --test-size 5 --shots 0 --rounds 0"
+
+    def embedding(*teachers):
+        rows = [f'{{name = "{n}", settings = {{teachers = {json.dumps(each)}}}}}' for n, each in enumerate(teachers)]
+        Path("rows.toml").write_text(f"variants = [{', '.join(rows)}]")
+        output = apl("compare", "rows.toml", *flags.split())
+        return " ".join(output.split()).partition("unless it is cached, about ")[2].partition(".")[0]
+
+    assert embedding("none") == embedding("none", str(tiny_clip)) == "15 minutes"
+    assert embedding("none", str(tiny_siglip), [str(tiny_siglip), str(tiny_clip)]) == "25 minutes"
+
+
+@pytest.mark.parametrize(
+    ("data", "last_row", "message"),
+    [
+        (["things.npz"], '{learner = "plot"}', "needs local features, which 'things' lacks"),
+        ([], '{learner = "xpl", prompt.context = "class"}', "must be 'shared'"),
+        ([], '{learner = "upl_star", teachers = "./absent"}', "It is a teacher"),
+        ([], "{max_candidates = 1}", "below the query size"),
+    ],
+)
+def test_a_fault_of_the_last_row_shows_before_the_first_is_embedded(
+    data, last_row, message, painted, tiny_clip, monkeypatch
+):
+    monkeypatch.setattr("apl_gym.bank.build.build_bank", lambda *_: pytest.fail("it began to embed"))
+    rows = f'{{name = "first", settings.learner = "residual"}}, {{name = "last", settings = {last_row}}}'
+    Path("rows.toml").write_text(f"data = {json.dumps([str(painted), *data])}\nvariants = [{rows}]")
+    assert message in " ".join(apl("compare", "rows.toml", "--backbone", str(tiny_clip), fails=True).split())

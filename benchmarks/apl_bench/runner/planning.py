@@ -1,9 +1,11 @@
 """Planning an experiment's runs.
 
-The banks are opened, and every environment and agent is made once, so that a mistake shows before anything is played.
+Every row is checked against every data set before any image is embedded. Then the banks are opened, and every
+environment and agent is made once, so that a mistake shows before anything is played.
 """
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,6 +40,8 @@ from apl_bench.runner.identity import (
 from apl_bench.runner.rollout import run_facts, unwrap
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.build import embed_data, usable_data
+from apl_gym.bank.scan import ScannedImages
+from apl_gym.bank.teachers import teacher_keys
 from apl_gym.config.env_settings import REVISION, EnvSettings
 from apl_gym.config.names import plugin_names
 from apl_gym.config.overrides import flatten_keys
@@ -139,6 +143,7 @@ class Planner:
         self._experiment, self._home, self._threads = experiment, home, threads
         self._given_banks, self._keep_models, self._hardware = banks or {}, keep_models, hardware
         self._envs = EnvCache(device=device)
+        self._found: dict[str, Bank | ScannedImages] = {}  # until it is opened
         self._opened: dict[str, tuple[str, Bank]] = {}
         self._test_copies: dict[str, int] = {}
         self._codes: dict[str, Code] = {}
@@ -150,6 +155,9 @@ class Planner:
     def plan(self, rows: Sequence[Row]) -> Plan:
         """Plan rows that have passed `check_rows`."""
         experiment = self._experiment
+        for data, row in itertools.product(experiment.data, {digest(row.keywords): row for row in rows}.values()):
+            if data not in self._given_banks:
+                self._check_data(data, row)
         made = {(data, index): self._setup(data, row) for data in experiment.data for index, row in enumerate(rows)}
         # Data sets go by their banks' names, unless two share one.
         names = {data: made[data, 0][1].facts["data"] for data in experiment.data}
@@ -178,22 +186,43 @@ class Planner:
         )
         return Plan(manifest=manifest, setups=setups, envs=self._envs, sources=self._sources, slow=self._slow)
 
-    def open_bank(self, settings: EnvSettings, source: dict[str, Any]) -> Bank:
-        """Open or embed the data. `source` holds the keywords that decide the bank, as `Setup.source` does."""
+    def find_data(self, settings: EnvSettings, source: dict[str, Any]) -> Bank | ScannedImages:
+        """Find the data and its teachers. `source` holds the keywords that decide the bank, as `Setup.source` does."""
         found = usable_data(settings)
-        check_against_data(settings, found)
+        if isinstance(found, ScannedImages):
+            teacher_keys(settings)
+        return found
+
+    def open_bank(self, found: Bank | ScannedImages, settings: EnvSettings, source: dict[str, Any]) -> Bank:
+        """Embed what `find_data` found."""
         return embed_data(found, settings)
+
+    def _check_data(self, data: str, row: Row) -> None:
+        settings = self._settings(data, self._locate(row.keywords)[0])
+        source, here = _source(settings), self._here(settings)
+        if (key := digest(source)) not in self._found:
+            with collecting(self._shown) as self._cautions[key]:
+                self._found[key] = self.find_data(here, source)
+        with collecting(self._shown):  # the row's environment gives these warnings again
+            check_against_data(here, self._found[key])
+
+    def _settings(self, data: str, given: Mapping[str, Any]) -> EnvSettings:
+        return resolve_settings(data=locate_data(data, given.get("data_root"), self._home), **given)
+
+    def _here(self, settings: EnvSettings) -> EnvSettings:
+        """Return the settings for work on this machine, which may lack the device that the runs are played on."""
+        return dataclasses.replace(settings, device="auto") if self._envs.device else settings
 
     def _setup(self, data: str, row: Row) -> tuple[Setup, Cell]:
         """Return a row's setup on one data set, and its cell, as yet without seeds."""
         given, env_files = self._locate(row.keywords)
-        settings = resolve_settings(data=locate_data(data, given.get("data_root"), self._home), **given)
-        resolved = as_json(settings)
-        source = {name: resolved[name] for name in (*BANK_KEYWORDS, "backbone", "precision")}
+        settings = self._settings(data, given)
+        source = _source(settings)
         with collecting(self._shown) as of_bank:
             fingerprint, bank = self._bank(data, settings, source)
-        of_bank = self._cautions.setdefault(digest(data, source), [*of_bank, *bank.notes])
-        keywords = {name: value for name, value in resolved.items() if name not in BANK_KEYWORDS}
+        of_data = self._cautions.get(digest(source), [])
+        of_bank = self._cautions.setdefault(digest(data, source), [*of_data, *of_bank, *bank.notes])
+        keywords = {name: value for name, value in as_json(settings).items() if name not in BANK_KEYWORDS}
         keywords |= dict(zip(HARDWARE, self._hardware(settings.device, settings.precision), strict=True))
         with collecting(self._shown) as of_env:
             env = unwrap(self._envs.env(fingerprint, keywords))
@@ -254,8 +283,7 @@ class Planner:
         """Return a bank with its fingerprint, opening it only once."""
         key = digest(data if data in self._given_banks else source)
         if key not in self._opened:
-            here = dataclasses.replace(settings, device="auto") if self._envs.device else settings
-            bank = self._given_banks[data] if data in self._given_banks else self.open_bank(here, source)
+            bank = self._given_banks.get(data) or self.open_bank(self._found.pop(key), self._here(settings), source)
             fingerprint = bank_fingerprint(bank)
             self._envs.banks.setdefault(fingerprint, bank)
             self._test_copies[fingerprint] = bank.test_copies
@@ -286,6 +314,11 @@ class Planner:
     def _add_source(self, path: Path) -> str:
         self._sources[file_id := file_digest(path)] = path
         return file_id
+
+
+def _source(settings: EnvSettings) -> dict[str, Any]:
+    resolved = as_json(settings)
+    return {name: resolved[name] for name in (*BANK_KEYWORDS, "backbone", "precision")}
 
 
 def locate_files(settings: Mapping[str, Any], home: Path | None) -> tuple[dict[str, Any], list[Path]]:

@@ -5,7 +5,7 @@ import dataclasses
 import time
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,8 +26,8 @@ from apl_bench.runner.planning import SEEDS, SEEDS_WHEN_SLOW, Plan, Planner, che
 from apl_bench.runner.stand_in import embedding_seconds, stand_in_bank
 from apl_gym.bank.bank import Bank
 from apl_gym.bank.build import inspect_data
+from apl_gym.bank.scan import ScannedImages
 from apl_gym.config.env_settings import EnvSettings
-from apl_gym.envs.active_prompt import check_against_data
 from apl_gym.envs.keywords import resolve_settings
 from apl_gym.errors import AplError, InputError
 from apl_gym.learners.registry import is_slow_learner
@@ -386,16 +386,16 @@ def _estimate_data_set(
     seconds = sum(sum(by_setup[job.setup.id]) for job in waiting)
     summary = f"{len(waiting):,} to play" + f", about {format_duration(seconds)}" * bool(waiting)
     summary += f"; {len(finished):,} finished" * bool(finished)
-    if planner.embedding_seconds:
-        summary += f"; embedding, unless it is cached, about {format_duration(planner.embedding_seconds)}"
-    return seconds + planner.embedding_seconds, summary
+    if embedding := sum(planner.embedding_seconds.values()):
+        summary += f"; embedding, unless it is cached, about {format_duration(embedding)}"
+    return seconds + embedding, summary
 
 
 class _DryRunPlanner(Planner):
     """Plans with random vectors in place of images, unless `embedded` shows that those have been embedded before.
 
     Attributes:
-        embedding_seconds: The estimated time to embed the images that random vectors stand in for.
+        embedding_seconds: The estimated time to embed the images that random vectors stand in for, by piece of work.
     """
 
     def __init__(
@@ -403,13 +403,17 @@ class _DryRunPlanner(Planner):
     ) -> None:
         super().__init__(experiment, home, threads)
         self._embedded = embedded
-        self.embedding_seconds = 0.0
+        self.embedding_seconds: dict[Hashable, float] = {}
 
     @override
-    def open_bank(self, settings: EnvSettings, source: dict[str, Any]) -> Bank:
+    def find_data(self, settings: EnvSettings, source: dict[str, Any]) -> Bank | ScannedImages:
         found = inspect_data(settings, download=False)
+        return super().find_data(settings, source) if isinstance(found, Bank) or source in self._embedded else found
+
+    @override
+    def open_bank(self, found: Bank | ScannedImages, settings: EnvSettings, source: dict[str, Any]) -> Bank:
         if isinstance(found, Bank) or source in self._embedded:
-            return super().open_bank(settings, source)
-        check_against_data(settings, found)
-        self.embedding_seconds += embedding_seconds(found, settings)
+            return super().open_bank(found, settings, source)
+        for work, seconds in embedding_seconds(found, settings).items():
+            self.embedding_seconds[work] = max(seconds, self.embedding_seconds.get(work, 0))
         return stand_in_bank(found, settings)

@@ -1,12 +1,13 @@
 """What a dry run has in place of embedding images: the time that it would take, and a bank of random vectors."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import torch
 
 from apl_gym.backbones.base import Backbone
-from apl_gym.backbones.loading import DEFAULT_BACKBONE, load_backbone
+from apl_gym.backbones.loading import DEFAULT_BACKBONE, canonical_name, load_backbone
 from apl_gym.bank.bank import TEACHER_LOGITS, Bank
 from apl_gym.bank.build import image_files
 from apl_gym.bank.scan import ScannedImages
@@ -18,12 +19,22 @@ _TRIAL_IMAGES = 4
 _MAX_ROWS = 20_000
 
 
-def embedding_seconds(images: ScannedImages, settings: BankSettings) -> float:
-    """Estimate how long the backbone and any teachers take to embed the images and their views."""
+def embedding_seconds(images: ScannedImages, settings: BankSettings) -> dict[Hashable, float]:
+    """Estimate how long the backbone and any teachers take to embed the images and their views.
+
+    Returns:
+        The seconds of each piece of work. Banks share the vectors of pieces with the same key, through the cache.
+    """
     pool = len(images.parts.get("pool", ()))
-    own = sum(map(len, images.parts.values())) + sum(_view_counts(settings).values()) * pool
-    work = [*((teacher, pool) for teacher in settings.teachers or ()), (settings.backbone, own)]
-    return sum(count * _seconds_per_image(_load(name, settings)) for name, count in work)
+    own: dict[Hashable, int] = {part: len(listed) for part, listed in images.parts.items()}
+    own |= {(name, settings.view_recipe): each * pool for name, each in _view_counts(settings).items()}
+    work = [(settings.backbone or DEFAULT_BACKBONE, settings.local_features, own)]
+    work += [(teacher, False, {"pool": pool}) for teacher in settings.teachers or ()]
+    seconds: dict[Hashable, float] = {}
+    for name, is_local, counts in work:
+        per_image = _seconds_per_image(_load(name, settings))
+        seconds |= {(canonical_name(name), is_local, piece): count * per_image for piece, count in counts.items()}
+    return seconds
 
 
 def stand_in_bank(images: ScannedImages, settings: BankSettings) -> Bank:
