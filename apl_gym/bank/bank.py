@@ -372,7 +372,7 @@ def subset_bank(bank: Bank, settings: BankSettings) -> Bank:
         for name, count in zip(VIEWS, (settings.views, train_views), strict=True)
         for field in (name, f"{name}_local")
     }
-    bank = _with_teachers(dataclasses.replace(bank, **views), settings.teachers)
+    bank = _with_teachers(dataclasses.replace(bank, **views), settings)
     changes: dict[str, Any] = {}
     for seed, part in enumerate(PARTS):
         vectors, size = bank.embeddings.get(part), settings.size_of(part)
@@ -435,9 +435,11 @@ def _check_together(one: str, other: str, present: Collection[str]) -> None:
         raise InputError(f"{one!r} and {other!r} go together, but only one is there.")
 
 
-def _with_teachers(bank: Bank, asked: Sequence[str] | None) -> Bank:
+def _with_teachers(bank: Bank, settings: BankSettings) -> Bank:
     """Keep the teachers that are asked for. A bank with none is left to the learner, which says what it needs."""
-    if asked is None or bank.pool_teacher_logits is None:
+    if settings.template not in (None, bank.template):  # their logits are for the bank's own
+        return dataclasses.replace(bank, teachers=(), pool_teacher_logits=None)
+    if (asked := settings.teachers) is None or bank.pool_teacher_logits is None:
         return bank
     own, names = list(map(canonical_name, bank.teachers)), tuple(map(canonical_name, asked))
     if absent := [name for name in names if name not in own]:

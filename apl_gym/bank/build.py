@@ -91,8 +91,6 @@ def embed_data(found: Bank | ScannedImages, settings: BankSettings) -> Bank:
         text = vectors.of_classes(settings.template, plain_names(found.class_names))
     if text.shape != found.text.shape:
         raise InputError(f"{name} gives {text.shape[1]} dimensions, but {found.name} has {found.text.shape[1]}.")
-    if settings.template != found.template:  # the teachers' logits are for the old one
-        found = dataclasses.replace(found, teachers=(), pool_teacher_logits=None)
     return dataclasses.replace(found, text=text, template=settings.template, plain_words=True)
 
 

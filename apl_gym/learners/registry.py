@@ -72,7 +72,7 @@ NEEDS: dict[Need, _Kept] = {
     "teachers": _Kept(
         "the logits of other backbones",
         TEACHER_LOGITS,
-        "Give the images as `data`, or a file from `apl embed --teachers`.",
+        "Give the images as `data`, or a file from `apl embed --teachers` with the `template` that it was made with.",
     ),
 }
 

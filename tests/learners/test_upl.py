@@ -9,8 +9,11 @@ import torch
 from scipy.special import softmax
 from support import made_up_bank, made_up_env, play
 from tiny_models import save_open_clip, tiny_clip_config
+from typer.testing import CliRunner
 
+from apl_app.cli import app
 from apl_gym import Prompts
+from apl_gym.bank.npz import save_bank
 from apl_gym.bank.vectors import EmbeddingCache
 from apl_gym.errors import BackboneError, InputError
 from apl_gym.learners.upl import most_confident
@@ -115,11 +118,14 @@ def test_a_ready_bank_gives_the_teachers_that_are_asked_for():
         made_up_env(bank, teachers="RN50")
 
 
-def test_the_teachers_do_not_outlast_their_template(painted_env, tiny_siglip):
+def test_the_teachers_do_not_outlast_their_template(painted_env, tiny_siglip, tmp_path):
     again = {"data": painted_env("residual", teachers=tiny_siglip).bank, "template": "a sketch of {}."}
     assert painted_env("residual", **again).bank.pool_teacher_logits is None
-    with pytest.raises(InputError, match="needs the logits of other backbones"):
+    with pytest.raises(InputError, match=r"needs the logits of other backbones.*`template`"):
         painted_env("upl_star", **again)
+    save_bank(again["data"], file := tmp_path / "taught.npz")
+    flags = ["--teachers", str(tiny_siglip), "--template", again["template"]]
+    assert "--teachers cannot apply" in CliRunner().invoke(app, ["embed", str(file), *flags]).output
 
 
 def test_no_teacher_counts_twice(painted_env, tiny_siglip):
