@@ -87,6 +87,8 @@ class XPLSettings:
     """The weight of the loss on the unlabelled images."""
     least_crop: Annotated[float, Field(gt=0, le=1)] = 0.08
     """The smallest share of an image's area that a view keeps."""
+    flip: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """The probability that a view is mirrored. Give 0 where left and right matter, as with digits."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CHECKED)

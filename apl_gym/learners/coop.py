@@ -97,9 +97,7 @@ class CoOp(GradientLearner):
     def first_contexts(self, count: int) -> Tensor:
         """Return several untrained contexts `(count, contexts · length, width)`, which differ."""
         contexts = torch.stack([self.first_context(self.rng) for _ in range(count)])
-        if count > 1 and self.length == len(self._words):  # training would keep equal ones equal
-            contexts += contexts.new_tensor(self.rng.normal(scale=_NUDGE_STD, size=contexts.shape))
-        return contexts
+        return nudged(contexts, self.rng) if count > 1 and self.length == len(self._words) else contexts
 
     @override
     def fit(self, ids: np.ndarray, targets: Tensor, weights: Tensor) -> None:
@@ -182,6 +180,11 @@ class CoOp(GradientLearner):
     def scoring_passes(self, images: int) -> float:
         """Count the passes that it takes to classify this many embeddings after a `fit`."""
         return FORWARD_COST
+
+
+def nudged(contexts: Tensor, rng: np.random.Generator) -> Tensor:
+    """Add a little noise to contexts that start from the same words, since training would keep equal ones equal."""
+    return contexts + contexts.new_tensor(rng.normal(scale=_NUDGE_STD, size=contexts.shape))
 
 
 def drift(weights: Tensor, zero_shot: Tensor, mean: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from apl_gym.core.learner import Head, TextHead
 from apl_gym.core.pool import Pool
 from apl_gym.data.images import make_view, strongly_augmented, without_colour
 from apl_gym.errors import InputError
-from apl_gym.learners.coop import PUBLISHED_LENGTH, CoOp
+from apl_gym.learners.coop import PUBLISHED_LENGTH, CoOp, nudged
 from apl_gym.learners.gradient import optimise, paper_batches, schedule_length
 from apl_gym.utils.arrays import in_blocks
 from apl_gym.utils.timing import work_seconds
@@ -95,7 +95,7 @@ class XPL(CoOp):
         super().__init__(classes, settings.prompt, PUBLISHED_LENGTH)
         self._short = CoOp(classes, replace(settings.prompt, length=None), max(1, self.length // 2))
         self._xpl, self._backbone = settings.xpl, classes.backbone
-        self._weak = without_colour(ViewSettings(crop_scale=(settings.xpl.least_crop, 1.0)))
+        self._weak = without_colour(ViewSettings(crop_scale=(settings.xpl.least_crop, 1.0), flip=settings.xpl.flip))
 
     @classmethod
     def default_settings(cls, preset: str) -> dict[str, Any]:
@@ -125,7 +125,8 @@ class XPL(CoOp):
         context, rows = self.first_context(rng), self._backbone.image_tower.width
         width = context.shape[1]
         layer = (context.new_tensor(rng.uniform(-1, 1, shape) / math.sqrt(width)) for shape in ((rows, width), (rows,)))
-        return XPLParameters(context, self._short.first_context(rng), *layer)
+        short = self._short.first_context(rng)
+        return XPLParameters(context, nudged(short, rng) if short.equal(context) else short, *layer)
 
     def paths(self, parameters: XPLParameters) -> list[VisualHead]:
         """Return the classifiers of the long and of the short path."""

@@ -95,3 +95,19 @@ def test_what_it_cannot_work_with_is_refused(painted_env, tiny_siglip, monkeypat
         painted_env("xpl", prompt={"context": "class"}, views=7)
     with pytest.raises(BackboneError, match="Visual prompts need CLIP's kind"):
         painted_env("xpl", backbone=tiny_siglip, views=7)
+
+
+def test_its_paths_differ_also_where_the_template_fills_both(painted_env):
+    words = len(painted_env("xpl").learner._words)
+    first = painted_env("xpl", prompt={"length": words}).learner.first_parameters(np.random.default_rng(0))
+    assert 0 < (first.context - first.short_context).abs().max() < 0.02
+
+
+@pytest.mark.parametrize(("flip", "bright_sides"), [(0, {True}), (0.5, {True, False})])
+def test_its_views_are_mirrored_only_as_often_as_asked(flip, bright_sides, painted_env, monkeypatch):
+    env = painted_env("xpl", xpl={"flip": flip, "least_crop": 1})
+    env.reset(seed=0)
+    ramp = Image.linear_gradient("L").rotate(90).convert("RGB")  # bright on the right
+    monkeypatch.setattr(Pool, "images", lambda _, ids: [ramp] * len(ids))
+    views = map(np.asarray, env.learner._weak_views(np.arange(20)))
+    assert {bool(view[:, -1].mean() > view[:, 0].mean()) for view in views} == bright_sides
