@@ -12,6 +12,7 @@ from commands import apl
 from support import COLOURS, made_up_bank
 
 import apl_agents
+from apl_bench.analysis.protocol import of_the_settings
 from apl_bench.analysis.sources import read_sources
 from apl_bench.experiment import SHIPPED, read_experiment, shipped_experiments
 from apl_bench.report import published
@@ -143,6 +144,8 @@ def test_a_table_on_images_runs_whole_beside_its_published_figures(name, painted
             ours, theirs = shown[comparison.label(quote.name)]
             assert float(ours) == pytest.approx(100 * comparison.runs[quote.name, "dtd-painted"]["final"][0], abs=0.06)
             assert theirs.startswith(f"{quote.accuracy['dtd']:.2f}")
+            marks = {each.mark for each in of_the_settings(quote, comparison.runs[quote.name, "dtd-painted"])}
+            assert ("V" in marks) == (quote.name != "XPL")  # the others' views are cached
     apl("replay", "results")
 
 
