@@ -33,7 +33,7 @@ from apl_gym.errors import InputError, unknown_name
 
 REVISION = 2
 """The revision of the built-in methods. Stored runs and fits are identified by the settings that differ from the
-defaults, so raise this whenever a default, or what a method does with its settings, changes results."""
+defaults, so raise this once for each release in which a default, or what a method does, changes results."""
 
 DEFAULT_VIEWS = 5
 JOAPR_STEPS = 30  # on the `fast` schedule, where a step is an epoch, and the partition needs many
